@@ -25,7 +25,6 @@ constexpr unsigned kHelpWidth = 110;
 /// Flags that dt will have, with what to do instead.
 constexpr auto kRefusedFlags = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"dry_run", "is not supported yet: to see whether a run fits, try one step of it with --max_train_steps 1"},
-    {"nvme_path", "is not supported yet: offload to host memory with --offload_optimizer_device cpu"},
 });
 
 constexpr auto kShortFlags = std::to_array<std::pair<std::string_view, std::string_view>>(

@@ -34,6 +34,9 @@ struct Backend {
   /// Undoes what opening the device did to the process.
   std::function<void()> close = [] {};
   HostClock clock;
+  /// Tensors have shapes but no values, as in a rehearsal. Memory is counted and device work is issued as ever, but no
+  /// byte of a home is touched, and no file is read or written.
+  bool hollow = false;
 };
 
 struct BackendRequest {

@@ -1,9 +1,13 @@
 add_subdirectory(base)
 
 add_library(dt STATIC
-  autograd_link.cpp bucket.cpp core.cpp courier.cpp device_state.cpp engine.cpp forecast.cpp gradient_flow.cpp
-  host_state.cpp loss_scale.cpp model.cpp module_tensors.cpp paged_storage.cpp pager.cpp policy.cpp recompute.cpp
+  autograd_link.cpp bucket.cpp core.cpp courier.cpp engine.cpp forecast.cpp gradient_flow.cpp
+  loss_scale.cpp model.cpp module_tensors.cpp paged_storage.cpp pager.cpp policy.cpp recompute.cpp
   reducer.cpp residency.cpp setup.cpp survey.cpp trace_file.cpp trained_set.cpp)
 add_library(dt::dt ALIAS dt)
 dt_target(dt GLUE)
 target_link_libraries(dt PUBLIC dt_base dt_run PRIVATE dt_offload dt_partition)
+
+add_subdirectory(checkpoint)
+add_subdirectory(plan)
+add_subdirectory(state)

@@ -90,7 +90,6 @@ at::ScalarType Core::dtype() const {
   }
 }
 
-/// Afterwards no rank's transfer or update is in flight here, and none will start before the next joint task.
 void Core::come_to_rest() {
   pager_.evict_all();
   rank_.sequencer.together("changing its models");
@@ -133,7 +132,7 @@ TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::
 }
 
 TrainedSet& Core::train(Model& model, const std::vector<ParameterGroup>& groups) {
-  StateOptions options{.accumulates = config_.gradient_accumulation_steps > 1};
+  StateOptions options{.accumulates = config_.gradient_accumulation_steps > 1, .type = groups.front().options.state};
   for (const Bucket& bucket : model.buckets()) {
     if (!model.groups_of(bucket).empty()) {
       options.largest_share = std::max(options.largest_share, bucket.share.size());

@@ -33,6 +33,8 @@ class Core {
   [[nodiscard]] const Rank& rank() const { return rank_; }
   [[nodiscard]] at::ScalarType dtype() const;
   [[nodiscard]] Residency& residency() { return residency_; }
+  [[nodiscard]] std::list<TrainedSet>& sets() { return sets_; }
+  [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
 
   /// Returns the set that trains `groups`, or null if there are none.
   TrainedSet* take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups);
@@ -42,12 +44,15 @@ class Core {
   [[nodiscard]] std::optional<StepResult> step(TrainedSet& set, int least_micro_batches);
   void zero_grad(TrainedSet& set);
 
+  /// Collective. Afterwards no rank's transfer or update is in flight here, and none will start before the next joint
+  /// task.
+  void come_to_rest();
+
   /// A CPU copy of a parameter or buffer.
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor);
 
  private:
   TrainedSet& train(Model& model, const std::vector<ParameterGroup>& groups);
-  void come_to_rest();
   void resize_buffers();
 
   int exceptions_at_start_;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "runtime/bucket.h"
-#include "runtime/optimizer_state.h"
+#include "runtime/state/optimizer_state.h"
 
 namespace dt::runtime {
 

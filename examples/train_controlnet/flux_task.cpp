@@ -70,9 +70,12 @@ class FluxControlNetTask final : public Task {
     note_long_captions();
   }
 
-  [[nodiscard]] std::size_t sample_count() const override { return samples_.size(); }
+  [[nodiscard]] std::vector<std::size_t> shape_classes() const override {
+    return std::vector<std::size_t>(samples_.size());
+  }
+  [[nodiscard]] std::string name_of(std::size_t sample) const override { return images_[samples_[sample].image]; }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw) override {
+  void encode(const Fit& /*fit*/) override {
     const Encoder encoder(engine_, console_, options_.training.loader_threads);
     const EncoderOptions settings{.cache_dir = options_.training.cache_dir,
                                   .dtype = encoder_dtype(engine_),
@@ -82,11 +85,13 @@ class FluxControlNetTask final : public Task {
     // Images first: a damaged one should be found before the minutes that T5 takes.
     latents_ = std::make_unique<Encoded>(encode_images(encoder, pipeline_.vae, images_, settings));
     texts_ = std::make_unique<Encoded>(encode_captions(encoder, pipeline_, captions_, settings));
+  }
 
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& /*fit*/) override {
     console_.say("Loading the transformer and the ControlNet.");
     engine_.manage(pipeline_.transformer.model.module(), {.weights = pipeline_.transformer.weights});
     if (!validation_.empty()) {
-      engine_.manage(decoder_.module(), {.weights = pipeline_.vae.weights, .dtype = settings.dtype});
+      engine_.manage(decoder_.module(), {.weights = pipeline_.vae.weights, .dtype = encoder_dtype(engine_)});
     }
     image_ids_ = diffusion::image_ids(latent_side_, latent_side_, engine_.device());
     return engine_.prepare(controlnet_.model.module(), adamw, {.weights = controlnet_.weights});
@@ -110,24 +115,28 @@ class FluxControlNetTask final : public Task {
     return row;
   }
 
-  [[nodiscard]] at::Tensor loss(const Tensors& batch) const override {
+  [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t /*step*/) const override {
     return at::mse_loss(velocity(batch, options_.guidance), batch.at("target"));
   }
 
-  [[nodiscard]] std::vector<std::vector<Image>> validation_references() const override { return references_; }
+  [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return prompts_; }
+  [[nodiscard]] std::int64_t sampling_steps() const override { return options_.sampling_steps; }
 
-  [[nodiscard]] at::Tensor sample(std::size_t prompt, std::uint64_t seed) const override {
-    // In the order and the shapes of diffusers' pipeline, so that a seed gives its picture.
-    Noise source(seed);
-    Tensors row = texts_->read(validation_[prompt].first_caption);
-    row["condition"] = draw_tokens(validation_[prompt].condition, source);
-    row["noisy"] = diffusion::pack_latents(source.normal(latent_shape())).squeeze(0);
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const override {
+    std::vector<Tensors> rows;
+    for (const auto& [prompt, seed] : pictures) {
+      // In the order and the shapes of diffusers' pipeline, so that a seed gives its picture.
+      Noise source(seed);
+      Tensors& row = rows.emplace_back(texts_->read(validation_[prompt].first_caption));
+      row["condition"] = draw_tokens(validation_[prompt].condition, source);
+      row["noisy"] = diffusion::pack_latents(source.normal(latent_shape())).squeeze(0);
+    }
 
-    Tensors batch = upload(stack({row}), engine_.device());
+    Tensors batch = upload(stack(rows), engine_.device());
     at::Tensor& tokens = batch["noisy"];
-    const std::vector<double> sigmas = pipeline_.schedule.sampling_sigmas(options_.sampling_steps, tokens.size(1));
+    const std::vector<double> sigmas = pipeline_.schedule.sampling_sigmas(steps, tokens.size(1));
     for (std::size_t i = 0; i + 1 < sigmas.size(); ++i) {
-      batch["timestep"] = tokens.new_full({1}, pipeline_.schedule.timestep(sigmas[i]));
+      batch["timestep"] = tokens.new_full({tokens.size(0)}, pipeline_.schedule.timestep(sigmas[i]));
       tokens = tokens.add(velocity(batch, kValidationGuidance), sigmas[i + 1] - sigmas[i]);
     }
     return diffusion::unpack_latents(tokens, latent_side_, latent_side_);
@@ -168,7 +177,8 @@ class FluxControlNetTask final : public Task {
 
   void list_validation_cases() {
     for (const auto& [prompt, file] : options_.validation) {
-      references_.push_back({fit_square(decode_image(read_file(file), file), options_.resolution, options_.filter)});
+      prompts_.push_back(
+          {prompt, {fit_square(decode_image(read_file(file), file), options_.resolution, options_.filter)}});
       validation_.push_back({.condition = images_.size(), .first_caption = captions_.size()});
       images_.push_back(file);
       captions_.push_back(prompt);
@@ -222,7 +232,7 @@ class FluxControlNetTask final : public Task {
   std::size_t empty_caption_ = 0;
   std::vector<Sample> samples_;
   std::vector<Sample> validation_;
-  std::vector<std::vector<Image>> references_;
+  std::vector<ValidationPrompt> prompts_;
 
   // Set by start().
   std::unique_ptr<Encoded> latents_;

@@ -4,13 +4,10 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
-#include <chrono>
-#include <cmath>
-
+#include "examples/fitting/steps.h"
+#include "examples/fitting/validation.h"
 #include "examples/support/files.h"
-#include "examples/support/read_ahead.h"
 #include "examples/training/metrics.h"
-#include "examples/training/validation.h"
 
 namespace dt::examples {
 namespace {
@@ -52,9 +49,10 @@ class Loop {
         console_(console),
         accumulation_(engine.config().gradient_accumulation_steps),
         global_batch_(options.batch_size * engine.world_size() * accumulation_),
-        order_(task.sample_count(), global_batch_, options.seed),
+        order_(task.shape_classes(), global_batch_, options.seed),
         steps_(options.steps.value_or(options.epochs * order_.steps_per_epoch())),
-        validates_(!task.validation_references().empty()) {}
+        validates_(!task.validation_prompts().empty()),
+        fit_{.micro_batch = options.batch_size, .recompute = options.recompute} {}
 
   std::optional<std::filesystem::path> run() {
     if (engine_.rank() == 0) {
@@ -68,7 +66,9 @@ class Loop {
     }
     AdamW adamw = options_.adamw;
     adamw.lr *= options_.scale_lr ? static_cast<double>(global_batch_) : 1;
-    Optimizer optimizer = task_.start(adamw);
+    task_.generate(fit_);
+    task_.encode(fit_);
+    Optimizer optimizer = task_.start(adamw, fit_);
     optimizer.set_max_grad_norm(options_.max_grad_norm);
     for (std::size_t group = 0; group < optimizer.group_count(); ++group) {
       peak_rates_.push_back(optimizer.options(group).lr);
@@ -82,15 +82,15 @@ class Loop {
     }
     engine_.barrier();
     console_.say("Saved the result in " + options_.output_dir.string());
-    return validates_ ? std::optional(validate(engine_, task_, options_, steps_)) : std::nullopt;
+    return validates_ ? std::optional(validate(engine_, task_, options_, fit_, steps_)) : std::nullopt;
   }
 
  private:
   void announce() {
     console_.say(describe(engine_));
     console_.say(fmt::format("Samples: {}. Steps: {}, of {} each (ranks {} x batch {} x accumulation {}). Seed: {}.",
-                             task_.sample_count(), steps_, global_batch_, engine_.world_size(), options_.batch_size,
-                             accumulation_, options_.seed));
+                             task_.shape_classes().size(), steps_, global_batch_, engine_.world_size(),
+                             options_.batch_size, accumulation_, options_.seed));
     if (steps_ > options_.expected_checkpoint_step.value_or(steps_)) {
       console_.say("note: no resumable checkpoints are written. The result is saved after the last step.");
     }
@@ -100,15 +100,18 @@ class Loop {
   }
 
   void run_steps(Optimizer& optimizer) {
-    ReadAhead<Tensors> batches(
-        steps_ * accumulation_, [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); },
-        options_.loader_threads, options_.loader_threads + 2);
+    Steps steps(engine_, task_, order_, fit_, {.first = 1, .last = steps_}, options_.loader_threads);
     if (options_.validate_untrained && steps_ > 0) {
       show_pictures(0);
     }
     Progress progress(console_, "Training", steps_, "step");
     for (std::int64_t step = 1; step <= steps_; ++step) {
-      const StepMetrics metrics = run_step(step, optimizer, batches);
+      for (std::size_t group = 0; group < peak_rates_.size(); ++group) {
+        optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], updates_, steps_);
+      }
+      const auto [metrics, skipped] = steps.take(optimizer);
+      count_update(step, skipped);
+      task_.after_step(step);
       if (metrics_) {
         metrics_->append(metrics);
       }
@@ -119,46 +122,9 @@ class Loop {
     }
   }
 
-  /// This rank's part of a micro-batch, counted from the start of the run.
-  Tensors micro_batch(std::int64_t index) {
-    const std::int64_t first = ((index % accumulation_ * engine_.world_size()) + engine_.rank()) * options_.batch_size;
-    std::vector<Tensors> examples;
-    for (std::int64_t place = first; place < first + options_.batch_size; ++place) {
-      examples.push_back(task_.example(order_.at(index / accumulation_, place)));
-    }
-    return stack(examples);
-  }
-
-  StepMetrics run_step(std::int64_t step, Optimizer& optimizer, ReadAhead<Tensors>& batches) {
-    const auto start = std::chrono::steady_clock::now();
-    for (std::size_t group = 0; group < peak_rates_.size(); ++group) {
-      optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], updates_, steps_);
-    }
-    at::Tensor loss_sum;
-    std::optional<StepResult> result;
-    while (!result) {
-      const at::Tensor loss = task_.loss(upload(batches.next(), engine_.device()));
-      engine_.backward(loss);
-      loss_sum = loss_sum.defined() ? loss_sum.add(loss.detach()) : loss.detach();
-      result = optimizer.step();
-    }
-    count_update(step, *result);
-
-    const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
-    StepMetrics metrics{.step = step,
-                        .loss = engine_.all_reduce({mean_loss}, Reduction::Mean)[0],
-                        .lr = optimizer.options().lr,
-                        .grad_norm = result->grad_norm};
-    if (const auto peak = engine_.memory().peak_device_bytes) {
-      metrics.peak_device_bytes = std::llround(engine_.all_reduce({static_cast<double>(*peak)}, Reduction::Max)[0]);
-    }
-    metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    return metrics;
-  }
-
   /// A skipped step counts as a step, but does not advance the schedule.
-  void count_update(std::int64_t step, const StepResult& result) {
-    if (!result.skipped) {
+  void count_update(std::int64_t step, bool skipped) {
+    if (!skipped) {
       ++updates_;
       return;
     }
@@ -169,7 +135,8 @@ class Loop {
 
   void show_pictures(std::int64_t step) {
     if (validates_) {
-      console_.say(fmt::format("Pictures after step {}: {}", step, validate(engine_, task_, options_, step).string()));
+      console_.say(
+          fmt::format("Pictures after step {}: {}", step, validate(engine_, task_, options_, fit_, step).string()));
     }
   }
 
@@ -182,6 +149,7 @@ class Loop {
   SampleOrder order_;
   std::int64_t steps_;
   bool validates_;
+  Fit fit_;
   std::optional<MetricsFile> metrics_; // On rank 0.
   std::vector<double> peak_rates_;
   std::int64_t updates_ = 0;

@@ -91,6 +91,7 @@ TrainingOptions read_training_options(Flags& flags) {
       .epochs = flags.integer("num_train_epochs", 0),
       .loader_threads = static_cast<int>(flags.integer("dataloader_num_workers", 0, 256)),
       .allow_tf32 = flags.given("allow_tf32"),
+      .recompute = flags.given("gradient_checkpointing"),
       .adamw = read_adamw(flags),
       .scale_lr = flags.given("scale_lr"),
       .schedule = read_schedule(flags),

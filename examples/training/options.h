@@ -22,6 +22,8 @@ struct TrainingOptions {
   std::int64_t epochs = 1;
   int loader_threads = 1;
   bool allow_tf32 = false;
+  /// The user asked for it. Otherwise the planner decides.
+  bool recompute = false;
 
   AdamW adamw;
   bool scale_lr = false;
@@ -29,6 +31,8 @@ struct TrainingOptions {
   LrSchedule schedule;
 
   std::int64_t validation_steps = 1;
+  /// If set, it counts instead: validation follows the first epoch, and every so many after it.
+  std::optional<std::int64_t> validation_epochs;
   std::int64_t pictures_per_prompt = 1;
   bool validate_untrained = false;
   /// A run longer than this is told that it writes no checkpoints, unless a note has said so.

@@ -14,10 +14,10 @@ constexpr std::uint64_t kSubset = 2;
 
 } // namespace
 
-SampleOrder::SampleOrder(std::size_t sample_count, std::int64_t global_batch, std::uint64_t seed)
-    : sample_count_(sample_count),
+SampleOrder::SampleOrder(const std::vector<std::size_t>& shape_classes, std::int64_t global_batch, std::uint64_t seed)
+    : sample_count_(shape_classes.size()),
       global_batch_(global_batch),
-      steps_per_epoch_((static_cast<std::int64_t>(sample_count) + global_batch - 1) / global_batch),
+      steps_per_epoch_((std::ssize(shape_classes) + global_batch - 1) / global_batch),
       seed_(seed) {}
 
 Draw SampleOrder::at(std::int64_t step, std::int64_t place) {

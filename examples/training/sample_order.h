@@ -18,7 +18,8 @@ struct Draw {
 /// Each epoch is a fresh shuffle, and its last step is filled up from its start. Safe to use from several threads.
 class SampleOrder {
  public:
-  SampleOrder(std::size_t sample_count, std::int64_t global_batch, std::uint64_t seed);
+  /// `shape_classes` is the Task's.
+  SampleOrder(const std::vector<std::size_t>& shape_classes, std::int64_t global_batch, std::uint64_t seed);
 
   [[nodiscard]] std::int64_t steps_per_epoch() const { return steps_per_epoch_; }
 

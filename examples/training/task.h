@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <span>
+#include <string>
 #include <vector>
 
 #include "dt/optimizer.h"
@@ -11,8 +13,36 @@
 
 namespace dt::examples {
 
-/// What is trained, and on what: all that the loop needs of a trainer and a model family. Constructing one checks
-/// every input, and does nothing slow.
+/// How a task trades time for device memory. The planner chooses; only tiles change the result.
+struct Fit {
+  /// Samples for each rank and micro-batch.
+  std::int64_t micro_batch = 1;
+  /// In every model that gradients flow through.
+  bool recompute = false;
+  /// Pictures that are sampled as one batch, for validation or as class images.
+  std::int64_t pictures_at_once = 1;
+  /// Images or captions that are encoded as one batch.
+  std::int64_t encoder_batch = 1;
+  /// The VAE works in overlapping tiles with sides of this many pixels; 0 is the whole image.
+  std::int64_t vae_tile = 0;
+};
+
+struct ValidationPrompt {
+  std::string text;
+  /// What the sheet shows before its pictures, such as its conditioning image.
+  std::vector<Image> references;
+};
+
+struct Picture {
+  /// Its place among the task's validation prompts.
+  std::size_t prompt = 0;
+  std::uint64_t seed = 0;
+};
+
+/// What is trained, and on what: all that the loop needs of a trainer and a model family.
+///
+/// Constructing one checks every input, does nothing slow, and gives the engine no model: the engine's configuration
+/// is not final before the run is planned. Then come generate(), encode() and start(), which are collective.
 class Task {
  public:
   Task() = default;
@@ -20,26 +50,34 @@ class Task {
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
 
-  [[nodiscard]] virtual std::size_t sample_count() const = 0;
+  /// A number for each sample. Samples with the same one have examples of the same shapes, and may share a step.
+  [[nodiscard]] virtual std::vector<std::size_t> shape_classes() const = 0;
+  /// How a person finds the sample: its file, or its row.
+  [[nodiscard]] virtual std::string name_of(std::size_t sample) const = 0;
 
-  /// Collective. Encodes the data, and gives the models to the engine.
-  [[nodiscard]] virtual Optimizer start(const AdamW& adamw) = 0;
+  /// Makes the data that is missing, such as class images. In a rehearsal it makes one batch in two sampling steps.
+  virtual void generate(const Fit& /*fit*/) {}
+  /// Fills the cache.
+  virtual void encode(const Fit& fit) = 0;
+  /// Gives the engine the models that training and validation need.
+  [[nodiscard]] virtual Optimizer start(const AdamW& adamw, const Fit& fit) = 0;
 
   /// One row of a batch, on the CPU, with all of its random draws. Runs on several threads, ahead of its step.
   [[nodiscard]] virtual Tensors example(const Draw& draw) const = 0;
+  /// The mean loss of stacked examples, which are on the device, in `step`, from 1. Must not wait for the device.
+  [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
+  /// Collective. For what the task itself does at certain steps, such as an export.
+  virtual void after_step(std::int64_t /*step*/) {}
 
-  /// The mean loss of stacked examples, which are on the device. Must not wait for the device.
-  [[nodiscard]] virtual at::Tensor loss(const Tensors& batch) const = 0;
-
-  /// For each validation prompt, what the sheet shows before its pictures, such as its conditioning image.
-  [[nodiscard]] virtual std::vector<std::vector<Image>> validation_references() const = 0;
-
-  /// The latents of one validation picture. A rank may call it, and decode(), alone.
-  [[nodiscard]] virtual at::Tensor sample(std::size_t prompt, std::uint64_t seed) const = 0;
-  /// Their picture, [3, height, width] from -1 to 1.
+  [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
+  /// How many steps a validation picture takes.
+  [[nodiscard]] virtual std::int64_t sampling_steps() const = 0;
+  /// The pictures' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
+  [[nodiscard]] virtual at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const = 0;
+  /// From one picture's latents, as a batch of one, to [3, height, width] from -1 to 1.
   [[nodiscard]] virtual at::Tensor decode(const at::Tensor& latents) const = 0;
 
-  /// Called on rank 0 alone.
+  /// Writes the result. Called on one rank alone.
   virtual void save(const std::filesystem::path& folder) const = 0;
 };
 

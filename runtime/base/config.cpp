@@ -20,19 +20,30 @@ namespace {
 constexpr auto kSettings = std::to_array<Setting>({
     {"zero_stage", "0|1|2|3|auto",
      "What the ranks share out: 1 the optimizer state, 2 the gradients too, 3 the weights too. Default: auto."},
-    {"offload_optimizer_device", "none|cpu|auto",
-     "With cpu, the optimizer state lives and is updated in host memory. Default: auto."},
-    {"offload_param_device", "none|cpu|auto",
-     "With cpu, weights live in host memory and visit the device when they are needed. Default: auto."},
+    {"offload_optimizer_device", "none|cpu|nvme|auto",
+     "With cpu, the optimizer state lives and is updated in host memory; with nvme it lives on disk. Default: auto."},
+    {"offload_param_device", "none|cpu|nvme|auto",
+     "With cpu, weights live in host memory and visit the device when they are needed; with nvme, on disk. Default: "
+     "auto."},
+    {"offload_activation_device", "none|cpu|auto",
+     "With cpu, what recomputation keeps for backward waits in host memory. Default: auto."},
+    {"nvme_path", "DIR", "A folder for state on disk. Default: none; with an nvme offload, the output folder."},
     {"mixed_precision", "no|fp16|bf16", "The type to compute in. Master weights stay in fp32. Default: no."},
     {"gradient_accumulation_steps", "N", "Micro-batches for each optimizer step. Default: 1."},
     {"device", "auto|cuda|cpu|sim", "sim is a simulated accelerator. Default: auto, which is CUDA if there is a GPU."},
     {"device_memory", "SIZE",
      "Budget for each rank, such as 8GiB; on sim, the size of the card. Default: what is free on the card."},
     {"host_memory", "SIZE", "Budget for each machine. Default: what is available."},
+    {"card", "NAME", "The card to simulate, and to model times on: a100-80gb, rtx-4090, rtx-3060 or t4."},
+    {"frozen_host_memory", "SIZE",
+     "The most host memory that keeps frozen weights; the rest are read from their files. Default: what is left."},
+    {"optimizer_host_memory", "SIZE",
+     "The most host memory that keeps optimizer state offloaded to nvme. Default: what is left."},
     {"weight_cache", "SIZE",
      "The most device memory that keeps paged weights between uses. Default: what a step leaves of the budget."},
     {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB."},
+    {"stall_timeout", "SECONDS",
+     "How long a rank waits for another before it ends the job; 0 is for ever. Default: 1800."},
     {"trace", "FILE", "Writes a timeline of the first ten steps, which Perfetto opens."},
 });
 
@@ -68,11 +79,8 @@ T choose(std::string_view name, std::string_view value, std::initializer_list<st
 }
 
 Offload parse_offload(std::string_view name, std::string_view value) {
-  if (upper_case(value) == "NVME") {
-    throw InputError(
-        fmt::format("--{0} nvme is not supported yet: pass --{0} cpu, which offloads to host memory.", name));
-  }
-  return choose<Offload>(name, value, {{"none", Offload::None}, {"cpu", Offload::Cpu}, {"auto", Offload::Auto}});
+  return choose<Offload>(
+      name, value, {{"none", Offload::None}, {"cpu", Offload::Cpu}, {"nvme", Offload::Nvme}, {"auto", Offload::Auto}});
 }
 
 int parse_count(std::string_view name, std::string_view value) {
@@ -114,6 +122,11 @@ std::optional<std::int64_t> parse_budget(std::string_view name, std::string_view
   return upper_case(value) == "AUTO" ? std::nullopt : std::optional(parse_size(name, value));
 }
 
+/// A budget that may be nothing at all.
+std::optional<std::int64_t> parse_allowance(std::string_view name, std::string_view value) {
+  return value == "0" ? 0 : parse_budget(name, value);
+}
+
 [[noreturn]] void refuse_name(std::string_view name) {
   std::vector<std::string> names;
   names.reserve(kSettings.size());
@@ -128,6 +141,12 @@ std::optional<std::int64_t> parse_budget(std::string_view name, std::string_view
 void require_positive(std::string_view name, std::optional<std::int64_t> value) {
   if (value && *value < 1) {
     refuse(name, std::to_string(*value), "a number from 1 up");
+  }
+}
+
+void require_not_negative(std::string_view name, std::optional<std::int64_t> value) {
+  if (value && *value < 0) {
+    refuse(name, std::to_string(*value), "0 or more");
   }
 }
 
@@ -167,6 +186,11 @@ void Config::set(std::string_view name, std::string_view value) {
     offload_optimizer_device = parse_offload(name, value);
   } else if (name == "offload_param_device") {
     offload_param_device = parse_offload(name, value);
+  } else if (name == "offload_activation_device") {
+    offload_activation_device =
+        choose<Offload>(name, value, {{"none", Offload::None}, {"cpu", Offload::Cpu}, {"auto", Offload::Auto}});
+  } else if (name == "nvme_path") {
+    nvme_path = value;
   } else if (name == "mixed_precision") {
     mixed_precision =
         choose<Precision>(name, value, {{"no", Precision::Fp32}, {"fp16", Precision::Fp16}, {"bf16", Precision::Bf16}});
@@ -181,7 +205,15 @@ void Config::set(std::string_view name, std::string_view value) {
   } else if (name == "host_memory") {
     host_memory = parse_budget(name, value);
   } else if (name == "weight_cache") {
-    weight_cache = value == "0" ? 0 : parse_budget(name, value);
+    weight_cache = parse_allowance(name, value);
+  } else if (name == "frozen_host_memory") {
+    frozen_host_memory = parse_allowance(name, value);
+  } else if (name == "optimizer_host_memory") {
+    optimizer_host_memory = parse_allowance(name, value);
+  } else if (name == "card") {
+    card = value;
+  } else if (name == "stall_timeout") {
+    stall_timeout = value == "0" ? 0 : parse_count(name, value);
   } else if (name == "bucket_size") {
     bucket_size = parse_budget(name, value);
   } else if (name == "trace") {
@@ -199,8 +231,12 @@ void Config::validate() const {
   require_positive("device_memory", device_memory);
   require_positive("host_memory", host_memory);
   require_positive("bucket_size", bucket_size);
-  if (weight_cache && *weight_cache < 0) {
-    refuse("weight_cache", std::to_string(*weight_cache), "0 or a size");
+  require_not_negative("weight_cache", weight_cache);
+  require_not_negative("frozen_host_memory", frozen_host_memory);
+  require_not_negative("optimizer_host_memory", optimizer_host_memory);
+  require_not_negative("stall_timeout", stall_timeout);
+  if (offload_activation_device == Offload::Nvme) {
+    refuse("offload_activation_device", "nvme", "none, cpu or auto");
   }
 }
 

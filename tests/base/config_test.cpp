@@ -49,7 +49,7 @@ TEST(Config, ReadsSizes) {
 TEST(Config, ARefusalSaysWhatToPass) {
   expect_refused("zero_stage", "4", "0, 1, 2, 3 or auto");
   expect_refused("mixed_precision", "fp8", "no, fp16 or bf16");
-  expect_refused("offload_param_device", "nvme", "pass --offload_param_device cpu");
+  expect_refused("offload_activation_device", "nvme", "none, cpu or auto");
   expect_refused("zero_stgae", "1", "Did you mean zero_stage?");
   for (const char* text : {"0", "-2", "1.5", "4x", "99999999999"}) {
     expect_refused("gradient_accumulation_steps", text, "a whole number");

@@ -93,7 +93,6 @@ TEST_F(CommandLineTest, ARefusalNamesCauseAndRemedy) {
       {{"--dry_run", "probe"}, "not supported yet"},
       {{"--config_file", "a.yaml", "probe"}, "a.yaml does not exist"},
       {{"--deepspeed_config_file=a.json", "probe"}, "a.json does not exist"},
-      {{"probe", "--nvme_path", "/tmp"}, "not supported yet"},
   };
   for (const auto& refusal : cases) {
     EXPECT_THAT([&] { parse(refusal.first); }, ThrowsMessage<InputError>(HasSubstr(refusal.second)));

@@ -8,7 +8,7 @@
 namespace dt {
 
 enum class DeviceKind : std::uint8_t { Auto, Cuda, Cpu, Sim };
-enum class Offload : std::uint8_t { Auto, None, Cpu };
+enum class Offload : std::uint8_t { Auto, None, Cpu, Nvme };
 enum class Precision : std::uint8_t { Fp32, Fp16, Bf16 };
 
 /// How an engine runs. A field has the name and the meaning of dt_launch's flag; an empty one is left to dt.
@@ -30,6 +30,19 @@ struct Config {
   std::optional<std::int64_t> bucket_size;
   /// A file for the timeline of the first ten steps, which Perfetto opens.
   std::string trace;
+  /// Where the inputs that dt::recompute keeps wait for backward. Not Nvme.
+  Offload offload_activation_device = Offload::Auto;
+  /// The folder for what is offloaded to Nvme. dt writes state to disk nowhere else.
+  std::string nvme_path;
+  /// The most host memory, in bytes for each machine, that keeps offloaded frozen weights. The rest are read from
+  /// their files when they are needed.
+  std::optional<std::int64_t> frozen_host_memory;
+  /// The most host memory, in bytes for each machine, that keeps optimizer state which is offloaded to Nvme.
+  std::optional<std::int64_t> optimizer_host_memory;
+  /// The card that the simulated device stands for, and that a plan's times are modelled on, such as "rtx-4090".
+  std::string card;
+  /// Seconds that a rank waits for another before it ends the job. 0 is for ever.
+  int stall_timeout = 1800;
 
   /// The defaults, overridden by what dt_launch was told: it passes `--zero_stage` as DT_ZERO_STAGE, and so on.
   [[nodiscard]] static Config from_environment();

@@ -25,6 +25,8 @@ struct ModelOptions {
   std::optional<Weights> weights;
   /// The type that the model computes in. Without it, Engine::dtype().
   std::optional<at::ScalarType> dtype;
+  /// Stores and moves the large frozen weights as fp8, which changes them. They still compute in `dtype`.
+  bool store_as_fp8 = false;
 };
 
 /// A module with parameters to train.
@@ -40,6 +42,8 @@ struct MemoryReport {
   std::map<std::string, std::int64_t> host;
   /// The most that the process has held on the device since the last call, activations included. Empty on the CPU.
   std::optional<std::int64_t> peak_device_bytes;
+  /// What the engine keeps under `nvme_path`, or reads from a model's own files.
+  std::map<std::string, std::int64_t> disk;
 };
 
 enum class Reduction : std::uint8_t { Sum, Mean, Max };
@@ -102,6 +106,7 @@ class Engine {
   [[nodiscard]] MemoryReport memory();
 
  private:
+  friend struct runtime::Access;
   std::shared_ptr<runtime::Core> core_; // The only owner; optimizers and weights refer to it weakly.
 };
 

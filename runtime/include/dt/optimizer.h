@@ -11,9 +11,20 @@
 namespace dt {
 
 namespace runtime {
+struct Access;
 class Core;
 class TrainedSet;
 } // namespace runtime
+
+/// How AdamW's state is stored.
+enum class StateType : std::uint8_t {
+  /// Exact: fp32 moments and master weights.
+  Fp32,
+  /// Moments in 8 bits, with a scale for each block.
+  EightBit,
+  /// The same without masters: a bf16 weight is rounded stochastically.
+  EightBitSr
+};
 
 /// The settings of torch.optim.AdamW, with its defaults.
 struct AdamW {
@@ -22,6 +33,8 @@ struct AdamW {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  /// The same in all of an optimizer's groups, and fixed once it is made.
+  StateType state = StateType::Fp32;
 };
 
 struct ParameterGroup {
@@ -62,6 +75,7 @@ class Optimizer {
 
  private:
   friend class Engine;
+  friend struct runtime::Access;
   Optimizer(std::weak_ptr<runtime::Core> core, runtime::TrainedSet& set);
   [[nodiscard]] std::shared_ptr<runtime::Core> core() const;
 

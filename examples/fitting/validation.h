@@ -12,6 +12,6 @@ namespace dt::examples {
 /// Collective. The ranks share out the pictures, and rank 0 writes them and their sheet to `validation/step-N`.
 /// Returns the sheet's path. The task must have a validation prompt.
 [[nodiscard]] std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,
-                                             std::int64_t step);
+                                             const Fit& fit, std::int64_t step);
 
 } // namespace dt::examples

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <vector>
 
@@ -26,6 +27,16 @@ struct Update {
   /// Transfers that may still be reading the weights' home.
   offload::Fences readers;
   std::shared_ptr<Gate::Change> change;
+  /// Where valid, a checkpoint is reading the state, and nothing may change it before this is ready.
+  std::shared_future<void> saved;
+};
+
+/// One array of the state beside the masters, such as a moment, or the scales of its blocks.
+struct StateArray {
+  const char* name = "";
+  at::ScalarType dtype = at::kFloat;
+  /// How many weights share an entry. A parameter's last entry may stand for fewer.
+  std::int64_t block = 1;
 };
 
 /// One bucket's gradient, moments and masters, for this rank's share, on the tier where its update runs.
@@ -45,6 +56,13 @@ class OptimizerState : public Masters {
   [[nodiscard]] virtual at::Tensor sum_of_squares() = 0;
   /// Starts the update, and may return before it ends.
   virtual void update(Update update) = 0;
+
+  /// With the masters, all that the next update depends on. The same on every tier for one StateType.
+  [[nodiscard]] virtual std::vector<StateArray> arrays() const = 0;
+  /// A CPU copy of an array's entries for `range`, which lies within the share and starts at a block. Like read(), it
+  /// may be called from any thread while the bucket's gate is open, and waits for no work of the training thread.
+  [[nodiscard]] virtual at::Tensor read_array(std::size_t array, Range range) const = 0;
+  virtual void write_array(std::size_t array, Range range, const at::Tensor& values) = 0;
 };
 
 /// Makes the states of one optimizer, and owns the buffers that they share.
@@ -64,6 +82,7 @@ struct StateOptions {
   /// Over the optimizer's buckets.
   std::int64_t largest_share = 0;
   std::int64_t largest_share_bytes = 0;
+  StateType type = StateType::Fp32;
 };
 
 [[nodiscard]] std::unique_ptr<StateTier> host_tier(const Rank& rank, const StateOptions& options);

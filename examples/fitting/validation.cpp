@@ -1,4 +1,4 @@
-#include "examples/training/validation.h"
+#include "examples/fitting/validation.h"
 
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
@@ -25,17 +25,29 @@ Image share(Engine& engine, const Image& own) {
 
 } // namespace
 
-std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, std::int64_t step) {
+std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit,
+                               std::int64_t step) {
   const c10::NoGradGuard no_grad;
   const auto folder = options.output_dir / "validation" / fmt::format("step-{}", step);
-  std::vector<std::vector<Image>> groups = task.validation_references();
+  std::vector<std::vector<Image>> groups;
+  for (ValidationPrompt& prompt : task.validation_prompts()) {
+    groups.push_back(std::move(prompt.references));
+  }
   const std::size_t per_prompt = options.pictures_per_prompt;
 
-  // One picture at a time, so that validation needs no more memory than the smallest batch.
   std::vector<Image> own(groups.size() * per_prompt);
   std::map<std::size_t, at::Tensor> latents;
-  for (std::size_t i = engine.rank(); i < own.size(); i += engine.world_size()) {
-    latents[i] = task.sample(i / per_prompt, options.seed + (i % per_prompt)).cpu();
+  for (std::size_t next = engine.rank(); next < own.size();) {
+    std::vector<std::size_t> places;
+    std::vector<Picture> pictures;
+    for (; next < own.size() && std::ssize(places) < fit.pictures_at_once; next += engine.world_size()) {
+      places.push_back(next);
+      pictures.push_back({next / per_prompt, options.seed + (next % per_prompt)});
+    }
+    const at::Tensor batch = task.sample(pictures, task.sampling_steps()).cpu();
+    for (std::int64_t row = 0; row < batch.size(0); ++row) {
+      latents[places[row]] = batch.narrow(0, row, 1);
+    }
   }
   engine.trim(); // The weight cache leaves room for a training step, and so for sampling; decoding may need more.
   for (const auto& [i, drawn] : latents) {

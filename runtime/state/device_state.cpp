@@ -2,7 +2,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
-#include "runtime/optimizer_state.h"
+#include "runtime/state/optimizer_state.h"
 
 namespace dt::runtime {
 namespace {
@@ -64,7 +64,20 @@ class DeviceState final : public OptimizerState {
     return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
   }
 
+  [[nodiscard]] std::vector<StateArray> arrays() const override { return {{"exp_avg"}, {"exp_avg_sq"}}; }
+
+  [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
+    return bucket_.part(array == 0 ? exp_avg_ : exp_avg_sq_, range).to(at::kCPU, at::kFloat, false, true);
+  }
+
+  void write_array(std::size_t array, Range range, const at::Tensor& values) override {
+    bucket_.part(array == 0 ? exp_avg_ : exp_avg_sq_, range).copy_(values);
+  }
+
   void update(Update update) override {
+    if (update.saved.valid()) {
+      update.saved.wait();
+    }
     const c10::Stream stream = tier_.rank.device.current();
     for (const offload::Fence& reader : update.readers) {
       reader.hold(stream);

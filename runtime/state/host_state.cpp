@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "offload/kernels/host_kernels.h"
-#include "runtime/optimizer_state.h"
+#include "runtime/state/optimizer_state.h"
 
 namespace dt::runtime {
 namespace {
@@ -129,6 +129,16 @@ class HostState final : public OptimizerState {
     return at::scalar_tensor(sum_of_squares_, at::kDouble);
   }
 
+  [[nodiscard]] std::vector<StateArray> arrays() const override { return {{"exp_avg"}, {"exp_avg_sq"}}; }
+
+  [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
+    return bucket_.part(array == 0 ? exp_avg_ : exp_avg_sq_, range).to(at::kCPU, at::kFloat, false, true);
+  }
+
+  void write_array(std::size_t array, Range range, const at::Tensor& values) override {
+    bucket_.part(array == 0 ? exp_avg_ : exp_avg_sq_, range).copy_(values);
+  }
+
   void update(Update update) override {
     std::vector<offload::AdamWRun> runs;
     runs.reserve(update.segments.size());
@@ -149,6 +159,9 @@ class HostState final : public OptimizerState {
     tier_.rank.worker.post([this, runs = std::move(runs), update = std::move(update)] {
       for (const offload::Fence& reader : update.readers) {
         reader.await();
+      }
+      if (update.saved.valid()) {
+        update.saved.wait();
       }
       const std::size_t state =
           bucket_.host.nbytes() + (rest_.defined() ? rest_.nbytes() : 0) + (2 * exp_avg_.nbytes());

@@ -1,0 +1,7 @@
+target_sources(dt_trainers PRIVATE
+  encoders.cpp
+  flow.cpp
+  flux_pipeline.cpp)
+
+add_subdirectory(models)
+add_subdirectory(tokenizers)

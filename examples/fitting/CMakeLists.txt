@@ -1,0 +1,3 @@
+target_sources(dt_trainers PRIVATE
+  steps.cpp
+  validation.cpp)

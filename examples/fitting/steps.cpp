@@ -1,0 +1,56 @@
+#include "examples/fitting/steps.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+namespace dt::examples {
+
+Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads)
+    : engine_(engine),
+      task_(task),
+      order_(order),
+      size_(fit.micro_batch),
+      accumulation_(engine.config().gradient_accumulation_steps),
+      first_(span.first),
+      next_(span.first),
+      batches_(
+          std::max<std::int64_t>(span.last - span.first + 1, 0) * accumulation_,
+          [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); }, loader_threads,
+          loader_threads + 2) {}
+
+/// This rank's part of a micro-batch, counted from the first step of the span.
+Tensors Steps::micro_batch(std::int64_t index) const {
+  const std::int64_t begin = ((index % accumulation_ * engine_.world_size()) + engine_.rank()) * size_;
+  std::vector<Tensors> examples;
+  for (std::int64_t place = begin; place < begin + size_; ++place) {
+    examples.push_back(task_.example(order_.at(first_ - 1 + (index / accumulation_), place)));
+  }
+  return stack(examples);
+}
+
+Steps::Outcome Steps::take(Optimizer& optimizer) {
+  const auto start = std::chrono::steady_clock::now();
+  const std::int64_t step = next_++;
+  at::Tensor loss_sum;
+  std::optional<StepResult> result;
+  while (!result) {
+    const at::Tensor loss = task_.loss(upload(batches_.next(), engine_.device()), step);
+    engine_.backward(loss);
+    loss_sum = loss_sum.defined() ? loss_sum.add(loss.detach()) : loss.detach();
+    result = optimizer.step();
+  }
+
+  const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
+  StepMetrics metrics{.step = step,
+                      .loss = engine_.all_reduce({mean_loss}, Reduction::Mean)[0],
+                      .lr = optimizer.options().lr,
+                      .grad_norm = result->grad_norm};
+  if (const auto peak = engine_.memory().peak_device_bytes) {
+    metrics.peak_device_bytes = std::llround(engine_.all_reduce({static_cast<double>(*peak)}, Reduction::Max)[0]);
+  }
+  metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return {metrics, result->skipped};
+}
+
+} // namespace dt::examples

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "dt/engine.h"
+#include "examples/support/read_ahead.h"
+#include "examples/training/metrics.h"
+#include "examples/training/task.h"
+
+namespace dt::examples {
+
+/// Takes a task's optimizer steps, in micro-batches of the size that was planned, and reads their data ahead.
+class Steps {
+ public:
+  struct Span {
+    /// From 1.
+    std::int64_t first = 1;
+    std::int64_t last = 0;
+  };
+  struct Outcome {
+    StepMetrics metrics;
+    /// The gradient was not finite, so nothing changed.
+    bool skipped = false;
+  };
+
+  Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads);
+
+  /// Collective. The next step, at the optimizer's present learning rates.
+  [[nodiscard]] Outcome take(Optimizer& optimizer);
+
+ private:
+  [[nodiscard]] Tensors micro_batch(std::int64_t index) const;
+
+  Engine& engine_;
+  const Task& task_;
+  SampleOrder& order_;
+  std::int64_t size_;
+  std::int64_t accumulation_;
+  std::int64_t first_;
+  std::int64_t next_;
+  ReadAhead<Tensors> batches_;
+};
+
+} // namespace dt::examples

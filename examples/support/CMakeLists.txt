@@ -1,0 +1,4 @@
+target_sources(dt_trainers PRIVATE
+  console.cpp
+  files.cpp
+  tensors.cpp)

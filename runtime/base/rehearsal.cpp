@@ -1,0 +1,11 @@
+#include "dt/rehearsal.h"
+
+#include <cstdlib>
+
+namespace dt {
+
+bool rehearsing() {
+  return std::getenv("DT_REHEARSAL") != nullptr;
+}
+
+} // namespace dt

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace dt {
+
+/// Whether this process is the one that dt::plan has started to rehearse a run. There tensors on the device have
+/// shapes but no values, and the program must write no file and reach no network.
+[[nodiscard]] bool rehearsing();
+
+} // namespace dt
