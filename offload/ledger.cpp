@@ -21,10 +21,14 @@ std::string format_bytes(std::int64_t bytes) {
 Ledger::Entry Ledger::add(Tier tier, const std::string& name, std::int64_t bytes) {
   const auto change = [book = book_, tier, name](std::int64_t by) {
     const std::scoped_lock lock(book->mutex);
-    auto& names = book->tiers.at(static_cast<std::size_t>(tier));
-    names[name] += by;
-    if (names[name] == 0) {
-      names.erase(name);
+    auto& [now, most] = book->tiers.at(static_cast<std::size_t>(tier));
+    now.total += by;
+    now.holdings[name] += by;
+    if (now.holdings[name] == 0) {
+      now.holdings.erase(name);
+    }
+    if (now.total > most.total) {
+      most = now;
     }
   };
   change(bytes);
@@ -33,15 +37,29 @@ Ledger::Entry Ledger::add(Tier tier, const std::string& name, std::int64_t bytes
 
 std::map<std::string, std::int64_t> Ledger::holdings(Tier tier) const {
   const std::scoped_lock lock(book_->mutex);
-  return book_->tiers.at(static_cast<std::size_t>(tier));
+  return book_->tiers.at(static_cast<std::size_t>(tier)).now.holdings;
 }
 
 std::int64_t Ledger::total(Tier tier) const {
-  std::int64_t sum = 0;
-  for (const auto& [name, bytes] : holdings(tier)) {
-    sum += bytes;
-  }
-  return sum;
+  const std::scoped_lock lock(book_->mutex);
+  return book_->tiers.at(static_cast<std::size_t>(tier)).now.total;
+}
+
+Ledger::Peak Ledger::take_peak(Tier tier) {
+  const std::scoped_lock lock(book_->mutex);
+  Page& page = book_->tiers.at(static_cast<std::size_t>(tier));
+  return std::exchange(page.most, page.now);
+}
+
+void Ledger::count(Traffic traffic) {
+  const std::scoped_lock lock(book_->mutex);
+  book_->traffic.read += traffic.read;
+  book_->traffic.written += traffic.written;
+}
+
+Ledger::Traffic Ledger::traffic() const {
+  const std::scoped_lock lock(book_->mutex);
+  return book_->traffic;
 }
 
 std::string Ledger::describe(Tier tier) const {

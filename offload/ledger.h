@@ -9,7 +9,7 @@
 
 namespace dt::offload {
 
-enum class Tier : std::uint8_t { Device, Host };
+enum class Tier : std::uint8_t { Device, Host, Disk };
 
 /// As in "648 MiB" or "19.6 GiB".
 [[nodiscard]] std::string format_bytes(std::int64_t bytes);
@@ -20,6 +20,17 @@ class Ledger {
   /// Bytes stay on the ledger until the last copy of their entry is gone. An entry may outlive its ledger.
   using Entry = std::shared_ptr<void>;
 
+  struct Peak {
+    std::int64_t total = 0;
+    /// As they were at that moment.
+    std::map<std::string, std::int64_t> holdings;
+  };
+  /// Bytes that have moved between the disk and the engine's buffers since the ledger was made.
+  struct Traffic {
+    std::int64_t read = 0;
+    std::int64_t written = 0;
+  };
+
   [[nodiscard]] Entry add(Tier tier, const std::string& name, std::int64_t bytes);
 
   [[nodiscard]] std::map<std::string, std::int64_t> holdings(Tier tier) const;
@@ -27,10 +38,21 @@ class Ledger {
   /// The holdings, largest first, as in "optimizer state 14.4 GiB, gradients 2.4 GiB".
   [[nodiscard]] std::string describe(Tier tier) const;
 
+  /// The most that the tier has held since the last call.
+  [[nodiscard]] Peak take_peak(Tier tier);
+
+  void count(Traffic traffic);
+  [[nodiscard]] Traffic traffic() const;
+
  private:
+  struct Page {
+    Peak now;
+    Peak most;
+  };
   struct Book {
     std::mutex mutex;
-    std::array<std::map<std::string, std::int64_t>, 2> tiers;
+    std::array<Page, 3> tiers;
+    Traffic traffic;
   };
   std::shared_ptr<Book> book_ = std::make_shared<Book>();
 };

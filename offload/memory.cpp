@@ -52,9 +52,9 @@ at::Tensor Memory::on_host(const std::string& name, std::int64_t numel, at::Scal
   return map(name, numel, dtype, pinned, {});
 }
 
-at::Tensor Memory::shared(const std::string& name, std::int64_t numel, at::ScalarType dtype, const SharedFile& file,
-                          std::int64_t offset, int sharers) {
-  return map(name, numel, dtype, Pinned::Yes, {file.descriptor(), offset, sharers});
+at::Tensor Memory::shared(const std::string& name, std::int64_t numel, at::ScalarType dtype,
+                          const std::optional<SharedFile>& file, std::int64_t offset, int sharers) {
+  return map(name, numel, dtype, Pinned::Yes, {file ? file->descriptor() : -1, file ? offset : 0, sharers});
 }
 
 std::int64_t Memory::whole_pages(std::int64_t bytes) {
@@ -72,13 +72,14 @@ at::Tensor Memory::map(const std::string& name, std::int64_t numel, at::ScalarTy
     refuse(Tier::Host, name, own_part);
   }
   const auto size = static_cast<std::size_t>(bytes);
-  const int flags = mapping.descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+  const int flags =
+      (mapping.descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | (hollow() ? MAP_NORESERVE : 0);
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, mapping.descriptor, mapping.offset);
   if (data == MAP_FAILED) {
     refuse(Tier::Host, name, own_part);
   }
   madvise(data, size, MADV_DONTFORK); // A fork would copy pinned pages, or move them under the device.
-  madvise(data, size, MADV_HUGEPAGE);
+  madvise(data, size, hollow() ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 
   const bool registered = pinned == Pinned::Yes && device_.backend().pin(data, size);
   if (pinned == Pinned::Yes && !registered && !pinning_refused_.exchange(true)) {

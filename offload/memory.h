@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "offload/device.h"
@@ -39,12 +40,16 @@ class Memory {
   /// Zeros, in whole pages. Where pinning is refused the memory is pageable, and that is said once.
   [[nodiscard]] at::Tensor on_host(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned);
   /// Maps and pins the part of `file` at `offset`, a multiple of the page size, which `sharers` ranks hold together.
+  /// A hollow device needs no file.
   [[nodiscard]] at::Tensor shared(const std::string& name, std::int64_t numel, at::ScalarType dtype,
-                                  const SharedFile& file, std::int64_t offset, int sharers);
+                                  const std::optional<SharedFile>& file, std::int64_t offset, int sharers);
 
   [[nodiscard]] static std::int64_t whole_pages(std::int64_t bytes);
 
+  /// See Backend::hollow. Host tensors are then address space only, until they are touched.
+  [[nodiscard]] bool hollow() const { return device_.backend().hollow; }
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
+  [[nodiscard]] Ledger& ledger() { return ledger_; }
   /// Who holds the tier's memory, and what the user can change.
   [[nodiscard]] std::string explain(Tier tier) const;
 

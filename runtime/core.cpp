@@ -220,13 +220,16 @@ void Core::zero_grad(TrainedSet& set) {
   set.zero_grad();
 }
 
-at::Tensor Core::values(const at::Tensor& tensor) {
+at::Tensor Core::values(const at::Tensor& tensor, at::ScalarType dtype) {
   const c10::NoGradGuard no_grad;
+  if (memory_.hollow()) {
+    return memory_.on_host("weights being saved", tensor.numel(), dtype, offload::Pinned::No).view(tensor.sizes());
+  }
   const PagedStorage* storage = PagedStorage::of(tensor);
   if (storage == nullptr || storage->source != &pager_) {
-    return tensor.detach().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true).contiguous();
+    return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
   }
-  return courier_.values(*storage->bucket, storage->parameter).view(tensor.sizes());
+  return courier_.values(*storage->bucket, storage->parameter).view(tensor.sizes()).to(dtype);
 }
 
 } // namespace dt::runtime

@@ -48,8 +48,8 @@ class Core {
   /// task.
   void come_to_rest();
 
-  /// A CPU copy of a parameter or buffer.
-  [[nodiscard]] at::Tensor values(const at::Tensor& tensor);
+  /// A CPU copy of a parameter or buffer, as `dtype`.
+  [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
 
  private:
   TrainedSet& train(Model& model, const std::vector<ParameterGroup>& groups);

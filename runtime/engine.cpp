@@ -84,7 +84,7 @@ Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
       const at::Tensor& tensor = named.tensor;
       const at::ScalarType type = tensor.is_floating_point() ? dtype : tensor.scalar_type();
       auto read = [core = std::weak_ptr(core_), tensor, type] {
-        return lock(core, "Engine::weights")->values(tensor).to(type);
+        return lock(core, "Engine::weights")->values(tensor, type);
       };
       weights.set(named.name, {tensor.sizes().vec(), type, std::move(read), "the engine"});
     }
@@ -113,7 +113,8 @@ void Engine::trim() {
 
 MemoryReport Engine::memory() {
   const offload::Ledger& ledger = core_->rank().memory.ledger();
-  return {ledger.holdings(offload::Tier::Device), ledger.holdings(offload::Tier::Host), core_->residency().take_peak()};
+  return {ledger.holdings(offload::Tier::Device), ledger.holdings(offload::Tier::Host), core_->residency().take_peak(),
+          ledger.holdings(offload::Tier::Disk)};
 }
 
 Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, runtime::TrainedSet& set)

@@ -1,5 +1,6 @@
 #include "runtime/model.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
@@ -96,15 +97,17 @@ void Model::take_homes(const Policy& policy) {
   for (const Bucket& bucket : buckets_) {
     frozen_bytes += groups_of(bucket).empty() ? offload::Memory::whole_pages(bucket.bytes()) : 0;
   }
-  const auto file = policy.frozen.on_host && frozen_bytes > 0 ? share_on_machine(frozen_bytes) : std::nullopt;
+  const bool wanted = policy.frozen.on_host && frozen_bytes > 0;
+  const auto file = wanted && !memory.hollow() ? share_on_machine(frozen_bytes) : std::nullopt;
+  const bool shared = file || (wanted && memory.hollow() && world.local_size() > 1);
 
   std::int64_t file_offset = 0;
   for (Bucket& bucket : buckets_) {
     const bool frozen = groups_of(bucket).empty();
     const Homes& homes = frozen ? policy.frozen : policy.trained;
     const char* name = frozen ? "frozen weights" : "trained weights";
-    if (frozen && file) {
-      bucket.host = memory.shared(name, bucket.numel, bucket.dtype, *file, file_offset, world.local_size());
+    if (frozen && shared) {
+      bucket.host = memory.shared(name, bucket.numel, bucket.dtype, file, file_offset, world.local_size());
       bucket.owned = partition::slice_of(bucket.numel, world.local_rank(), world.local_size());
       file_offset += offload::Memory::whole_pages(bucket.bytes());
     } else if (homes.on_host) {
@@ -163,7 +166,9 @@ void Model::load(PageSource& source) {
       Incoming& incoming = incoming_[number][index];
       Parameter& parameter = bucket.parameters[index];
       const bool needless = incoming.stored && parameter.range.intersect(bucket.owned).empty();
-      bucket.write(parameter, needless ? at::Tensor() : values_of(incoming).reshape({-1}));
+      if (!rank_.memory.hollow()) {
+        bucket.write(parameter, needless ? at::Tensor() : values_of(incoming).reshape({-1}));
+      }
       incoming.stored.reset();
 
       parameter.tensor.mutable_grad().reset();
@@ -176,7 +181,9 @@ void Model::load(PageSource& source) {
   }
   for (Incoming& buffer : buffers_) {
     buffer.tensor.set_data(
-        values_of(buffer).to(rank_.device.id(), buffer.dtype, /*non_blocking=*/false, /*copy=*/true));
+        rank_.memory.hollow()
+            ? at::empty(buffer.tensor.sizes(), at::TensorOptions(rank_.device.id()).dtype(buffer.dtype))
+            : values_of(buffer).to(rank_.device.id(), buffer.dtype, /*non_blocking=*/false, /*copy=*/true));
     buffer.stored.reset();
   }
 }

@@ -103,6 +103,9 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
   std::unique_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
   residence.written = true;
+  if (rank_.memory.hollow()) {
+    return;
+  }
   const at::Tensor weights = residence.whole.narrow(0, written.range.begin, written.range.size()).cpu();
   lock.unlock();
 
