@@ -1,8 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "examples/data/problems.h"
+#include "examples/data/record.h"
 
 namespace dt::examples {
 
@@ -10,14 +14,49 @@ struct Column {
   std::string name;
   /// The flag that chooses it, for messages.
   std::string flag;
+  /// For a column of images.
+  Content content = Content::Colour;
 };
 
 struct DatasetOptions {
-  /// A JSON Lines file, or a folder that holds metadata.jsonl or train/metadata.jsonl.
+  /// A JSON Lines, CSV or parquet file; a folder of such, or of images; or the Hub id of a data set.
   std::filesystem::path source;
   std::vector<Column> image_columns;
+  /// With no name, records have no captions.
   Column caption_column;
+  /// --dataset_config_name, or empty for the default.
+  std::string config_name;
+  /// For the Hub. Empty for the user's stored token.
+  std::string token;
 };
+
+/// The train split's rows. A bad one is left out and added to `problems`. What spoils them all, such as a missing
+/// column or no row at all, is thrown as an InputError. No image is opened: see check_records.
+[[nodiscard]] std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems);
+
+enum class CaptionSource : std::uint8_t {
+  None,
+  /// STEM.txt or STEM.caption. An image with neither gets no caption.
+  Files,
+  /// The stem without digits, round brackets and hyphens, and with spaces for underscores.
+  FileNames,
+};
+
+struct FolderOptions {
+  std::filesystem::path folder;
+  /// The flag that names it, for messages.
+  std::string flag;
+  /// Lets the folder be empty or absent, as before class images are made.
+  bool may_be_empty = false;
+  CaptionSource captions = CaptionSource::None;
+  /// Where caption files are, if not beside the images.
+  std::optional<std::filesystem::path> captions_folder;
+  /// Gives each record a second image, the Content::Mask of the same stem in this folder.
+  std::optional<std::filesystem::path> masks_folder;
+};
+
+/// A record for each image directly in the folder, sorted by name. Hidden and stray files are passed over.
+[[nodiscard]] std::vector<Record> read_image_folder(const FolderOptions& options, Problems& problems);
 
 struct Row {
   /// A file that exists, for each of the image columns.

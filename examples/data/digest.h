@@ -11,8 +11,11 @@ using Digest = std::string;
 
 [[nodiscard]] Digest digest_of(std::string_view bytes);
 
-/// Changes when any file directly in the folder does. A file of many MiB is known by its size, its time and its two
-/// ends, since reading a text encoder at every start would cost much of what a cache saves.
+/// Changes when the file does. One of many MiB is known by its size, its times and samples from all over it, since
+/// reading a text encoder at every start would cost much of what a cache saves. A rehearsal reads nothing.
+[[nodiscard]] Digest digest_of_file(const std::filesystem::path& path);
+
+/// Changes when any file directly in the folder does.
 [[nodiscard]] Digest digest_of_folder(const std::filesystem::path& folder);
 
 } // namespace dt::examples

@@ -84,7 +84,7 @@ void codecs::check_size(std::uint64_t width, std::uint64_t height) {
   }
 }
 
-Image decode_image(std::string_view bytes, const std::filesystem::path& origin) {
+Image decode_image(std::string_view bytes, const std::filesystem::path& origin, Content /*content*/) {
   try {
     auto [image, exif] = decode_by_content(bytes);
     return turn_upright(std::move(image), orientation_of(exif));

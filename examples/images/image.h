@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -8,6 +9,13 @@
 #include <vector>
 
 namespace dt::examples {
+
+struct Size {
+  int width = 0;
+  int height = 0;
+
+  auto operator<=>(const Size&) const = default;
+};
 
 /// 8-bit RGB, row by row.
 struct Image {
@@ -21,6 +29,7 @@ struct Image {
   Image(int columns, int rows, std::uint8_t grey = 0)
       : width(columns), height(rows), pixels(static_cast<std::size_t>(columns) * rows * kChannels, grey) {}
 
+  [[nodiscard]] Size size() const { return {width, height}; }
   [[nodiscard]] std::uint8_t* at(int x, int y) { return pixels.data() + offset(x, y); }
   [[nodiscard]] const std::uint8_t* at(int x, int y) const { return pixels.data() + offset(x, y); }
 
@@ -30,10 +39,26 @@ struct Image {
   }
 };
 
-/// Decodes PNG, JPEG or WebP, told apart by content, and turns the picture upright as its EXIF data says. Alpha is
-/// dropped, not blended, and colour profiles are not applied, both as in Pillow. Throws InputError naming `origin`.
-[[nodiscard]] Image decode_image(std::string_view bytes, const std::filesystem::path& origin);
+/// What is taken from a file. All but Colour give a grey picture.
+enum class Content : std::uint8_t {
+  /// Alpha is dropped, not blended, and colour profiles are not applied, both as in Pillow.
+  Colour,
+  /// Pillow's mode "L", times the opacity: white counts, and black or transparent does not.
+  Mask,
+  /// The opacity alone; white where the file has none.
+  Alpha,
+};
+
+/// Decodes PNG, JPEG, WebP or BMP, told apart by content, and turns the picture upright as its EXIF data says. Throws
+/// InputError naming `origin`.
+[[nodiscard]] Image decode_image(std::string_view bytes, const std::filesystem::path& origin,
+                                 Content content = Content::Colour);
+
+/// The size that decode_image gives, from the headers alone.
+[[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
 
 [[nodiscard]] std::string encode_png(const Image& image);
+/// At Pillow's default quality.
+[[nodiscard]] std::string encode_jpeg(const Image& image);
 
 } // namespace dt::examples

@@ -13,6 +13,25 @@ enum class Filter : std::uint8_t { Nearest, Box, Bilinear, Hamming, Bicubic, Lan
 /// By the names of torchvision's InterpolationMode.
 [[nodiscard]] const std::map<std::string, Filter>& filters_by_name();
 
+/// A window on a scaled picture.
+struct Framing {
+  /// What the whole picture is scaled to.
+  Size scaled;
+  /// The window, which lies within the scaled picture.
+  Size size;
+  int left = 0;
+  int top = 0;
+  /// The scaled picture is mirrored before the window is cut.
+  bool flipped = false;
+};
+
+/// The middle of the least scaling that covers `target`. For a square that is torchvision's Resize and CenterCrop. A
+/// random crop sets `left` from 0 to `scaled.width - size.width`, and `top` likewise.
+[[nodiscard]] Framing centred(Size source, Size target);
+
+/// Gives the very pixels of Pillow's resize, flip and crop, and computes only those.
+[[nodiscard]] Image frame(const Image& image, const Framing& framing, Filter filter);
+
 /// Scales the short side to `side` and keeps the middle square, with the very pixels that Pillow gives under
 /// torchvision's Resize and CenterCrop.
 [[nodiscard]] Image fit_square(const Image& image, int side, Filter filter);
