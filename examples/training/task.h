@@ -24,7 +24,8 @@ struct Fit {
   /// Images or captions that are encoded as one batch.
   std::int64_t encoder_batch = 1;
   /// The VAE works in overlapping tiles with sides of this many pixels; 0 is the whole image.
-  std::int64_t vae_tile = 0;
+  std::int64_t encode_tile = 0;
+  std::int64_t decode_tile = 0;
 };
 
 struct ValidationPrompt {

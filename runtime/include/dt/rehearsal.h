@@ -6,4 +6,7 @@ namespace dt {
 /// shapes but no values, and the program must write no file and reach no network.
 [[nodiscard]] bool rehearsing();
 
+/// Whether dt_launch was given `--dry_run`: the program should plan, say so, and train nothing.
+[[nodiscard]] bool dry_run();
+
 } // namespace dt
