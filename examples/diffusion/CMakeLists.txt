@@ -3,5 +3,6 @@ target_sources(dt_trainers PRIVATE
   flow.cpp
   flux_pipeline.cpp)
 
+add_subdirectory(files)
 add_subdirectory(models)
 add_subdirectory(tokenizers)

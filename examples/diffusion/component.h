@@ -2,10 +2,13 @@
 
 #include <filesystem>
 #include <string>
+#include <utility>
 
 #include "dt/empty.h"
 #include "dt/weights.h"
 #include "examples/data/digest.h"
+#include "examples/diffusion/files/results.h"
+#include "examples/diffusion/files/source.h"
 
 namespace dt::examples {
 
@@ -18,16 +21,26 @@ template <typename Model, typename Options>
 /// A model that holds no memory yet, and the checked files that will fill it.
 template <typename Model>
 struct Component {
-  Component(const std::filesystem::path& source, const std::string& weights_variant, const Model& empty)
-      : folder(source), variant(weights_variant), model(empty), weights(model.open_weights(folder, variant)) {}
-  Component(const std::filesystem::path& source, const std::string& weights_variant)
-      : Component(source, weights_variant, build_empty<Model>(Model::read_options(source))) {}
+  /// `empty` is built from `Model::read_options(source.config)`.
+  Component(Part source, const Model& empty)
+      : part(std::move(source)), folder(part.path), model(empty), weights(part.open_weights(model)) {}
+  explicit Component(const Part& source) : Component(source, build_empty<Model>(Model::read_options(source.config))) {}
+  Component(const ModelSource& source, const std::string& name) : Component(source.part(name)) {}
+
+  Component(const std::filesystem::path& source, const std::string& variant, const Model& empty)
+      : Component(Part{.config = source, .path = source, .variant = variant}, empty) {}
+  Component(const std::filesystem::path& source, const std::string& variant)
+      : Component(source, variant, build_empty<Model>(Model::read_options(source))) {}
 
   /// Changes when the model does.
-  [[nodiscard]] Digest digest() const { return digest_of(digest_of_folder(folder) + variant); }
+  [[nodiscard]] Digest digest() const { return part.digest(); }
 
+  [[nodiscard]] SavedPart saved() const { return saved(weights); }
+  [[nodiscard]] SavedPart saved(Weights trained) const { return {part.name, model, std::move(trained)}; }
+
+  Part part;
+  /// Its folder or file, for messages.
   std::filesystem::path folder;
-  std::string variant;
   Model model;
   Weights weights;
 };

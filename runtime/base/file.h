@@ -17,6 +17,7 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] int descriptor() const { return descriptor_; }
   [[nodiscard]] std::int64_t size() const;
 
   void read(std::int64_t offset, std::int64_t bytes, void* into) const;

@@ -15,6 +15,31 @@
 
 #include "runtime/base/file.h"
 
+namespace dt {
+
+std::int64_t FileRange::bytes() const {
+  return c10::multiply_integers(shape) * static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
+at::Tensor FileRange::operator()() const {
+  const auto options = at::TensorOptions(dtype).device(at::kCPU);
+  // The format allows an element at any address; kernels do not.
+  if (bytes() == 0 || offset % static_cast<std::int64_t>(c10::elementSize(dtype)) != 0) {
+    at::Tensor copy = at::empty(shape, options);
+    file->read(offset, bytes(), copy.data_ptr());
+    return copy;
+  }
+  const std::shared_ptr<void> mapping = file->map(offset, bytes());
+  return at::from_blob(mapping.get(), shape, [mapping](void*) {}, options);
+}
+
+const FileRange* file_range_of(const StoredTensor& tensor) {
+  const auto* range = tensor.read.target<FileRange>();
+  return range != nullptr && range->shape == tensor.shape && range->dtype == tensor.dtype ? range : nullptr;
+}
+
+} // namespace dt
+
 namespace dt::safetensors {
 namespace {
 
@@ -179,20 +204,6 @@ void check_coverage(const InputFile& file, std::span<const Entry> entries, std::
   }
 }
 
-at::Tensor read_tensor(const InputFile& file, const Entry& entry, std::int64_t data_start) {
-  const std::int64_t offset = data_start + entry.begin;
-  const std::int64_t bytes = entry.end - entry.begin;
-  const auto options = at::TensorOptions(entry.dtype).device(at::kCPU);
-  // The format allows an element at any address; kernels do not.
-  if (bytes == 0 || offset % width_of(entry.dtype) != 0) {
-    at::Tensor copy = at::empty(entry.shape, options);
-    file.read(offset, bytes, copy.data_ptr());
-    return copy;
-  }
-  const std::shared_ptr<void> mapping = file.map(offset, bytes);
-  return at::from_blob(mapping.get(), entry.shape, [mapping](void*) {}, options);
-}
-
 std::string_view type_name_of(const NamedTensor& tensor) {
   const auto* type = std::ranges::find(kTypeNames, tensor.second.dtype, &TypeName::dtype);
   if (type == kTypeNames.end()) {
@@ -241,7 +252,7 @@ std::vector<NamedTensor> open(const std::filesystem::path& path) {
   std::vector<NamedTensor> tensors;
   tensors.reserve(entries.size());
   for (const Entry& entry : entries) {
-    const auto read = [file, entry, data_start] { return read_tensor(*file, entry, data_start); };
+    const FileRange read{file, data_start + entry.begin, entry.shape, entry.dtype};
     tensors.emplace_back(entry.name, StoredTensor{entry.shape, entry.dtype, read, path.string()});
   }
   return tensors;

@@ -5,12 +5,29 @@
 
 #include <dt/weights.h>
 
+#include <memory>
 #include <span>
 #include <utility>
 
 namespace dt {
 
+class InputFile;
 class OutputFile;
+
+/// What StoredTensor::read holds when the tensor is exactly a run of a file's bytes.
+struct FileRange {
+  std::shared_ptr<const InputFile> file;
+  /// From the start of the file. It need not be aligned to anything.
+  std::int64_t offset = 0;
+  std::vector<std::int64_t> shape;
+  at::ScalarType dtype = at::kFloat;
+
+  [[nodiscard]] std::int64_t bytes() const;
+  at::Tensor operator()() const;
+};
+
+/// Null unless reading `tensor` gives a file's bytes unchanged. The result lives as long as `tensor.read` does.
+[[nodiscard]] const FileRange* file_range_of(const StoredTensor& tensor);
 
 namespace safetensors {
 

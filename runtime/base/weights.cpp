@@ -1,6 +1,7 @@
 #include <dt/errors.h>
 #include <dt/weights.h>
 
+#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -102,6 +103,33 @@ void remove_stale_shards(const fs::path& path, const std::set<std::string>& curr
 StoredTensor StoredTensor::of(const at::Tensor& tensor) {
   return {tensor.sizes().vec(), tensor.scalar_type(),
           [tensor] { return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous(); }, "memory"};
+}
+
+StoredTensor StoredTensor::rows(std::int64_t first, std::int64_t count) const {
+  TORCH_CHECK(!shape.empty() && first >= 0 && count >= 0 && count <= shape[0] - first, "a tensor of shape ",
+              at::IntArrayRef(shape), " in ", origin, " has no ", count, " rows from row ", first);
+  StoredTensor part = *this;
+  part.shape[0] = count;
+  if (const FileRange* whole = file_range_of(*this)) {
+    const std::int64_t skipped = first == 0 ? 0 : whole->bytes() / shape[0] * first;
+    part.read = FileRange{whole->file, whole->offset + skipped, part.shape, dtype};
+  } else {
+    part.read = [all = read, first, count] { return all().narrow(0, first, count); };
+  }
+  return part;
+}
+
+StoredTensor StoredTensor::reshaped(const std::vector<std::int64_t>& sizes) const {
+  TORCH_CHECK(c10::multiply_integers(sizes) == c10::multiply_integers(shape), "a tensor of shape ",
+              at::IntArrayRef(shape), " in ", origin, " cannot take the shape ", at::IntArrayRef(sizes));
+  StoredTensor result = *this;
+  result.shape = sizes;
+  if (const FileRange* whole = file_range_of(*this)) {
+    result.read = FileRange{whole->file, whole->offset, sizes, dtype};
+  } else {
+    result.read = [all = read, sizes] { return all().view(sizes); };
+  }
+  return result;
 }
 
 Weights Weights::open(const fs::path& path) {

@@ -99,6 +99,13 @@ ConfigFile::ConfigFile(const std::filesystem::path& path)
   require_absent("quantization_config", "quantised weights");
 }
 
+ConfigFile::ConfigFile(const ConfigSource& source, const std::string& name)
+    : checks_(source.text.empty() ? (source.folder / name).string() : source.folder.string()),
+      json_(std::make_shared<const json>(source.text.empty() ? parse_object(source.folder / name)
+                                                             : json::parse(source.text))) {
+  require_absent("quantization_config", "quantised weights");
+}
+
 const json* ConfigFile::find(const std::string& field) const {
   const auto found = json_->find(field);
   return found == json_->end() || found->is_null() ? nullptr : &*found;

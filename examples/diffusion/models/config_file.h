@@ -11,6 +11,8 @@
 #include <variant>
 #include <vector>
 
+#include "examples/diffusion/models/config_source.h"
+
 namespace dt::diffusion {
 
 /// Ties a key of config.json to the option that holds it.
@@ -42,6 +44,8 @@ class ConfigFile {
  public:
   /// Throws InputError if the file is missing or malformed, or describes a quantised model.
   explicit ConfigFile(const std::filesystem::path& path);
+  /// The file `name` of the source's folder, or the text that stands for it.
+  ConfigFile(const ConfigSource& source, const std::string& name);
 
   [[nodiscard]] const OptionChecks& checks() const { return checks_; }
 

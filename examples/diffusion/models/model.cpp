@@ -5,19 +5,21 @@
 #include <utility>
 #include <vector>
 
-#include "examples/diffusion/models/format.h"
-
 namespace dt::diffusion {
 
 Model::Model(std::shared_ptr<torch::nn::Module> module, Format format)
     : module_(std::move(module)), format_(std::make_shared<const Format>(std::move(format))) {}
 
-Weights Model::open_weights(const std::filesystem::path& folder, const std::string& variant) const {
+std::vector<ParameterShape> Model::parameter_shapes() const {
   std::vector<ParameterShape> parameters;
   for (const auto& parameter : module_->named_parameters()) {
     parameters.push_back({parameter.key(), parameter.value().sizes().vec()});
   }
-  return open_folder(*format_, parameters, folder, variant);
+  return parameters;
+}
+
+Weights Model::open_weights(const std::filesystem::path& folder, const std::string& variant) const {
+  return open_folder(*format_, parameter_shapes(), folder, variant);
 }
 
 Weights Model::own_weights() const {

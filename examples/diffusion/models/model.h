@@ -3,16 +3,17 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "dt/weights.h"
+#include "examples/diffusion/models/config_source.h"
+#include "examples/diffusion/models/format.h"
 
 namespace torch::nn {
 class Module;
 } // namespace torch::nn
 
 namespace dt::diffusion {
-
-struct Format;
 
 /// A handle to a plain torch::nn module whose parameters are named as in its published files. Copies share the module.
 ///
@@ -22,6 +23,10 @@ class Model {
  public:
   /// What an engine takes over.
   [[nodiscard]] torch::nn::Module& module() const { return *module_; }
+
+  [[nodiscard]] const Format& file_format() const { return *format_; }
+  /// In the module's order.
+  [[nodiscard]] std::vector<ParameterShape> parameter_shapes() const;
 
   /// The weights in a component's folder, such as `<pipeline>/vae`, under this module's names. `variant` is the word
   /// before the extension, such as "fp16"; a component that lacks it is read from its plain files. Throws InputError

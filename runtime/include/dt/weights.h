@@ -21,6 +21,11 @@ struct StoredTensor {
   std::string origin;
 
   [[nodiscard]] static StoredTensor of(const at::Tensor& tensor);
+
+  /// `count` entries of the first dimension, from `first`. Reads nothing yet, and from a file later only those.
+  [[nodiscard]] StoredTensor rows(std::int64_t first, std::int64_t count) const;
+  /// The same elements in another shape. Reads nothing yet.
+  [[nodiscard]] StoredTensor reshaped(const std::vector<std::int64_t>& sizes) const;
 };
 
 struct SaveOptions {

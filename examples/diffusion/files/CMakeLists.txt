@@ -1,0 +1,1 @@
+target_sources(dt_trainers PRIVATE part.cpp)

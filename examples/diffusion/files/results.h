@@ -1,0 +1,69 @@
+#pragma once
+
+// Everything here streams tensor by tensor, keeps each tensor's type, and gives a file its name once it is complete.
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "dt/weights.h"
+#include "examples/diffusion/files/source.h"
+
+namespace dt::examples {
+
+/// A part with weights, trained or as opened, under its model's names. Component::saved makes one.
+struct SavedPart {
+  std::string name;
+  diffusion::Model model;
+  Weights weights;
+};
+
+/// Writes a folder that diffusers' from_pretrained opens: `parts`, which are all the pipeline's models, with the
+/// source's configs, tokenizers and scheduler, and model_index.json last. A token table may have grown; then write the
+/// tokenizer over the copied one.
+void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& parts, const std::filesystem::path& folder);
+
+/// Writes `parts` as one checkpoint with the original's keys, for from_single_file and ComfyUI. Of FLUX it takes the
+/// transformer alone, and if there is a "controlnet", that alone.
+void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts,
+                      const std::filesystem::path& file);
+
+/// One adapted linear layer, whose weight changes by up x down x alpha / rank.
+struct LoraLayer {
+  /// Its path in the model, without ".weight".
+  std::string module;
+  /// [rank, inputs]
+  StoredTensor down;
+  /// [outputs, rank]
+  StoredTensor up;
+};
+
+struct LoraPart {
+  /// "unet", "transformer", "text_encoder" or "text_encoder_2".
+  std::string name;
+  /// The adapted model. Only its parameters' names and shapes are read.
+  diffusion::Model model;
+  std::vector<LoraLayer> layers;
+  double alpha = 1;
+};
+
+inline constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";
+inline constexpr const char* kKohyaLoraFile = "pytorch_lora_weights_kohya.safetensors";
+
+/// As diffusers' scripts leave it, for load_lora_weights.
+void save_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+
+/// With kohya's keys and alphas, for ComfyUI.
+void save_kohya_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+
+/// The embedding of an added token: [vectors, width] for each CLIP encoder, in the pipeline's order.
+struct TokenEmbedding {
+  std::string token;
+  std::vector<StoredTensor> rows;
+};
+
+/// Writes learned_embeds.safetensors into `folder`, for load_textual_inversion; for SDXL also
+/// learned_embeds_2.safetensors. Further tokens have their place in the name: learned_embeds-1.safetensors.
+void save_embeddings(const std::vector<TokenEmbedding>& tokens, const std::filesystem::path& folder);
+
+} // namespace dt::examples

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "dt/weights.h"
+#include "examples/data/digest.h"
+#include "examples/diffusion/models/model.h"
+#include "examples/services/hub.h"
+
+namespace dt::diffusion {
+class Tokenizer;
+} // namespace dt::diffusion
+
+namespace dt::examples {
+
+enum class FamilyKind : std::uint8_t { Sd1, Sd2, Sdxl, Flux };
+
+/// Each name is a folder, a .safetensors file or a Hub id. All but `model` may be empty.
+struct ModelRequest {
+  /// --pretrained_model_name_or_path
+  std::string model;
+  /// --pretrained_config_name_or_path: the pipeline that gives a single file what it lacks.
+  std::string config;
+  /// --pretrained_vae_model_name_or_path
+  std::string vae;
+  /// --controlnet_model_name_or_path: becomes the part "controlnet".
+  std::string controlnet;
+  /// --tokenizer_name: stands for the part "tokenizer".
+  std::string tokenizer;
+  /// Folders that stand for other parts, by the part's name.
+  std::map<std::string, std::filesystem::path> replaced;
+  /// --variant
+  std::string variant;
+  /// --prediction_type: "epsilon" or "v_prediction". Empty takes the model's.
+  std::string prediction_type;
+  /// Its revision is that of `model` alone.
+  HubOptions hub;
+  /// For a dry run: weights and vocabularies may be absent, and no weights are downloaded. A rehearsal implies it.
+  bool describe_only = false;
+};
+
+/// What has been learnt about a model's files so far.
+struct Findings {
+  std::vector<std::string> problems;
+  std::vector<std::string> notes;
+};
+
+/// One part of a pipeline: "unet", "transformer", "controlnet", "vae", "text_encoder", "text_encoder_2", "tokenizer",
+/// "tokenizer_2" or "scheduler".
+struct Part {
+  std::string name;
+  diffusion::ConfigSource config;
+  /// Its folder, or the single file that holds it.
+  std::filesystem::path path;
+  std::string variant;
+  FamilyKind family = FamilyKind::Flux;
+  bool describe_only = false;
+  /// Shared by the parts of a ModelSource. Without it, a problem is thrown at once.
+  std::shared_ptr<Findings> findings;
+
+  /// The tensors for exactly this model's parameters. Only headers are read. Bad files go to `findings`, and give
+  /// tensors that cannot be read.
+  [[nodiscard]] Weights open_weights(const diffusion::Model& model) const;
+  /// Changes when the part's files or settings do.
+  [[nodiscard]] Digest digest() const;
+};
+
+/// A pipeline's parts, wherever they lie. Open each as a Component, and then call verify().
+class ModelSource {
+ public:
+  /// Downloads what is missing. Throws InputError.
+  explicit ModelSource(const ModelRequest& request);
+
+  [[nodiscard]] FamilyKind family() const { return family_; }
+  [[nodiscard]] bool has(const std::string& name) const { return parts_.contains(name); }
+  [[nodiscard]] const Part& part(const std::string& name) const;
+  /// "tokenizer" or "tokenizer_2", of the kind that the family has there.
+  [[nodiscard]] std::unique_ptr<diffusion::Tokenizer> open_tokenizer(const std::string& name) const;
+  /// SDXL: whether an empty negative prompt is zeros.
+  [[nodiscard]] bool force_zeros_for_empty_prompt() const { return force_zeros_; }
+  /// The pipeline's folder, or that of a single file's companion. May be empty.
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+
+  /// Throws one InputError that names every bad file met since construction.
+  void verify() const;
+  /// Lines for the user. Complete once the parts have been opened.
+  [[nodiscard]] const std::vector<std::string>& notes() const { return findings_->notes; }
+
+ private:
+  FamilyKind family_ = FamilyKind::Flux;
+  std::filesystem::path folder_;
+  std::map<std::string, Part> parts_;
+  bool force_zeros_ = true;
+  std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
+};
+
+} // namespace dt::examples
