@@ -44,6 +44,9 @@ struct Assign {
   const char* operator()(std::vector<std::int64_t>* option) const {
     return store(option, is_list_of(&json::is_number_integer), "a list of whole numbers");
   }
+  const char* operator()(std::vector<double>* option) const {
+    return store(option, is_list_of(&json::is_number), "a list of numbers");
+  }
   const char* operator()(std::vector<std::string>* option) const {
     return store(option, is_list_of(&json::is_string), "a list of strings");
   }

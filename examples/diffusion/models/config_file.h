@@ -19,7 +19,7 @@ namespace dt::diffusion {
 struct Field {
   std::string name;
   std::variant<bool*, std::int64_t*, std::optional<std::int64_t>*, double*, std::string*, std::vector<std::int64_t>*,
-               std::vector<std::string>*>
+               std::vector<double>*, std::vector<std::string>*>
       value;
 };
 
