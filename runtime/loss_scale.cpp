@@ -1,8 +1,9 @@
 #include "runtime/loss_scale.h"
 
 #include <algorithm>
-#include <stdexcept>
 #include <string>
+
+#include "dt/errors.h"
 
 namespace dt::runtime {
 namespace {
@@ -25,7 +26,7 @@ void LossScale::observe(bool finite, double used, int& hopeless_in_a_row) {
   // From `used`, so that two optimizers that see the same overflow halve it once.
   value_ = std::min(value_, std::max(used / 2, 1.0));
   if (used <= 1 && ++hopeless_in_a_row >= kMostHopelessSteps) {
-    throw std::runtime_error(
+    throw NonFiniteGradient(
         "the gradient was not finite on " + std::to_string(kMostHopelessSteps) + " steps in a row" +
         (dynamic_ ? ", even with the loss scale down to 1, so the model or the loss overflows fp16 itself. Pass "
                     "--mixed_precision bf16, or lower the learning rate."

@@ -45,6 +45,8 @@ TrainedSet::TrainedSet(const Rank& rank, Pager& pager, Reducer& reducer, std::ve
                        std::unique_ptr<StateTier> tier)
     : rank_(rank), pager_(pager), reducer_(reducer), groups_(std::move(groups)), tier_(std::move(tier)) {}
 
+TrainedSet::~TrainedSet() = default;
+
 void TrainedSet::add(Bucket& bucket, const std::vector<std::size_t>& groups, bool accumulate_locally) {
   buckets_.push_back({.bucket = bucket, .window = window_, .state = tier_->make_state(bucket)});
   TrainedBucket& trained = buckets_.back();
@@ -56,6 +58,12 @@ void TrainedSet::add(Bucket& bucket, const std::vector<std::size_t>& groups, boo
   }
   bucket.masters = trained.state.get();
   reducer_.reserve(trained);
+}
+
+void TrainedSet::remember(const std::vector<TrainedModel>& models) {
+  for (const TrainedModel& model : models) {
+    models_.push_back({parameters_of(model.module), buffers_of(model.module)});
+  }
 }
 
 double TrainedSet::own_sum_of_squares() {

@@ -6,7 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "dt/optimizer.h"
+#include "dt/engine.h"
+#include "runtime/module_tensors.h"
 #include "runtime/pager.h"
 #include "runtime/policy.h"
 #include "runtime/rank.h"
@@ -15,14 +16,27 @@
 
 namespace dt::runtime {
 
+struct NamedModel {
+  std::vector<NamedTensor> parameters;
+  std::vector<NamedTensor> buffers;
+};
+
 /// The buckets behind one Optimizer, and its step.
 class TrainedSet {
  public:
   TrainedSet(const Rank& rank, Pager& pager, Reducer& reducer, std::vector<AdamW> groups,
              std::unique_ptr<StateTier> tier);
+  /// Waits until no checkpoint reads the state.
+  ~TrainedSet();
+  TrainedSet(const TrainedSet&) = delete;
+  TrainedSet& operator=(const TrainedSet&) = delete;
 
   /// `groups` has an entry for each of the bucket's parameters.
   void add(Bucket& bucket, const std::vector<std::size_t>& groups, bool accumulate_locally);
+
+  /// Keeps the names under which a checkpoint holds the models' tensors.
+  void remember(const std::vector<TrainedModel>& models);
+  [[nodiscard]] const std::vector<NamedModel>& models() const { return models_; }
 
   /// Collective. The update itself may still be running when it returns.
   [[nodiscard]] StepResult step();
@@ -43,6 +57,7 @@ class TrainedSet {
   Pager& pager_;
   Reducer& reducer_;
   std::vector<AdamW> groups_;
+  std::vector<NamedModel> models_;
   std::optional<double> max_grad_norm_;
   Window window_;
   int hopeless_steps_ = 0;

@@ -1,4 +1,5 @@
 target_sources(dt_trainers PRIVATE
+  checkpoints.cpp
   flags.cpp
   foreign_flags.cpp
   loop.cpp

@@ -91,9 +91,6 @@ class Loop {
     console_.say(fmt::format("Samples: {}. Steps: {}, of {} each (ranks {} x batch {} x accumulation {}). Seed: {}.",
                              task_.shape_classes().size(), steps_, global_batch_, engine_.world_size(),
                              options_.batch_size, accumulation_, options_.seed));
-    if (steps_ > options_.expected_checkpoint_step.value_or(steps_)) {
-      console_.say("note: no resumable checkpoints are written. The result is saved after the last step.");
-    }
     if (options_.allow_tf32 && !engine_.device().is_cuda()) {
       console_.say("note: --allow_tf32 has no effect: only CUDA has TF32.");
     }

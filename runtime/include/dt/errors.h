@@ -12,4 +12,11 @@ class InputError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// Optimizer::step has skipped so many steps in a row that going on is useless. It is thrown on all ranks, and the
+/// weights are those of the last step that was finite.
+class NonFiniteGradient : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 } // namespace dt
