@@ -3,6 +3,7 @@
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/variables_map.hpp>
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -19,10 +20,12 @@ struct Program {
   std::vector<std::string> script_names;
   /// Its own flags, in titled groups. The runtime flags, --mixed_precision and --gradient_accumulation_steps among
   /// them, and --help are the launcher's.
-  boost::program_options::options_description (*describe_flags)() = nullptr;
+  std::function<boost::program_options::options_description()> describe_flags;
   /// Runs on every rank, inside dt::run, and makes its own engine. `flags` has been through `store`, so it holds the
   /// defaults too.
-  void (*run)(const boost::program_options::variables_map& flags, const Config& config) = nullptr;
+  std::function<void(const boost::program_options::variables_map& flags, const Config& config)> run;
+  /// The same program with the defaults of each of `script_names`. Empty if they all have its own.
+  std::vector<Program> as_scripts;
 };
 
 [[nodiscard]] std::vector<Program> built_in_programs();

@@ -16,10 +16,13 @@ namespace {
 namespace fs = std::filesystem;
 
 const examples::Program* stand_in_for(const fs::path& script, std::span<const examples::Program> programs) {
-  const auto found = std::ranges::find_if(programs, [&](const examples::Program& program) {
-    return std::ranges::count(program.script_names, script.filename().string()) > 0;
-  });
-  return found == programs.end() ? nullptr : &*found;
+  for (const examples::Program& program : programs) {
+    const auto found = std::ranges::find(program.script_names, script.filename().string());
+    if (found != program.script_names.end()) {
+      return program.as_scripts.empty() ? &program : &program.as_scripts.at(found - program.script_names.begin());
+    }
+  }
+  return nullptr;
 }
 
 /// Whether `name` is one of diffusers' training scripts, with or without its ending.

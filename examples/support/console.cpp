@@ -54,8 +54,8 @@ void Console::show_status(std::string_view line, bool final) {
   }
 }
 
-Progress::Progress(Console& console, std::string label, std::int64_t total, std::string unit)
-    : console_(console), label_(std::move(label)), total_(total), unit_(std::move(unit)) {}
+Progress::Progress(Console& console, std::string label, std::int64_t total, std::string unit, std::int64_t done_before)
+    : console_(console), label_(std::move(label)), total_(total), unit_(std::move(unit)), done_before_(done_before) {}
 
 void Progress::update(std::int64_t done, std::string_view details) {
   using namespace std::chrono_literals;
@@ -67,7 +67,7 @@ void Progress::update(std::int64_t done, std::string_view details) {
   }
   shown_ = now;
   const double elapsed = std::chrono::duration<double>(now - start_).count();
-  const double each = elapsed / static_cast<double>(done);
+  const double each = elapsed / static_cast<double>(done - done_before_);
   const std::string speed = each < 1 ? fmt::format("{:.1f} {}s/s", 1 / each, unit_) //
                                      : fmt::format("{:.2f} s/{}", each, unit_);
   const std::string time = final ? "took " + format_time(elapsed) //

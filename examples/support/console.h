@@ -29,7 +29,8 @@ class Console {
 /// A bar with speed and time left. On a terminal it is redrawn in place; in a log it is a line every few seconds.
 class Progress {
  public:
-  Progress(Console& console, std::string label, std::int64_t total, std::string unit);
+  /// `done_before` is what an earlier process did; it does not count towards the speed.
+  Progress(Console& console, std::string label, std::int64_t total, std::string unit, std::int64_t done_before = 0);
 
   /// `details` stand between the count and the speed.
   void update(std::int64_t done, std::string_view details = {});
@@ -41,6 +42,7 @@ class Progress {
   std::string label_;
   std::int64_t total_;
   std::string unit_;
+  std::int64_t done_before_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point shown_ = start_;
 };

@@ -1,8 +1,10 @@
 #include "examples/support/tensors.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/rand.h>
+#include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
 
@@ -20,6 +22,13 @@ Tensors stack(const std::vector<Tensors>& examples) {
   return batch;
 }
 
+Tensors concatenate(Tensors first, const Tensors& second) {
+  for (auto& [name, tensor] : first) {
+    tensor = at::cat({tensor, second.at(name)});
+  }
+  return first;
+}
+
 at::Tensor upload(const at::Tensor& tensor, at::Device device) {
   if (device.is_cpu()) {
     return tensor;
@@ -30,7 +39,9 @@ at::Tensor upload(const at::Tensor& tensor, at::Device device) {
 
 Tensors upload(Tensors tensors, at::Device device) {
   for (auto& [name, tensor] : tensors) {
-    tensor = upload(tensor, device);
+    if (!name.starts_with(kOnHost)) {
+      tensor = upload(tensor, device);
+    }
   }
   return tensors;
 }
@@ -47,6 +58,10 @@ double Noise::normal() {
 
 double Noise::uniform() {
   return at::rand({1}, generator_).item<double>();
+}
+
+std::int64_t Noise::below(std::int64_t count) {
+  return at::randint(count, {1}, generator_).item<std::int64_t>();
 }
 
 at::Tensor to_tensor(const Image& image) {

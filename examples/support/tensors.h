@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "examples/images/image.h"
@@ -13,11 +14,17 @@ namespace dt::examples {
 
 using Tensors = std::map<std::string, at::Tensor>;
 
+inline constexpr std::string_view kOnHost = "host/";
+
 /// Joins examples, name by name, along a new first dimension.
 [[nodiscard]] Tensors stack(const std::vector<Tensors>& examples);
 
+/// Joins two batches with the same names along their first dimension.
+[[nodiscard]] Tensors concatenate(Tensors first, const Tensors& second);
+
 /// Copies from the CPU without making the host wait for the device.
 [[nodiscard]] at::Tensor upload(const at::Tensor& tensor, at::Device device);
+/// Those whose names start with kOnHost stay where they are, so that they can be read without a wait.
 [[nodiscard]] Tensors upload(Tensors tensors, at::Device device);
 
 /// Draws what `torch.randn` draws from `torch.Generator("cpu").manual_seed(seed)`, call for call.
@@ -29,6 +36,8 @@ class Noise {
   [[nodiscard]] double normal();
   /// From 0 up to 1, as `torch.rand`.
   [[nodiscard]] double uniform();
+  /// As `torch.randint(count, (1,))`.
+  [[nodiscard]] std::int64_t below(std::int64_t count);
 
  private:
   at::Generator generator_;

@@ -1,6 +1,7 @@
 #include "examples/training/flags.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <boost/program_options/value_semantic.hpp>
 
 #include <cmath>
@@ -39,9 +40,9 @@ FlagGroup& FlagGroup::integer(const char* name, std::optional<std::int64_t> fall
   return *this;
 }
 
-FlagGroup& FlagGroup::number(const char* name, double fallback, const char* help) {
+FlagGroup& FlagGroup::number(const char* name, std::optional<double> fallback, const char* help) {
   auto* value = po::value<double>()->value_name("X");
-  group_.add_options()(name, value->default_value(fallback, fmt::format("{}", fallback)), help);
+  group_.add_options()(name, fallback ? value->default_value(*fallback, fmt::format("{}", *fallback)) : value, help);
   return *this;
 }
 
@@ -93,6 +94,24 @@ std::vector<std::string> Flags::texts(const std::string& name) const {
   return has(name) ? values_[name].as<std::vector<std::string>>() : std::vector<std::string>();
 }
 
+std::vector<std::pair<std::string, std::string>> Flags::settings() const {
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const auto& [name, entry] : values_) {
+    if (const auto* toggle = boost::any_cast<bool>(&entry.value())) {
+      all.emplace_back(name, *toggle ? "true" : "false");
+    } else if (const auto* whole = boost::any_cast<std::int64_t>(&entry.value())) {
+      all.emplace_back(name, std::to_string(*whole));
+    } else if (const auto* real = boost::any_cast<double>(&entry.value())) {
+      all.emplace_back(name, fmt::format("{}", *real));
+    } else if (const auto* word = boost::any_cast<std::string>(&entry.value())) {
+      all.emplace_back(name, *word);
+    } else if (const auto* words = boost::any_cast<std::vector<std::string>>(&entry.value())) {
+      all.emplace_back(name, fmt::to_string(fmt::join(*words, " | ")));
+    }
+  }
+  return all;
+}
+
 void Flags::set_default(const std::string& name, const boost::any& value) {
   if (!given(name)) {
     values_.insert_or_assign(name, po::variable_value(value, /*xdefaulted=*/true));
@@ -102,6 +121,12 @@ void Flags::set_default(const std::string& name, const boost::any& value) {
 void Flags::unneeded(const std::string& name, const std::string& reason) {
   if (given(name)) {
     note(fmt::format("--{} has no effect: {}.", name, reason));
+  }
+}
+
+void Flags::unneeded(std::initializer_list<const char*> names, const std::string& reason) {
+  for (const char* name : names) {
+    unneeded(name, reason);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <initializer_list>
 #include <limits>
 #include <map>
 #include <optional>
@@ -21,7 +22,7 @@ class FlagGroup {
 
   FlagGroup& toggle(const char* name, const char* help);
   FlagGroup& integer(const char* name, std::optional<std::int64_t> fallback, const char* help);
-  FlagGroup& number(const char* name, double fallback, const char* help);
+  FlagGroup& number(const char* name, std::optional<double> fallback, const char* help);
   /// `fallback` may be null. `placeholder` stands for the value in --help.
   FlagGroup& text(const char* name, const char* placeholder, const char* fallback, const char* help);
   FlagGroup& texts(const char* name, const char* placeholder, const char* help);
@@ -64,11 +65,15 @@ class Flags {
     refuse(name, "cannot be \"" + text(name) + "\". Choose one of " + names + ".");
   }
 
-  /// Replaces the default. `value` has the flag's own type.
+  /// Every flag that has a value, with that value as text.
+  [[nodiscard]] std::vector<std::pair<std::string, std::string>> settings() const;
+
+  /// Replaces the default. `value` has the flag's own type, or is empty.
   void set_default(const std::string& name, const boost::any& value);
 
   /// If the flag was given, notes that it has no effect, and why.
   void unneeded(const std::string& name, const std::string& reason);
+  void unneeded(std::initializer_list<const char*> names, const std::string& reason);
   void note(std::string line) { notes_.push_back(std::move(line)); }
   [[nodiscard]] const std::vector<std::string>& notes() const { return notes_; }
 

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "dt/optimizer.h"
+#include "examples/services/options.h"
 #include "examples/training/flags.h"
 #include "examples/training/lr_schedule.h"
 
@@ -17,6 +18,8 @@ struct TrainingOptions {
   std::uint64_t seed = 0;
   /// For each rank and micro-batch.
   std::int64_t batch_size = 1;
+  /// The samples that a rank computes at once. Without it, the planner decides.
+  std::optional<std::int64_t> micro_batch;
   /// Without it, `epochs` decides.
   std::optional<std::int64_t> steps;
   std::int64_t epochs = 1;
@@ -37,6 +40,8 @@ struct TrainingOptions {
   bool validate_untrained = false;
   /// A run longer than this is told that it writes no checkpoints, unless a note has said so.
   std::optional<std::int64_t> expected_checkpoint_step;
+
+  ServiceOptions services;
 };
 
 void describe_training_flags(boost::program_options::options_description& all);

@@ -15,26 +15,35 @@ struct Draw {
 
 /// Says what fills each step. It knows the size of the global batch, and nothing of how ranks divide it.
 ///
-/// Each epoch is a fresh shuffle, and its last step is filled up from its start. Safe to use from several threads.
+/// Each epoch is a fresh shuffle. A step takes samples of one shape class, and a class's last step is filled up from
+/// its first. Safe to use from several threads.
 class SampleOrder {
  public:
   /// `shape_classes` is the Task's.
   SampleOrder(const std::vector<std::size_t>& shape_classes, std::int64_t global_batch, std::uint64_t seed);
 
-  [[nodiscard]] std::int64_t steps_per_epoch() const { return steps_per_epoch_; }
+  [[nodiscard]] std::int64_t steps_per_epoch() const { return std::ssize(runs_); }
 
   /// `step` and `place` count from 0.
   [[nodiscard]] Draw at(std::int64_t step, std::int64_t place);
 
  private:
-  std::size_t sample_count_;
-  std::int64_t global_batch_;
-  std::int64_t steps_per_epoch_;
+  /// The samples of one step, as a place in their class's shuffle.
+  struct Run {
+    std::size_t shape_class = 0;
+    std::size_t first = 0;
+  };
+
+  void shuffle(std::int64_t epoch);
+
+  std::vector<std::size_t> classes_; // For each sample, numbered from 0 without gaps.
   std::uint64_t seed_;
+  std::vector<Run> runs_;
 
   std::mutex mutex_; // Guards the shuffle that was last asked for.
   std::int64_t epoch_ = -1;
-  std::vector<std::size_t> shuffle_;
+  std::vector<std::vector<std::size_t>> members_; // Of each class.
+  std::vector<std::size_t> run_order_;
 };
 
 /// Which `count` of `sample_count` samples a shortened data set keeps.
