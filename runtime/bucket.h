@@ -4,6 +4,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -83,6 +84,14 @@ struct Bucket {
   /// Null for a frozen bucket.
   Masters* masters = nullptr;
   Gate gate;
+  /// Where valid, a checkpoint is reading the share, and nothing may change it before this is ready.
+  std::shared_future<void> saved;
+
+  void await_saved() const {
+    if (saved.valid()) {
+      saved.wait();
+    }
+  }
 
   [[nodiscard]] bool sliced() const { return share.size() != numel; }
   [[nodiscard]] std::int64_t bytes() const { return numel * static_cast<std::int64_t>(c10::elementSize(dtype)); }

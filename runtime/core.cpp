@@ -17,6 +17,7 @@ namespace dt::runtime {
 
 Core::Core(const Config& config)
     : exceptions_at_start_(std::uncaught_exceptions()),
+      asked_(config),
       device_(open_backend(config, world_)),
       config_(resolve(config, device_.backend())),
       policy_(policy_for(config_, world_.size())),
@@ -123,6 +124,7 @@ TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::
   }
   model.load(pager_);
   if (set != nullptr) {
+    set->remember(models);
     for (TrainedBucket& trained : set->buckets()) {
       flow_.add(trained);
     }

@@ -30,6 +30,9 @@ class Core {
   Core& operator=(const Core&) = delete;
 
   [[nodiscard]] const Config& config() const { return config_; }
+  /// As it was given, before dt's choices were filled in.
+  [[nodiscard]] const Config& asked() const { return asked_; }
+  [[nodiscard]] std::list<Model>& models() { return models_; }
   [[nodiscard]] const Rank& rank() const { return rank_; }
   [[nodiscard]] at::ScalarType dtype() const;
   [[nodiscard]] Residency& residency() { return residency_; }
@@ -56,6 +59,7 @@ class Core {
   void resize_buffers();
 
   int exceptions_at_start_;
+  Config asked_;
   comm::World world_;
   offload::Device device_;
   Config config_;

@@ -11,6 +11,7 @@
 
 #include "dt/empty.h"
 #include "dt/resident.h"
+#include "runtime/bucket.h"
 
 namespace dt::runtime {
 namespace {
@@ -122,6 +123,9 @@ class Acquired {
     }
     TORCH_CHECK(!storage->is_empty(), storage->why_empty);
     if (storage->source != nullptr) {
+      if (written) { // The operator may write straight into the home.
+        storage->bucket->await_saved();
+      }
       storage->source->acquire(*storage->bucket);
       uses_.push_back({storage, written});
     }
