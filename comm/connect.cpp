@@ -17,7 +17,7 @@ std::unique_ptr<Communicator> connect(World& world, at::Device device) {
                                kinds[rank] + ". Give all ranks one kind of device with --device.");
     }
   }
-  if (device.is_cpu() || world.size() == 1) {
+  if (device.is_cpu() || world.size() == 1 || world.is_rehearsal()) {
     return connect_mpi(world, device);
   }
   if (!device.has_index()) {

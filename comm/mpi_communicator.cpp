@@ -141,10 +141,42 @@ class StagedCommunicator final : public Communicator {
   c10::Event uploaded_; // The incoming half may be written again. The next call may be on another stream.
 };
 
+/// Exchanges nothing. What would arrive is uploaded from staging memory that is never written, which on a device that
+/// follows shapes alone costs the link's time and touches no byte.
+class RehearsedCommunicator final : public Communicator {
+ public:
+  RehearsedCommunicator(World& world, at::Device device, std::int64_t staging_bytes) : Communicator(world, device) {
+    if (!device.is_cpu()) {
+      staging_ = at::empty({staging_bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+    }
+  }
+
+  void check() override {}
+  [[nodiscard]] std::string description() const override { return "none (a rehearsal)"; }
+
+ private:
+  void gather_bytes(const at::Tensor& buffer) override {
+    if (!staging_.defined()) {
+      return;
+    }
+    for (std::int64_t start = buffer.numel() / world().size(); start < buffer.numel(); start += staging_.numel()) {
+      const std::int64_t run = std::min(staging_.numel(), buffer.numel() - start);
+      buffer.narrow(0, start, run).copy_(staging_.narrow(0, 0, run), /*non_blocking=*/true);
+    }
+  }
+
+  void exchange_bytes(const at::Tensor& receive, const at::Tensor& /*send*/) override { gather_bytes(receive); }
+
+  at::Tensor staging_;
+};
+
 } // namespace
 
 std::unique_ptr<Communicator> connect_mpi(World& world, at::Device device, const std::string& reason,
                                           std::int64_t staging_bytes) {
+  if (world.is_rehearsal() && world.size() > 1) {
+    return std::make_unique<RehearsedCommunicator>(world, device, staging_bytes);
+  }
   if (device.is_cpu() || world.size() == 1) {
     return std::make_unique<DirectCommunicator>(world, device);
   }

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <deque>
 #include <limits>
+#include <numeric>
 #include <stdexcept>
 #include <utility>
 
@@ -74,7 +75,10 @@ void check_rank(int rank, int size) {
 } // namespace
 
 struct World::State {
-  MpiSession* session = MpiSession::get(); // Null in a world of one.
+  explicit State(MpiSession* mpi) : session(mpi) {}
+
+  MpiSession* session; // Null in a world of one, and in a rehearsal.
+  bool is_rehearsal = false;
   int rank = session != nullptr ? session->rank() : 0;
   int size = session != nullptr ? session->size() : 1;
   std::vector<int> local_ranks = session != nullptr ? session->local_ranks() : std::vector{0};
@@ -102,6 +106,12 @@ struct World::State {
     throw_if_abandoned();
     if (broken) {
       std::rethrow_exception(broken);
+    }
+    if (is_rehearsal) {
+      for (int peer = 1; peer < size; ++peer) {
+        std::ranges::copy(to(rank).first(std::min(to(rank).size(), from(peer).size())), from(peer).begin());
+      }
+      return;
     }
     try {
       const bool is_short = header.bytes <= std::min(kInlineBytes, piece_bytes);
@@ -221,8 +231,23 @@ World::World(std::size_t piece_bytes) {
   if (piece_bytes == 0 || piece_bytes > std::numeric_limits<int>::max()) {
     throw std::invalid_argument("a piece has 1 to 2^31 - 1 bytes, not " + std::to_string(piece_bytes));
   }
-  state_ = std::make_unique<State>();
+  state_ = std::make_unique<State>(MpiSession::get());
   state_->piece_bytes = piece_bytes;
+}
+
+World::World(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+World World::rehearsal(int ranks, int local_ranks) {
+  if (local_ranks < 1 || local_ranks > ranks) {
+    throw std::invalid_argument("a machine cannot have " + std::to_string(local_ranks) + " of " +
+                                std::to_string(ranks) + " ranks");
+  }
+  auto state = std::make_unique<State>(nullptr);
+  state->is_rehearsal = true;
+  state->size = ranks;
+  state->local_ranks.resize(local_ranks);
+  std::iota(state->local_ranks.begin(), state->local_ranks.end(), 0);
+  return World(std::move(state));
 }
 
 World::~World() {
@@ -233,6 +258,10 @@ World::~World() {
 
 int World::number() const {
   return state_->number;
+}
+
+bool World::is_rehearsal() const {
+  return state_->is_rehearsal;
 }
 
 int World::rank() const {
@@ -324,7 +353,7 @@ void World::send(int to, std::span<const std::int64_t> words) {
   check_rank(to, size());
   if (to == rank()) {
     state_->to_self.push_back({to, {words.begin(), words.end()}});
-  } else {
+  } else if (state_->session != nullptr) {
     const ConstBytes bytes = std::as_bytes(words);
     state_->session->post(to, state_->message_tag, {bytes.begin(), bytes.end()});
   }
@@ -337,7 +366,8 @@ std::optional<Message> World::poll() {
     return message;
   }
   MPI_Status status{};
-  if (size() == 1 || !state_->session->take(MPI_ANY_SOURCE, state_->message_tag, state_->inbox, status)) {
+  if (state_->session == nullptr ||
+      !state_->session->take(MPI_ANY_SOURCE, state_->message_tag, state_->inbox, status)) {
     return std::nullopt;
   }
   Message message{status.MPI_SOURCE, std::vector<std::int64_t>(state_->inbox.size() / sizeof(std::int64_t))};

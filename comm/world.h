@@ -32,6 +32,9 @@ class World {
   World();
   /// As World(), but no MPI message is longer than `piece_bytes`.
   explicit World(std::size_t piece_bytes);
+  /// A stand-in that never touches MPI. It is rank 0 of `ranks`, of which `local_ranks` share its machine, and the
+  /// others always do and say the same as it.
+  [[nodiscard]] static World rehearsal(int ranks, int local_ranks);
   /// Never waits for another rank.
   ~World();
   World(const World&) = delete;
@@ -40,6 +43,7 @@ class World {
   /// Worlds pair up across ranks by this count of those that the process made before. Always 0 in a world of one.
   [[nodiscard]] int number() const;
 
+  [[nodiscard]] bool is_rehearsal() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] int local_rank() const;
@@ -72,6 +76,8 @@ class World {
 
  private:
   struct State;
+  explicit World(std::unique_ptr<State> state);
+
   std::unique_ptr<State> state_;
 };
 

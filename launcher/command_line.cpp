@@ -22,11 +22,6 @@ using Words = std::span<const std::string>;
 
 constexpr unsigned kHelpWidth = 110;
 
-/// Flags that dt will have, with what to do instead.
-constexpr auto kRefusedFlags = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"dry_run", "is not supported yet: to see whether a run fits, try one step of it with --max_train_steps 1"},
-});
-
 constexpr auto kShortFlags = std::to_array<std::pair<std::string_view, std::string_view>>(
     {{"-h", "help"}, {"-q", "quiet"}, {"-t", "tee"}, {"-m", "module"}});
 
@@ -63,11 +58,6 @@ std::string suggest_flag(std::string_view typed, const po::options_description& 
 
 [[noreturn]] void refuse_flag(const std::string& name, const po::options_description& known,
                               std::span<const examples::Program> programs) {
-  for (const auto& [refused, advice] : kRefusedFlags) {
-    if (name == refused) {
-      throw InputError(fmt::format("--{} {}.", name, advice));
-    }
-  }
   for (const examples::Program& program : programs) {
     if (knows(program.describe_flags(), name)) {
       throw InputError(fmt::format("--{} is a flag of {}: put it after that name.", name, program.name));
@@ -206,6 +196,7 @@ po::options_description describe_launcher_flags() {
     add(std::string(setting.name).c_str(), po::value<std::string>()->value_name(std::string(setting.values)),
         std::string(setting.help).c_str());
   }
+  add("dry_run", "Plan and rehearse the run of a built-in program, print the plan, and train nothing.");
   add("gpu_ids", po::value<std::string>()->value_name("all|0,1,..."), "The GPUs to use on this machine. Default: all.");
   add("config_file", po::value<std::string>()->value_name("FILE"),
       "accelerate's YAML; /dev/null for none. Default: accelerate's default config, if there is one.");

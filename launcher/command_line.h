@@ -15,6 +15,7 @@ namespace dt::launcher {
 struct CommandLine {
   /// If set, nothing but `built_in` has been read.
   bool help = false;
+  bool dry_run = false;
   /// Empty under a launcher that does not tell.
   std::optional<int> num_processes;
   /// For each rank. Empty leaves it to the rank's share of the cores.

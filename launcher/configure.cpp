@@ -26,7 +26,7 @@ constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 /// Offers that are neither a setting's nor a trainer's.
 constexpr std::string_view kOfLauncher =
     "distributed_type num_processes num_machines hostfile num_cpu_threads_per_process gpu_ids config_file "
-    "deepspeed_config_file";
+    "deepspeed_config_file dry_run";
 
 bool is_setting(std::string_view name) {
   return std::ranges::count(settings(), name, &Setting::name) > 0;
@@ -232,6 +232,14 @@ void take_trainer_flag(const Offer& offer, Choices& choices, CommandLine& line) 
 
 void configure(CommandLine& line, const Entries& flags, Choices choices, const Job& job) {
   read_flags(flags, choices);
+  line.dry_run = choices.find("dry_run").has_value();
+  if (line.dry_run && line.built_in == nullptr) {
+    throw InputError(
+        fmt::format("--dry_run works only for built-in programs: {} embeds dt, and cannot be rehearsed "
+                    "without running it. To see whether it fits, let it take one step, on --device sim "
+                    "with --device_memory if the card is not at hand.",
+                    line.command.front()));
+  }
   read_environment(job, choices);
   const fs::path accelerate_config = read_accelerate_config(flags, job, line, choices);
   if (const auto type = choices.find("distributed_type"); type && type->value == "fsdp") {

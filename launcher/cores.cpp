@@ -124,13 +124,17 @@ Cpus initial_cpus() {
   return cpus_in(initial_mask);
 }
 
+Cpus current_cpus() {
+  return cpus_of(0);
+}
+
 Cpus bind_to(const Cpus& cpus) {
   Mask mask{};
   for (const int cpu : cpus) {
     CPU_SET_S(cpu, sizeof(Mask), mask.data());
   }
   // A sandbox may forbid it, and training then only runs slower.
-  return ::sched_setaffinity(0, sizeof(Mask), mask.data()) == 0 ? cpus_of(0) : initial_cpus();
+  return ::sched_setaffinity(0, sizeof(Mask), mask.data()) == 0 ? current_cpus() : initial_cpus();
 }
 
 } // namespace dt::launcher

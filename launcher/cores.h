@@ -25,6 +25,9 @@ struct Share {
 /// Where the process was allowed to run before any library was loaded.
 [[nodiscard]] Cpus initial_cpus();
 
+/// Where the calling thread may run now.
+[[nodiscard]] Cpus current_cpus();
+
 /// Binds the calling thread, and so the threads and programs that it starts. Returns the binding that it then has.
 Cpus bind_to(const Cpus& cpus);
 

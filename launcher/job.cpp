@@ -5,9 +5,14 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 namespace dt::launcher {
 namespace {
+
+/// Set only if the job was launched. 0 stands for a number that is not known.
+constexpr const char* kBequeathedSize = "DT_LAUNCH_RANKS";
+constexpr const char* kBequeathedLocalSize = "DT_LAUNCH_LOCAL_RANKS";
 
 std::optional<int> first_number(std::initializer_list<const char*> variables) {
   for (const char* variable : variables) {
@@ -48,6 +53,25 @@ Job Job::from_environment() {
           .local_rank = first_number({"OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0),
           .local_size = first_number({"OMPI_COMM_WORLD_LOCAL_SIZE"}),
           .binding_chosen = is_binding_chosen()};
+}
+
+void Job::bequeath() const {
+  if (launched) {
+    ::setenv(kBequeathedSize, std::to_string(size.value_or(0)).c_str(), 1);
+    ::setenv(kBequeathedLocalSize, std::to_string(local_size.value_or(0)).c_str(), 1);
+  } else {
+    ::unsetenv(kBequeathedSize);
+    ::unsetenv(kBequeathedLocalSize);
+  }
+}
+
+Job Job::inherited() {
+  const auto known = [](const char* variable) {
+    const auto number = first_number({variable});
+    return number == 0 ? std::nullopt : number;
+  };
+  return {
+      .launched = is_set(kBequeathedSize), .size = known(kBequeathedSize), .local_size = known(kBequeathedLocalSize)};
 }
 
 } // namespace dt::launcher

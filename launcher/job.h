@@ -18,6 +18,11 @@ struct Job {
   bool binding_chosen = false;
 
   [[nodiscard]] static Job from_environment();
+
+  /// Leaves the job's shape in the environment, for the rehearsal: that process lacks MPI's variables, and must read
+  /// the command line and the config files as this one did.
+  void bequeath() const;
+  [[nodiscard]] static Job inherited();
 };
 
 /// The variable is set, and not empty.

@@ -1,6 +1,7 @@
 #include "launcher/launch.h"
 
 #include <dt/errors.h>
+#include <dt/rehearsal.h>
 #include <dt/run.h>
 
 #include <ATen/Parallel.h>
@@ -10,6 +11,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
+#include <utility>
 
 #include "launcher/command_line.h"
 #include "launcher/cores.h"
@@ -84,6 +86,9 @@ void export_settings(const CommandLine& line) {
       ::setenv(setting.variable().c_str(), given->second.c_str(), 1);
     }
   }
+  if (line.dry_run) {
+    ::setenv("DT_DRY_RUN", "1", 1);
+  }
   if (!line.gpu_ids.empty()) {
     ::setenv("CUDA_VISIBLE_DEVICES", line.gpu_ids.c_str(), 1);
   }
@@ -96,23 +101,41 @@ void check_num_processes(const CommandLine& line, const Job& job) {
   }
 }
 
+/// OpenMP may have pinned threads to the cores that it found, and lets a team that outnumbers them sleep too soon.
+bool openmp_minds_moving() {
+  return is_set("OMP_PROC_BIND") || is_set("OMP_PLACES") || is_set("GOMP_CPU_AFFINITY") || is_set("KMP_AFFINITY") ||
+         std::cmp_greater(at::get_num_threads(), initial_cpus().size());
+}
+
 /// Binds this rank and sets its number of threads, for this process and for any program that takes it over.
 void settle(const Job& job, const CommandLine& line, const Words& arguments) {
   const Share share = find_share(job);
+  // First, so that the threads which LibTorch starts inherit it.
+  const bool moved =
+      (line.built_in == nullptr || share.cpus != initial_cpus()) && bind_to(share.cpus) != initial_cpus();
   if (line.threads || (!is_set("OMP_NUM_THREADS") && !is_set("MKL_NUM_THREADS"))) {
     const int threads = line.threads.value_or(share.threads);
     ::setenv("OMP_NUM_THREADS", std::to_string(threads).c_str(), 1);
     ::unsetenv("MKL_NUM_THREADS"); // LibTorch would prefer it.
     at::set_num_threads(threads);
   }
-  if (line.built_in == nullptr) {
-    bind_to(share.cpus);
-  } else if (share.cpus != initial_cpus() && bind_to(share.cpus) != initial_cpus()) {
+  if (line.built_in != nullptr && moved && openmp_minds_moving()) {
     // OpenMP looked at the binding when it was loaded, and cannot be told of another. The next start finds this one.
     Words command{own_path()};
     command.insert(command.end(), arguments.begin(), arguments.end());
     become(command, "If it was rebuilt just now, start again.");
   }
+}
+
+/// The process that is rehearsed for has checked, bound and reported all that there is to.
+CommandLine prepare_rehearsal(const Words& arguments, std::span<const examples::Program> programs) {
+  CommandLine line = parse_command_line(as_typed(arguments), programs, Job::inherited());
+  if (line.built_in == nullptr && !line.help) {
+    throw InputError("only a built-in program can be rehearsed. Take DT_REHEARSAL out of the environment.");
+  }
+  export_settings(line);
+  at::set_num_threads(1); // The planner forks, and a team of OpenMP's threads does not survive that.
+  return line;
 }
 
 /// Does all that comes before MPI starts, and returns only if what is left is this process's to do.
@@ -138,6 +161,7 @@ CommandLine prepare(const Words& arguments, std::span<const examples::Program> p
   }
   settle(job, line, arguments);
   export_settings(line);
+  job.bequeath();
   Config::from_environment().validate();
   if (job.rank == 0) {
     for (const std::string& note : line.notes) {
@@ -159,7 +183,7 @@ CommandLine prepare(const Words& arguments, std::span<const examples::Program> p
 int launch(int argc, char** argv, std::span<const examples::Program> programs) {
   CommandLine line;
   try {
-    line = prepare(Words(argv + 1, argv + argc), programs);
+    line = (rehearsing() ? prepare_rehearsal : prepare)(Words(argv + 1, argv + argc), programs);
   } catch (const std::exception&) {
     // Through dt::run, so that the ranks print it once.
     return run([] { throw; });

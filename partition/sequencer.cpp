@@ -32,7 +32,7 @@ struct Sequencer::Task {
 };
 
 Sequencer::Sequencer(comm::World& world, Callbacks callbacks) : world_(world), callbacks_(std::move(callbacks)) {
-  if (world_.size() > 1) {
+  if (world_.size() > 1 && !world_.is_rehearsal()) {
     if (world_.rank() == 0) {
       agenda_.emplace(world_.size(), kPatience);
     }

@@ -20,7 +20,7 @@ namespace dt::partition {
 
 /// Runs all of a rank's collectives on one thread, in an order that rank 0 announces from the ranks' requests. That
 /// thread serves its peers whatever the rank's own code is doing, so ranks may take different paths without hanging.
-/// A rank that is alone has no thread: its tasks run in the call that submits them.
+/// A rank that is alone or rehearses has no thread: its tasks run in the call that submits them.
 ///
 /// A *joint* task is submitted by every rank, in the same order. A *keyed* task, such as gathering a bucket, may be
 /// asked for by any rank; those that did not ask take part through `serve`.

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 #include <dt/errors.h>
+#include <dt/rehearsal.h>
 
 #include <algorithm>
 #include <chrono>
@@ -36,6 +37,9 @@ constexpr auto kGraceForCause = 20s;
 /// How long a failed rank waits for rank 0 before it speaks for itself.
 constexpr auto kPatience = 30s;
 
+/// The shell's convention: this plus a signal's number.
+constexpr int kSignalled = 128;
+
 struct Outcome {
   int status = 0;
   bool is_cause = false; // It failed, and not merely because another rank did.
@@ -60,6 +64,8 @@ Outcome attempt(const std::function<void()>& body) {
     return {};
   } catch (const comm::PeerFailure& error) {
     return {1, false, error.what()};
+  } catch (const Interrupted& error) {
+    return {kSignalled + error.signal(), true, error.what()};
   } catch (const InputError& error) {
     return {2, true, error.what()};
   } catch (const c10::OutOfMemoryError& error) {
@@ -225,6 +231,9 @@ class Watch {
 } // namespace
 
 int run(const std::function<void()>& body) {
+  if (rehearsing()) {
+    return report({attempt(body)});
+  }
   // Made before the body's own, so that it exists on every rank wherever the body fails.
   std::optional<comm::World> world;
   const Outcome start = attempt([&] { world.emplace(); });

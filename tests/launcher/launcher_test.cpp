@@ -90,7 +90,7 @@ TEST_F(CommandLineTest, ARefusalNamesCauseAndRemedy) {
       {{"--zero_stage=1", "probe", "--zero_stage=2"}, "is 1 before the program's name and 2 after it"},
       {{"--zero_stage=7", "probe"}, "0, 1, 2, 3 or auto"},
       {{"--num_processes=0", "probe"}, "from 1 up"},
-      {{"--dry_run", "probe"}, "not supported yet"},
+      {{"--dry_run", "/bin/sh"}, "cannot be rehearsed"},
       {{"--config_file", "a.yaml", "probe"}, "a.yaml does not exist"},
       {{"--deepspeed_config_file=a.json", "probe"}, "a.json does not exist"},
   };

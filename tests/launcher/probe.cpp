@@ -64,6 +64,9 @@ std::map<std::string, std::string> given_values(const po::variables_map& flags) 
   if (const char* gpus = std::getenv("CUDA_VISIBLE_DEVICES")) {
     given["gpus"] = gpus;
   }
+  if (const char* dry_run = std::getenv("DT_DRY_RUN")) {
+    given["dry_run"] = dry_run;
+  }
   return given;
 }
 
@@ -71,9 +74,10 @@ void run(const po::variables_map& flags, const Config& config) {
   if (flags["refuse"].as<bool>()) {
     throw InputError("the probe refuses");
   }
+  const Cpus cpus = is_set("OMP_PROC_BIND") ? initial_cpus() : current_cpus(); // OpenMP pins this thread to one.
   fmt::print(R"({{"rank": {}, "cpus": [{}], "threads": {}, "zero_stage": {}, "prompts": {}, "given": {}}}{})",
-             Job::from_environment().rank, fmt::join(initial_cpus(), ", "), at::get_num_threads(),
-             config.zero_stage.value_or(-1), flags["prompts"].as<Words>(), given_values(flags), '\n');
+             Job::from_environment().rank, fmt::join(cpus, ", "), at::get_num_threads(), config.zero_stage.value_or(-1),
+             flags["prompts"].as<Words>(), given_values(flags), '\n');
   std::fflush(stdout);
 }
 

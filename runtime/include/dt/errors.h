@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace dt {
 
@@ -17,6 +18,18 @@ class InputError : public std::runtime_error {
 class NonFiniteGradient : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// The program ends in good order, before its work is done, because a signal asked it to. dt::run prints the message as
+/// it stands, and returns 128 plus the signal's number.
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted(int signal, const std::string& message) : std::runtime_error(message), signal_(signal) {}
+
+  [[nodiscard]] int signal() const { return signal_; }
+
+ private:
+  int signal_;
 };
 
 } // namespace dt
