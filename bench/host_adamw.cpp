@@ -17,6 +17,7 @@
 #include <limits>
 
 #include "offload/kernels/host_kernels.h"
+#include "offload/kernels/moment_codes.h"
 #include "offload/kernels/thread_pool.h"
 
 namespace dt::offload {
@@ -24,6 +25,7 @@ namespace {
 
 constexpr double kMemoryGoal = 0.9;
 constexpr double kLibTorchGoal = 2;
+constexpr double kEightBitGoal = 1;
 /// The update reads 14 bytes of each parameter, and writes all but the gradient's 2.
 constexpr double kBytesMoved = 26;
 
@@ -45,6 +47,8 @@ struct Arrays {
         rest(at::zeros({count}, at::kShort)),
         exp_avg(at::zeros({count})),
         exp_avg_sq(at::zeros({count})),
+        codes(at::zeros({2, count}, at::kByte)),
+        scales(at::zeros({2, count / codes::kBlock})),
         master(weight.to(at::kFloat)),
         wide_gradient(at::zeros({count})) {}
 
@@ -53,6 +57,8 @@ struct Arrays {
   at::Tensor rest;
   at::Tensor exp_avg;
   at::Tensor exp_avg_sq;
+  at::Tensor codes;
+  at::Tensor scales;
   // Only LibTorch's way needs these two.
   at::Tensor master;
   at::Tensor wide_gradient;
@@ -118,7 +124,7 @@ bool report(std::string_view against, double ratio, double goal) {
 }
 
 bool measure(const Options& options) {
-  const std::int64_t count = options.millions * std::int64_t{1'000'000};
+  const std::int64_t count = options.millions * std::int64_t{1'000'000} / codes::kBlock * codes::kBlock;
   const int threads = at::get_num_threads();
   const Arrays arrays(count);
   const AdamWRun run{.master = {Element::Bf16, arrays.weight.data_ptr(), arrays.rest.data_ptr(), count},
@@ -131,6 +137,11 @@ bool measure(const Options& options) {
                      .beta2 = 0.999,
                      .eps = 1e-8,
                      .weight_decay = 0.01};
+  AdamWRun coded = run;
+  coded.coded = {static_cast<std::int8_t*>(arrays.codes[0].data_ptr()), arrays.codes[1].data_ptr<std::uint8_t>(),
+                 arrays.scales[0].data_ptr<float>(), arrays.scales[1].data_ptr<float>()};
+  AdamWRun without_masters = coded;
+  without_masters.master.rest = nullptr;
   HostKernels kernels(threads);
   ThreadPool pool(threads);
   auto contenders = std::to_array<Contender>({
@@ -138,6 +149,8 @@ bool measure(const Options& options) {
       {"dt: update", [&] { kernels.adamw({&run, 1}); }},
       {"dt: norm, update", [&] { norm_and_update(kernels, run); }},
       {"LibTorch: cast, norm, scale, fused AdamW, copy", [&] { libtorch_update(arrays, run); }},
+      {"dt: update, 8bit", [&] { kernels.adamw({&coded, 1}); }},
+      {"dt: update, 8bit_sr", [&] { kernels.adamw({&without_masters, 1}); }},
   });
   fmt::print("{} M bf16 parameters, {}, threads: {}, best of {} rounds\n\n", options.millions,
              name_of(supported_instruction_sets().front()), threads, options.rounds);
@@ -146,13 +159,16 @@ bool measure(const Options& options) {
     fmt::print("{:<46}{:7.1f} ms {:6.2f} G parameters/s\n", contender.name, contender.best_seconds * 1e3,
                static_cast<double>(count) / contender.best_seconds / 1e9);
   }
-  const auto& [plain, update, with_norm, libtorch] = contenders;
+  const auto& [plain, update, with_norm, libtorch, eight_bit, eight_bit_sr] = contenders;
   fmt::print("\nThe update moves {:.1f} GB/s.\n", kBytesMoved * static_cast<double>(count) / update.best_seconds / 1e9);
   const bool near_memory =
       report("update against the plain loop", plain.best_seconds / update.best_seconds, kMemoryGoal);
   const bool beats_libtorch =
       report("norm and update against LibTorch", libtorch.best_seconds / with_norm.best_seconds, kLibTorchGoal);
-  return near_memory && beats_libtorch;
+  const double slower_coded = std::max(eight_bit.best_seconds, eight_bit_sr.best_seconds);
+  const bool coded_keeps_up =
+      report("the slower 8-bit update against fp32", update.best_seconds / slower_coded, kEightBitGoal);
+  return near_memory && beats_libtorch && coded_keeps_up;
 }
 
 bool parse_count(std::string_view text, int& count) {

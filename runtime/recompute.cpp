@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/ThreadLocalState.h>
+#include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -11,6 +12,8 @@
 #include <mutex>
 #include <unordered_set>
 #include <utility>
+
+#include "runtime/state/host_activations.h"
 
 // The function runs once with autograd on, only to learn which parameters it uses, and its graph is dropped. One node
 // takes the graph's place, with an edge to each input and to each of those parameters. So a parameter's gradient
@@ -61,6 +64,7 @@ struct Replay : torch::CustomClassHolder {
   RandomState random;
   at::ThreadLocalState thread_state; // Autocast and the like, as they were in forward.
   variable_list parameters;
+  std::weak_ptr<runtime::StowedInputs> stowed;
 };
 
 variable_list cut_from_graph(const variable_list& tensors) {
@@ -104,14 +108,27 @@ variable_list parameters_behind(const variable_list& outputs, const variable_lis
 struct Call {
   c10::intrusive_ptr<Replay> replay;
   variable_list results;
+  /// Null unless some inputs wait on the host.
+  std::shared_ptr<runtime::StowedInputs> stowed;
 };
+
+/// An empty tensor that owns `stowed`. Saved for backward, it lets go when the inputs themselves would have.
+at::Tensor ticket_for(const std::shared_ptr<runtime::StowedInputs>& stowed) {
+  return at::from_blob(stowed.get(), {0}, [stowed](void*) {}, at::kByte);
+}
 
 class Recompute : public torch::autograd::Function<Recompute> {
  public:
   /// `edges` is the inputs, then the parameters.
   static variable_list forward(AutogradContext* context, at::TensorList edges, Call* call) {
     context->set_materialize_grads(false);
-    context->save_for_backward(edges.slice(0, edges.size() - call->replay->parameters.size()).vec());
+    variable_list saved = edges.slice(0, edges.size() - call->replay->parameters.size()).vec();
+    if (call->stowed) {
+      call->stowed->take_from(saved);
+      saved.push_back(ticket_for(call->stowed));
+      call->replay->stowed = call->stowed;
+    }
+    context->save_for_backward(std::move(saved));
     context->saved_data["replay"] = c10::IValue::make_capsule(call->replay);
     variable_list outputs;
     variable_list constant;
@@ -128,7 +145,12 @@ class Recompute : public torch::autograd::Function<Recompute> {
   static variable_list backward(AutogradContext* context, variable_list output_gradients) {
     TORCH_CHECK(!at::GradMode::is_enabled(), "dt::recompute has no second derivative. Call the function directly.");
     const auto replay = c10::static_intrusive_pointer_cast<Replay>(context->saved_data.at("replay").toCapsule());
-    variable_list edges = cut_from_graph(context->get_saved_variables());
+    variable_list edges = context->get_saved_variables();
+    if (const auto stowed = replay->stowed.lock()) {
+      edges.pop_back();
+      stowed->give_back(edges);
+    }
+    edges = cut_from_graph(edges);
     const variable_list results = run_again(*replay, edges);
     edges.insert(edges.end(), replay->parameters.begin(), replay->parameters.end());
 
@@ -181,7 +203,7 @@ std::vector<at::Tensor> recompute(Recomputable function, const std::vector<at::T
   }
   const auto defined = [](const at::Tensor& tensor) { return tensor.defined(); };
   TORCH_CHECK(std::ranges::all_of(inputs, defined), "dt::recompute: an input is undefined. Leave it out.");
-  Call call{c10::make_intrusive<Replay>(std::move(function), inputs), {}};
+  Call call{c10::make_intrusive<Replay>(std::move(function), inputs), {}, runtime::HostActivations::stow(inputs)};
   const variable_list leaves = cut_from_graph(inputs);
   const std::uint64_t first_node = at::sequence_number::peek();
   call.results = call.replay->function(leaves);

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "offload/kernels/moment_codes.h"
 #include "offload/kernels/thread_pool.h"
 #include "offload/kernels/vector_kernels.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 /// Elements that a thread takes at a time. It is fixed, so that sums do not depend on the number of threads.
 constexpr std::int64_t kChunk = std::int64_t{1} << 17;
+static_assert(kChunk % codes::kBlock == 0);
 
 std::int64_t chunks_in(std::int64_t count) {
   return (count + kChunk - 1) / kChunk;
@@ -86,6 +88,14 @@ void HostKernels::adamw(std::span<const AdamWRun> runs) {
     }
     if (run.step < 1) {
       throw std::invalid_argument("AdamW's steps count from 1");
+    }
+    if (run.coded.has_value() != runs.front().coded.has_value() ||
+        (run.coded && run.master.count % codes::kBlock != 0)) {
+      throw std::invalid_argument("coded moments come in whole blocks, and apart from others");
+    }
+    if (run.master.count > 0 && run.master.rest == nullptr && run.master.element != Element::Fp32 &&
+        !(run.coded && run.master.element == Element::Bf16)) {
+      throw std::invalid_argument("16-bit weights need masters, unless they are bf16 with coded moments");
     }
     starts.push_back(starts.back() + run.master.count);
   }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@ enum class InstructionSet : std::uint8_t { Avx512, Avx2, Neon, Portable };
 ///   Fp32  nothing (null): the weight is the master.
 ///   Bf16  an int16 for each weight: master's bits = (weight's bits << 16) + rest. The weight is the master rounded
 ///         with ties away from zero; ties to even would need a rest of +32768.
+///         Or nothing (null), beside coded moments: there is no master, and an update rounds stochastically.
 ///   Fp16  the fp32 master. The weight is the master rounded to nearest even.
 struct MasterWeights {
   Element element = Element::Fp32;
@@ -30,11 +32,23 @@ struct MasterWeights {
   std::int64_t count = 0;
 };
 
+/// Whole blocks of one parameter's moments. See Note [8-bit moments].
+struct CodedMoments {
+  std::int8_t* exp_avg = nullptr;
+  std::uint8_t* exp_avg_sq = nullptr;
+  float* exp_avg_scale = nullptr;
+  float* exp_avg_sq_scale = nullptr;
+  /// The index of the first element within its parameter.
+  std::int64_t first = 0;
+};
+
 /// Elements that are updated with the same settings.
 struct AdamWRun {
   MasterWeights master;
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
+  /// Takes the place of those two, in all of a call's runs or in none.
+  std::optional<CodedMoments> coded;
   /// Of the weights' type, or fp32.
   const void* gradient = nullptr;
   Element gradient_element = Element::Fp32;
@@ -77,7 +91,8 @@ class HostKernels {
   std::unique_ptr<State> state_;
 };
 
-/// Sets weights and rest from fp32 masters, and the reverse. Exact, but for a NaN's payload. Any thread may call them.
+/// Sets weights and rest from fp32 masters, and the reverse. Exact, but for a NaN's payload and for bf16 without a
+/// rest. Any thread may call them.
 void store_masters(const MasterWeights& to, const float* masters);
 void load_masters(const MasterWeights& from, float* masters);
 

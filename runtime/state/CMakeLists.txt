@@ -1,1 +1,1 @@
-target_sources(dt PRIVATE device_state.cpp host_state.cpp)
+target_sources(dt PRIVATE coded_update.cpp device_state.cpp host_activations.cpp host_state.cpp optimizer_state.cpp)

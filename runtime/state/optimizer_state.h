@@ -85,6 +85,15 @@ struct StateOptions {
   StateType type = StateType::Fp32;
 };
 
+/// What OptimizerState::arrays() gives: the two moments, and where they are coded their two scales.
+[[nodiscard]] std::vector<StateArray> moment_arrays(StateType type);
+/// Whether weights of this type have more bits behind them. Throws InputError if the two do not go together.
+[[nodiscard]] bool keeps_masters(StateType type, at::ScalarType weights);
+
+/// These throw InputError unless the groups have one StateType, and unless it is still the one they were prepared with.
+void check_state_types(const std::vector<AdamW>& groups);
+void check_state_unchanged(const std::vector<AdamW>& groups, StateType prepared);
+
 [[nodiscard]] std::unique_ptr<StateTier> host_tier(const Rank& rank, const StateOptions& options);
 [[nodiscard]] std::unique_ptr<StateTier> device_tier(const Rank& rank, const StateOptions& options);
 

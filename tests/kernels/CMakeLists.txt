@@ -1,1 +1,1 @@
-dt_test(kernels_test SOURCES scalar_test.cpp libtorch_test.cpp LIBRARIES dt_kernels GTest::gtest_main)
+dt_test(kernels_test SOURCES coded_test.cpp scalar_test.cpp libtorch_test.cpp LIBRARIES dt_kernels GTest::gtest_main)
