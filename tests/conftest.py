@@ -1,10 +1,12 @@
 """Fixtures for every Python test. They import torch only when a test asks for them."""
 
+import functools
 import os
 from pathlib import Path
 
 import pytest
 from support.probe import Probe
+from support.tiny_cache import copy_tiny_pipeline
 
 # A mistaken path must fail at once, not be looked up as a model's name.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -25,11 +27,34 @@ def programs() -> Path:
 
 
 @pytest.fixture(scope="session")
-def tiny_flux(tmp_path_factory) -> Path:
-    """A tiny random FLUX pipeline, saved by diffusers. It is shared: copy it before changing it."""
-    from support.tiny_flux import save_tiny_flux
+def tiny(programs, tmp_path_factory):
+    """Gives a family's tiny random pipeline, saved by diffusers. It is shared: copy it before changing it."""
 
-    return save_tiny_flux(tmp_path_factory.mktemp("tiny_flux"))
+    @functools.cache
+    def pipeline(family) -> Path:
+        return copy_tiny_pipeline(family, programs.parent / "tiny_models", tmp_path_factory.mktemp(f"tiny_{family}"))
+
+    return pipeline
+
+
+@pytest.fixture(scope="session")
+def tiny_flux(tiny) -> Path:
+    return tiny("flux")
+
+
+@pytest.fixture(scope="session")
+def tiny_sd1(tiny) -> Path:
+    return tiny("sd1")
+
+
+@pytest.fixture(scope="session")
+def tiny_sd2(tiny) -> Path:
+    return tiny("sd2")
+
+
+@pytest.fixture(scope="session")
+def tiny_sdxl(tiny) -> Path:
+    return tiny("sdxl")
 
 
 @pytest.fixture(scope="session")
@@ -45,4 +70,16 @@ def probe(programs):
     """Runs the models and the tokenizers."""
     process = Probe(programs / "models_probe")
     yield process
+    process.close()
+
+
+@pytest.fixture(scope="session", params=["sim", "cuda"])
+def accelerator(request, programs):
+    """A device's name, and a probe of its own: a process can have only one accelerator."""
+    import torch
+
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    process = Probe(programs / "models_probe")
+    yield request.param, process
     process.close()

@@ -19,7 +19,7 @@ from support.parity import (
     run_reference,
     run_reference_controlnet,
 )
-from support.probe import InputError, Probe
+from support.probe import InputError
 from support.tiny_flux import CLIP, T5, TRANSFORMER, VAE, randomize
 
 pytestmark = pytest.mark.filterwarnings("ignore:`FluxPosEmbed` is deprecated")  # By diffusers' own ControlNet.
@@ -127,16 +127,6 @@ def test_controlnet_and_its_gradients(probe, tiny_flux, tmp_path, doubles, singl
     request = {"scale": scale, "dtype": dtype, "recompute": recompute, "base": {"folder": base, "recompute": recompute}}
     # A gradient has been through both models twice.
     assert_match(run_dt(probe, tmp_path, "controlnet", folder, **request), expected, 2 * TOLERANCES[dtype])
-
-
-@pytest.fixture(scope="module", params=["sim", "cuda"])
-def accelerator(request, programs):
-    """A device's name, and a probe of its own: a process can have only one accelerator."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
-    process = Probe(programs / "models_probe")
-    yield request.param, process
-    process.close()
 
 
 @pytest.mark.parametrize(("dtype", "paged"), [("fp32", False), ("bf16", True)])

@@ -49,15 +49,18 @@ def make_inputs(model):
 
 
 def run_dt(probe, scratch, model, folder, inputs=None, **request):
+    """The model's outputs by name or, in a hollow run, the device's peak in bytes."""
     save_file(inputs or make_inputs(model), scratch / "inputs.safetensors")
     files = {name: scratch / f"{name}.safetensors" for name in ("inputs", "outputs")}
-    probe("run", model=model, folder=folder, **files, **request)
+    peak = probe("run", model=model, folder=folder, **files, **request)
+    if request.get("hollow"):
+        return peak
     return {name: tensor.clone() for name, tensor in load_file(files["outputs"]).items()}
 
 
 def load_reference(model, folder, dtype="fp32", **options):
-    """Insists that the folder holds every parameter, and nothing else."""
-    loaded, report = CLASSES[model].from_pretrained(folder, output_loading_info=True, **options)
+    """`model` is a name or a class. Insists that the folder holds every parameter, and nothing else."""
+    loaded, report = CLASSES.get(model, model).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     return torch.nn.Module.to(loaded, DTYPES[dtype])
 

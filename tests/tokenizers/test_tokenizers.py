@@ -100,6 +100,36 @@ def test_cutting_and_padding(probe, tiny_flux, kind, length):
     assert_same_ids(probe, kind, tiny_flux / COMPONENTS[kind], ["a " * count for count in range(0, 530, 5)], length)
 
 
+@pytest.mark.parametrize(
+    "files",
+    [["vocab.json", "merges.txt"], ["tokenizer.json", "tokenizer_config.json"], ["vocab.json", "merges.txt", "listed"]],
+    ids=str,
+)
+def test_tokens_are_added_as_add_tokens_adds_them(probe, copy_of, tmp_path_factory, files):
+    folder = copy_of("clip", *(name for name in files if name != "listed"))
+    reference = transformers.CLIPTokenizer.from_pretrained(folder)
+    if "listed" in files:  # As version 4 saves it.
+        listed = {id: token.__getstate__() for id, token in reference.added_tokens_decoder.items()}
+        write_json(folder / "tokenizer_config.json", {"added_tokens_decoder": listed})
+    added, texts = ["<cat>", '<Toy "é">', "sks"], varied_texts(60, ['<toy "é">'])
+    reference.add_tokens(added)
+    expected = reference(texts, padding="max_length", max_length=40, truncation=True).input_ids
+    assert probe("tokenize", kind="clip", folder=folder, added=added, texts=texts, length=40)["ids"] == expected
+
+    saved = tmp_path_factory.mktemp("saved")
+    probe("add_tokens", folder=folder, added=["<earlier>"], to=saved)
+    probe("add_tokens", folder=folder, added=added, to=saved)
+    assert probe("tokenize", kind="clip", folder=saved, texts=texts, length=40)["ids"] == expected
+    assert_same_ids(probe, "clip", saved, texts)
+
+
+@pytest.mark.parametrize("added", [[""], ["<cat> "], ["a"], ["<|endoftext|>"], ["<cat>", "<CAT>"]], ids=str)
+def test_a_token_that_is_not_new_is_refused(probe, tiny_flux, tmp_path, added):
+    with pytest.raises(InputError, match="the new token"):
+        probe("add_tokens", folder=tiny_flux / "tokenizer", added=added, to=tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_merges_as_older_versions_wrote_them(probe, copy_of):
     folder = copy_of("clip", "tokenizer.json")
     edit_json(

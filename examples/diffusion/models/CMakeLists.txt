@@ -3,6 +3,9 @@ add_library(dt_model_files STATIC config_file.cpp format.cpp)
 target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE nlohmann_json::nlohmann_json)
 dt_target(dt_model_files GLUE)
 
-add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp model.cpp t5.cpp vae.cpp)
-target_link_libraries(dt_models PUBLIC dt::dt PRIVATE dt_model_files)
+add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp t5.cpp
+            unet.cpp unet_blocks.cpp vae.cpp)
+target_link_libraries(dt_models PUBLIC dt::dt dt_samplers PRIVATE dt_model_files)
 dt_target(dt_models PCH)
+
+add_subdirectory(../samplers samplers)

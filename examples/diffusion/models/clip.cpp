@@ -1,9 +1,9 @@
 #include "examples/diffusion/models/clip.h"
 
-#include <torch/nn/modules/normalization.h>
-
+#include <algorithm>
 #include <string_view>
 
+#include "dt/empty.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/models/format.h"
 #include "examples/diffusion/models/layers.h"
@@ -12,6 +12,8 @@ namespace dt::diffusion {
 namespace {
 
 constexpr const char* kClass = "CLIPTextModel";
+constexpr const char* kProjectingClass = "CLIPTextModelWithProjection";
+constexpr const char* kTable = "text_model.embeddings.token_embedding.weight";
 constexpr const char* kModelType = "clip_text_model";
 /// Not a token: early configs all gave this id, so transformers takes it to mean the largest one in the text.
 constexpr std::int64_t kLegacyEndToken = 2;
@@ -25,13 +27,15 @@ std::vector<Field> fields(ClipOptions& options) {
           {"max_position_embeddings", &options.max_position_embeddings},
           {"hidden_act", &options.hidden_act},
           {"layer_norm_eps", &options.layer_norm_eps},
-          {"eos_token_id", &options.eos_token_id}};
+          {"eos_token_id", &options.eos_token_id},
+          {"projection_dim", &options.projection_dim}};
 }
 
 ClipOptions checked(const ClipOptions& options, const OptionChecks& checks = OptionChecks("ClipOptions")) {
   checks.size("vocab_size", options.vocab_size);
   checks.size("hidden_size", options.hidden_size);
   checks.size("intermediate_size", options.intermediate_size);
+  checks.size("projection_dim", options.projection_dim);
   checks.depth("num_hidden_layers", options.num_hidden_layers);
   checks.size("num_attention_heads", options.num_attention_heads);
   checks.size("max_position_embeddings", options.max_position_embeddings);
@@ -45,11 +49,12 @@ ClipOptions checked(const ClipOptions& options, const OptionChecks& checks = Opt
 
 /// Version 5 of transformers drops the prefix. Every version reads the names that have it.
 std::string without_prefix(const std::string& name) {
-  return name.substr(std::string_view("text_model.").size());
+  constexpr std::string_view kPrefix = "text_model.";
+  return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name;
 }
 
 Format format(ClipOptions options) {
-  std::vector<std::string> architectures = {kClass};
+  std::vector<std::string> architectures = {options.with_projection ? kProjectingClass : kClass};
   std::string model_type = kModelType;
   // The model does not read it, but transformers warns of its default if that lies outside a small vocabulary.
   std::int64_t bos_token_id = 0;
@@ -59,11 +64,15 @@ Format format(ClipOptions options) {
   return {.config = config_text(all), .stem = kTransformersStem, .alias = without_prefix};
 }
 
-using LayerNorm = std::shared_ptr<torch::nn::LayerNormImpl>;
-
 LayerNorm add_norm(torch::nn::Module& parent, const std::string& path, const ClipOptions& options) {
-  return add<torch::nn::LayerNormImpl>(parent, path,
-                                       torch::nn::LayerNormOptions({options.hidden_size}).eps(options.layer_norm_eps));
+  return add_layer_norm(parent, path, options.hidden_size, options.layer_norm_eps);
+}
+
+/// What keeps each token from attending to later ones, and to padding: [batch, 1, tokens, tokens].
+at::Tensor masking_bias(const at::Tensor& attention_mask, at::ScalarType dtype) {
+  const at::Tensor places = at::arange(attention_mask.size(1), attention_mask.options().dtype(at::kLong));
+  const at::Tensor seen = places.le(places.unsqueeze(1)) * attention_mask.ne(0).unsqueeze(1).unsqueeze(1);
+  return seen.to(dtype).log();
 }
 
 struct Block : torch::nn::Module {
@@ -79,12 +88,14 @@ struct Block : torch::nn::Module {
         activation(find_activation(options.hidden_act)),
         heads(options.num_attention_heads) {}
 
-  [[nodiscard]] at::Tensor forward(const at::Tensor& input) const {
+  /// `bias`, if defined, stands for the causal mask.
+  [[nodiscard]] at::Tensor forward(const at::Tensor& input, const at::Tensor& bias) const {
     const at::Tensor normed = norm1->forward(input);
     const at::Tensor q = split_heads(query->forward(normed), heads);
     const at::Tensor k = split_heads(key->forward(normed), heads);
     const at::Tensor v = split_heads(value->forward(normed), heads);
-    const at::Tensor x = input + out->forward(attend(q, k, v, {.causal = true}));
+    const at::Tensor attended = bias.defined() ? attend(q, k, v, {.bias = bias}) : attend(q, k, v, {.causal = true});
+    const at::Tensor x = input + out->forward(attended);
     return x + contract->forward(activation(expand->forward(norm2->forward(x))));
   }
 
@@ -107,21 +118,42 @@ struct ClipModule : torch::nn::Module {
         positions(add_embedding(*this, "text_model.embeddings.position_embedding", options.max_position_embeddings,
                                 options.hidden_size)),
         blocks(add_list<Block>(*this, "text_model.encoder.layers", options.num_hidden_layers, options)),
-        final_norm(add_norm(*this, "text_model.final_layer_norm", options)) {}
+        final_norm(add_norm(*this, "text_model.final_layer_norm", options)),
+        projection(options.with_projection ? add_linear(*this, "text_projection", options.hidden_size,
+                                                        options.projection_dim, /*bias=*/false)
+                                           : nullptr) {}
 
-  [[nodiscard]] ClipOutput forward(const at::Tensor& ids) const {
+  [[nodiscard]] at::Tensor embed(const at::Tensor& ids) const {
+    if (!added.defined()) {
+      return tokens->forward(ids);
+    }
+    const at::Tensor known = tokens->forward(ids.clamp_max(options.vocab_size - 1));
+    const at::Tensor places = ids - first_added;
+    const at::Tensor rows = places.clamp(0, added.size(0) - 1);
+    return at::where(rows.eq(places).unsqueeze(2), at::embedding(added, rows).to(known.scalar_type()), known);
+  }
+
+  [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask) const {
     TORCH_CHECK(ids.dim() == 2 && ids.size(1) <= options.max_position_embeddings, "CLIP takes [batch, at most ",
                 options.max_position_embeddings, "] ids, but got ", ids.sizes());
-    at::Tensor x = tokens->forward(ids);
+    at::Tensor x = embed(ids);
     x = x + positions->forward(at::arange(ids.size(1), ids.options()));
+    const at::Tensor bias = attention_mask.defined() ? masking_bias(attention_mask, x.scalar_type()) : at::Tensor();
+    at::Tensor penultimate;
     for (const auto& block : blocks) {
-      x = block->forward(x);
+      penultimate = x;
+      const auto body = [block, bias](const auto& in) { return std::vector{block->forward(in[0], bias)}; };
+      x = run_body(body, {x}, recompute)[0];
     }
     x = final_norm->forward(x);
     // Of equal entries argmax takes the first, so padding with the end token does no harm.
     const at::Tensor marks = options.eos_token_id == kLegacyEndToken ? ids : ids.eq(options.eos_token_id).to(at::kInt);
     const at::Tensor ends = marks.argmax(1).view({-1, 1, 1}).expand({-1, 1, options.hidden_size});
-    return {.last_hidden_state = x, .pooled = x.gather(1, ends).squeeze(1)};
+    const at::Tensor pooled = x.gather(1, ends).squeeze(1);
+    return {.last_hidden_state = x,
+            .pooled = pooled,
+            .penultimate_hidden_state = penultimate,
+            .projected = projection ? projection->forward(pooled) : at::Tensor()};
   }
 
   ClipOptions options;
@@ -129,16 +161,23 @@ struct ClipModule : torch::nn::Module {
   Embedding positions;
   std::vector<std::shared_ptr<Block>> blocks;
   LayerNorm final_norm;
+  Linear projection; // Null without with_projection.
+  bool recompute = false;
+  at::Tensor added; // The parameter of AddedTokens, if there are any.
+  std::int64_t first_added = 0;
 };
 
 } // namespace
 
-ClipOptions ClipEncoder::read_options(const std::filesystem::path& folder) {
-  const ConfigFile config(folder / "config.json");
-  config.require_one_of("architectures", {kClass});
+ClipOptions ClipEncoder::read_options(const ConfigSource& source) {
+  const ConfigFile config(source, "config.json");
+  config.require_one_of("architectures", {kClass, kProjectingClass});
   config.require_one_of("model_type", {kModelType});
   ClipOptions options;
   config.read(fields(options));
+  std::vector<std::string> architectures;
+  config.read({{"architectures", &architectures}});
+  options.with_projection = std::ranges::count(architectures, kProjectingClass) > 0;
   checked(options, config.checks());
   return options;
 }
@@ -150,8 +189,61 @@ const ClipOptions& ClipEncoder::options() const {
   return module().as<ClipModule>()->options;
 }
 
-ClipOutput ClipEncoder::forward(const at::Tensor& ids) const {
-  return module().as<ClipModule>()->forward(ids);
+void ClipEncoder::set_recompute(bool recompute) const {
+  module().as<ClipModule>()->recompute = recompute;
+}
+
+ClipOutput ClipEncoder::forward(const at::Tensor& ids, const at::Tensor& attention_mask) const {
+  return module().as<ClipModule>()->forward(ids, attention_mask);
+}
+
+AddedTokens::AddedTokens(const ClipEncoder& encoder, std::int64_t first_id, std::int64_t count)
+    : module_(std::make_shared<torch::nn::Module>()), resized_(encoder.options()), first_id_(first_id) {
+  ClipModule& clip = *encoder.module().as<ClipModule>();
+  TORCH_CHECK(!clip.added.defined(), "this encoder has AddedTokens already");
+  TORCH_CHECK(count > 0 && first_id >= 0 && first_id <= resized_.vocab_size, "cannot add ", count, " tokens from id ",
+              first_id, " to a table of ", resized_.vocab_size);
+  clip.added = add_empty_parameter(*module_, "weight", {count, resized_.hidden_size});
+  clip.first_added = first_id;
+  resized_.vocab_size = std::max(resized_.vocab_size, first_id + count);
+}
+
+Weights AddedTokens::initial_weights(const Weights& encoder,
+                                     const std::vector<std::vector<std::int64_t>>& initializers) const {
+  const std::vector<std::int64_t> shape = module_->parameters().front().sizes().vec();
+  TORCH_CHECK(std::ssize(initializers) == shape[0] &&
+                  std::ranges::none_of(initializers, [](const auto& ids) { return ids.empty(); }),
+              "each of the ", shape[0], " added tokens needs an id to start from");
+  Weights weights;
+  weights.set("weight", computed(shape, "the added tokens' initial rows", [table = encoder.at(kTable), initializers] {
+                const at::Tensor known = table.read();
+                std::vector<at::Tensor> rows;
+                for (const std::vector<std::int64_t>& ids : initializers) {
+                  rows.push_back(known.index_select(0, at::tensor(ids, at::kLong)).to(at::kFloat).mean(0));
+                }
+                return at::stack(rows);
+              }));
+  return weights;
+}
+
+ClipEncoder AddedTokens::resized_encoder() const {
+  const BuildEmpty empty;
+  return ClipEncoder(resized_);
+}
+
+Weights AddedTokens::merge(const Weights& encoder, const Weights& added) const {
+  const StoredTensor& table = encoder.at(kTable);
+  Weights weights = encoder;
+  weights.set(kTable, {.shape = {resized_.vocab_size, resized_.hidden_size},
+                       .dtype = table.dtype,
+                       .read =
+                           [table, rows = added.at("weight"), first = first_id_] {
+                             const at::Tensor known = table.read();
+                             return at::cat({known.slice(0, 0, first), rows.read().to(table.dtype),
+                                             known.slice(0, first + rows.shape[0])});
+                           },
+                       .origin = table.origin});
+  return weights;
 }
 
 } // namespace dt::diffusion

@@ -57,8 +57,8 @@ FluxOptions checked(const FluxOptions& options, const OptionChecks& checks = Opt
   return options;
 }
 
-FluxOptions read_flux_options(const std::filesystem::path& folder, const std::string& class_name) {
-  const ConfigFile config(folder / "config.json");
+FluxOptions read_flux_options(const ConfigSource& source, const std::string& class_name) {
+  const ConfigFile config(source, "config.json");
   config.require_one_of("_class_name", {class_name});
   config.require_one_of("patch_size", {"1"});
   config.require_absent("num_mode", "a union ControlNet's modes");
@@ -157,10 +157,10 @@ struct TransformerModule : Trunk {
 struct ControlNetModule : Trunk {
   explicit ControlNetModule(const FluxOptions& given)
       : Trunk(given, /*reads_condition=*/true),
-        double_outs(add_list<torch::nn::LinearImpl>(*this, "controlnet_blocks", options.num_layers, width(options),
-                                                    width(options))),
-        single_outs(add_list<torch::nn::LinearImpl>(*this, "controlnet_single_blocks", options.num_single_layers,
-                                                    width(options), width(options))) {}
+        double_outs(
+            add_list<LinearLayer>(*this, "controlnet_blocks", options.num_layers, width(options), width(options))),
+        single_outs(add_list<LinearLayer>(*this, "controlnet_single_blocks", options.num_single_layers, width(options),
+                                          width(options))) {}
 
   [[nodiscard]] FluxResiduals forward(const FluxInputs& inputs, const at::Tensor& condition, double scale) const {
     const Context shared = context(inputs);
@@ -195,8 +195,8 @@ struct ControlNetModule : Trunk {
 
 } // namespace
 
-FluxOptions FluxTransformer::read_options(const std::filesystem::path& folder) {
-  return read_flux_options(folder, kTransformerClass);
+FluxOptions FluxTransformer::read_options(const ConfigSource& source) {
+  return read_flux_options(source, kTransformerClass);
 }
 
 FluxTransformer::FluxTransformer(const FluxOptions& options)
@@ -206,12 +206,16 @@ const FluxOptions& FluxTransformer::options() const {
   return module().as<TransformerModule>()->options;
 }
 
+void FluxTransformer::set_recompute(bool recompute) const {
+  module().as<TransformerModule>()->options.recompute = recompute;
+}
+
 at::Tensor FluxTransformer::forward(const FluxInputs& inputs, const FluxResiduals& residuals) const {
   return module().as<TransformerModule>()->forward(inputs, residuals);
 }
 
-FluxOptions FluxControlNet::read_options(const std::filesystem::path& folder) {
-  return read_flux_options(folder, kControlNetClass);
+FluxOptions FluxControlNet::read_options(const ConfigSource& source) {
+  return read_flux_options(source, kControlNetClass);
 }
 
 FluxControlNet::FluxControlNet(const FluxOptions& options)
@@ -221,16 +225,17 @@ const FluxOptions& FluxControlNet::options() const {
   return module().as<ControlNetModule>()->options;
 }
 
+void FluxControlNet::set_recompute(bool recompute) const {
+  module().as<ControlNetModule>()->options.recompute = recompute;
+}
+
 Weights FluxControlNet::initial_weights(const Weights& transformer) const {
   Weights weights;
   for (const auto& parameter : module().named_parameters()) {
     const std::string& name = parameter.key();
     const std::vector<std::int64_t> shape = parameter.value().sizes().vec();
     if (name.starts_with("controlnet_")) {
-      weights.set(name, {.shape = shape,
-                         .dtype = at::kFloat,
-                         .read = [shape] { return at::zeros(shape, at::kFloat); },
-                         .origin = "the ControlNet's initial zeros"});
+      weights.set(name, stored_zeros(shape, "the ControlNet's initial zeros"));
     } else if (transformer.contains(name) && transformer.at(name).shape == shape) {
       weights.set(name, transformer.at(name));
     } else {

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <vector>
 
@@ -58,12 +57,15 @@ struct FluxResiduals {
 /// diffusers' FluxTransformer2DModel.
 class FluxTransformer : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static FluxOptions read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static FluxOptions read_options(const ConfigSource& source);
 
   explicit FluxTransformer(const FluxOptions& options);
 
   [[nodiscard]] const FluxOptions& options() const;
+
+  /// Sets FluxOptions::recompute.
+  void set_recompute(bool recompute) const;
 
   /// The velocity, noise minus image: [batch, image tokens, out_channels].
   [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals = {}) const;
@@ -72,13 +74,16 @@ class FluxTransformer : public Model {
 /// diffusers' FluxControlNetModel. Its options are the base transformer's, with fewer layers.
 class FluxControlNet : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static FluxOptions read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static FluxOptions read_options(const ConfigSource& source);
 
   /// Every layer is random, the connecting ones too: training starts from initial_weights.
   explicit FluxControlNet(const FluxOptions& options);
 
   [[nodiscard]] const FluxOptions& options() const;
+
+  /// Sets FluxOptions::recompute.
+  void set_recompute(bool recompute) const;
 
   /// Where training starts: the base transformer's embedders and first blocks, and zeros for the layers that connect
   /// the two. Reads nothing yet. Throws InputError if the base has too few blocks.

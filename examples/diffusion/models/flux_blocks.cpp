@@ -4,8 +4,6 @@
 #include <cmath>
 #include <string>
 
-#include "dt/recompute.h"
-
 namespace dt::diffusion::flux {
 namespace {
 
@@ -16,12 +14,8 @@ constexpr std::int64_t kExpansion = 4;
 
 /// The product is rounded to `dtype` on purpose, as in diffusers: in bf16, guidance 3.5 becomes 3504, which changes
 /// the fast sinusoids completely, and a ControlNet must train on what it will be sampled with.
-at::Tensor sinusoids(const at::Tensor& values, at::ScalarType dtype) {
-  constexpr std::int64_t kHalf = kSinusoids / 2;
-  const at::Tensor positions = (values.to(dtype) * 1000).to(at::kFloat);
-  const at::Tensor frequencies = at::exp(at::arange(kHalf, positions.options()) * -std::log(kLongestPeriod) / kHalf);
-  const at::Tensor angles = positions.unsqueeze(1) * frequencies;
-  return at::cat({angles.cos(), angles.sin()}, 1).to(dtype);
+at::Tensor rounded_sinusoids(const at::Tensor& values, at::ScalarType dtype) {
+  return sinusoids(values.to(dtype) * 1000, kSinusoids);
 }
 
 /// Turns adjacent pairs of channels, in fp32. A complex product does that in one kernel.
@@ -73,18 +67,6 @@ at::Tensor rotate_and_attend(const Heads& heads, const at::Tensor& rotary) {
   return attend(rotate(heads.query, rotary), rotate(heads.key, rotary), heads.value);
 }
 
-/// A block passes its modulation among `inputs`, so that a second run needs none of the modulation's weights. They are
-/// a third of a block, and those of a frozen model then stay off the device in backward.
-std::vector<at::Tensor> run_body(Recomputable body, const std::vector<at::Tensor>& inputs, const Context& context) {
-  return context.recompute ? recompute(std::move(body), inputs) : body(inputs);
-}
-
-/// Keeps a block alive for a backward pass that outlives its model's handle.
-template <typename Block>
-std::shared_ptr<const Block> share(const Block& block) {
-  return {block.shared_from_this(), &block};
-}
-
 } // namespace
 
 at::Tensor rotary_table(const at::Tensor& image_ids, std::int64_t text_tokens, const std::vector<std::int64_t>& axes) {
@@ -102,16 +84,6 @@ at::Tensor modulate(const at::Tensor& x, const at::Tensor& shift, const at::Tens
   return at::addcmul(shift, at::layer_norm(x, {x.size(-1)}, {}, {}, kNormEps), scale + 1);
 }
 
-struct Conditioning::Embedder : torch::nn::Module {
-  Embedder(std::int64_t in, std::int64_t out)
-      : first(add_linear(*this, "linear_1", in, out)), second(add_linear(*this, "linear_2", out, out)) {}
-
-  [[nodiscard]] at::Tensor forward(const at::Tensor& x) const { return second->forward(at::silu(first->forward(x))); }
-
-  Linear first;
-  Linear second;
-};
-
 Conditioning::Conditioning(const FluxOptions& options)
     : timestep_(add<Embedder>(*this, "timestep_embedder", kSinusoids, width(options))),
       guidance_(options.guidance_embeds ? add<Embedder>(*this, "guidance_embedder", kSinusoids, width(options))
@@ -120,12 +92,12 @@ Conditioning::Conditioning(const FluxOptions& options)
 
 at::Tensor Conditioning::forward(const FluxInputs& inputs) const {
   const at::ScalarType dtype = timestep_->first->weight.scalar_type();
-  at::Tensor sum = timestep_->forward(sinusoids(inputs.timestep, dtype));
+  at::Tensor sum = timestep_->forward(rounded_sinusoids(inputs.timestep, dtype));
   if (guidance_) {
     TORCH_CHECK(inputs.guidance.defined(), "this FLUX model has guidance_embeds, so FluxInputs::guidance must be set");
-    sum = sum + guidance_->forward(sinusoids(inputs.guidance, dtype));
+    sum = sum + guidance_->forward(rounded_sinusoids(inputs.guidance, dtype));
   }
-  return at::silu(sum + pooled_->forward(inputs.pooled.to(dtype))).unsqueeze(1);
+  return at::silu(sum + pooled_->forward(inputs.pooled)).unsqueeze(1);
 }
 
 DoubleBlock::DoubleBlock(const FluxOptions& options)
@@ -143,12 +115,14 @@ DoubleBlock::DoubleBlock(const FluxOptions& options)
   text_tail_.contract = add_linear(*this, "ff_context.net.2", kExpansion * size, size);
 }
 
+// A block passes its modulation among the body's inputs, so that a second run needs none of the modulation's weights.
+// They are a third of a block, and those of a frozen model then stay off the device in backward.
 DoubleBlock::Streams DoubleBlock::forward(const Streams& streams, const Context& context) const {
   const std::vector<at::Tensor> outputs = run_body(
       [block = share(*this), rotary = context.rotary](const auto& inputs) { return block->body(inputs, rotary); },
       {streams.image, streams.text, image_modulation_->forward(context.conditioning),
        text_modulation_->forward(context.conditioning)},
-      context);
+      context.recompute);
   return {outputs[0], outputs[1]};
 }
 
@@ -186,7 +160,7 @@ SingleBlock::SingleBlock(const FluxOptions& options)
 at::Tensor SingleBlock::forward(const at::Tensor& tokens, const Context& context) const {
   return run_body(
       [block = share(*this), rotary = context.rotary](const auto& inputs) { return block->body(inputs, rotary); },
-      {tokens, modulation_->forward(context.conditioning)}, context)[0];
+      {tokens, modulation_->forward(context.conditioning)}, context.recompute)[0];
 }
 
 std::vector<at::Tensor> SingleBlock::body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary) const {

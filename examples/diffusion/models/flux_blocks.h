@@ -38,8 +38,6 @@ class Conditioning : public torch::nn::Module {
   [[nodiscard]] at::Tensor forward(const FluxInputs& inputs) const;
 
  private:
-  struct Embedder;
-
   std::shared_ptr<Embedder> timestep_;
   std::shared_ptr<Embedder> guidance_; // Null without guidance_embeds.
   std::shared_ptr<Embedder> pooled_;

@@ -2,14 +2,20 @@
 
 #include <ATen/ATen.h>
 #include <torch/nn/module.h>
+#include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "dt/recompute.h"
+#include "dt/weights.h"
 
 namespace dt::diffusion {
 
@@ -39,12 +45,66 @@ std::vector<std::shared_ptr<Layer>> add_list(torch::nn::Module& parent, const st
   return layers;
 }
 
-using Linear = std::shared_ptr<torch::nn::LinearImpl>;
+/// Keeps a block alive for a backward pass that outlives its model's handle.
+template <typename Block>
+std::shared_ptr<const Block> share(const Block& block) {
+  return {block.shared_from_this(), &block};
+}
+
+/// Calls `body`, through dt::recompute if `again`.
+[[nodiscard]] std::vector<at::Tensor> run_body(Recomputable body, const std::vector<at::Tensor>& inputs, bool again);
+
+/// A linear layer that something outside the model, such as a LoRA, may change.
+struct LinearLayer : torch::nn::LinearImpl {
+  using LinearImpl::LinearImpl;
+
+  [[nodiscard]] at::Tensor forward(const at::Tensor& x) const {
+    return adapter ? adapter(*this, x) : at::linear(x, weight, bias);
+  }
+
+  /// If set, it computes the layer's output. Its parameters are not the layer's.
+  std::function<at::Tensor(const LinearLayer&, const at::Tensor&)> adapter;
+};
+
+using Linear = std::shared_ptr<LinearLayer>;
+using Conv = std::shared_ptr<torch::nn::Conv2dImpl>;
+using GroupNorm = std::shared_ptr<torch::nn::GroupNormImpl>;
+using LayerNorm = std::shared_ptr<torch::nn::LayerNormImpl>;
 using Embedding = std::shared_ptr<torch::nn::EmbeddingImpl>;
 
 Linear add_linear(torch::nn::Module& parent, const std::string& path, std::int64_t in, std::int64_t out,
                   bool bias = true);
 Embedding add_embedding(torch::nn::Module& parent, const std::string& path, std::int64_t entries, std::int64_t width);
+/// With a stride of 1 it keeps the height and width.
+Conv add_conv(torch::nn::Module& parent, const std::string& path, std::int64_t in, std::int64_t out,
+              std::int64_t kernel = 3, std::int64_t stride = 1);
+GroupNorm add_group_norm(torch::nn::Module& parent, const std::string& path, std::int64_t channels, std::int64_t groups,
+                         double eps);
+LayerNorm add_layer_norm(torch::nn::Module& parent, const std::string& path, std::int64_t width, double eps);
+
+/// Two linear layers with a SiLU between them.
+struct Embedder : torch::nn::Module {
+  Embedder(std::int64_t in, std::int64_t out);
+
+  [[nodiscard]] at::Tensor forward(const at::Tensor& x) const;
+
+  Linear first;
+  Linear second;
+};
+
+/// From [count] positions to [count, width] cosines and then sines, in fp32.
+[[nodiscard]] at::Tensor sinusoids(const at::Tensor& positions, std::int64_t width);
+
+/// A parameter that holds no memory until an engine gives it weights.
+[[nodiscard]] at::Tensor add_empty_parameter(torch::nn::Module& parent, const std::string& name, at::IntArrayRef shape);
+
+/// An fp32 tensor that `make` computes when it is read.
+[[nodiscard]] StoredTensor computed(std::vector<std::int64_t> shape, std::string origin,
+                                    std::function<at::Tensor()> make);
+[[nodiscard]] StoredTensor stored_zeros(const std::vector<std::int64_t>& shape, std::string origin);
+
+/// A host generator for one parameter's initial values, which so depend on no other parameter's.
+[[nodiscard]] at::Generator generator_for(std::uint64_t seed, const std::string& name);
 
 /// Normalises the last dimension by its root mean square, which is taken in fp32.
 class RmsNorm : public torch::nn::Module {
@@ -60,7 +120,7 @@ class RmsNorm : public torch::nn::Module {
 
 struct AttentionOptions {
   bool causal = false;
-  /// Added to the scores: [1, heads, tokens, tokens], contiguous, of the queries' type.
+  /// Added to the scores: [batch or 1, heads or 1, tokens, tokens], contiguous, of the queries' type.
   std::optional<at::Tensor> bias;
   /// Without it, 1 / sqrt(head width).
   std::optional<double> scale;

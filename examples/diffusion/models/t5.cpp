@@ -170,8 +170,8 @@ struct T5Module : torch::nn::Module {
 
 } // namespace
 
-T5Options T5Encoder::read_options(const std::filesystem::path& folder) {
-  const ConfigFile config(folder / "config.json");
+T5Options T5Encoder::read_options(const ConfigSource& source) {
+  const ConfigFile config(source, "config.json");
   // A whole T5 serves too: its decoder is not read.
   config.require_one_of("architectures", {kClass, "T5Model", "T5ForConditionalGeneration"});
   config.require_one_of("model_type", {kModelType});

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 
 #include "examples/diffusion/models/model.h"
@@ -29,8 +28,8 @@ struct T5Options {
 /// transformers' T5EncoderModel, without dropout. The published T5-XXL overflows in fp16: run it in bf16 or fp32.
 class T5Encoder : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static T5Options read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static T5Options read_options(const ConfigSource& source);
 
   explicit T5Encoder(const T5Options& options);
 

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -73,8 +72,8 @@ struct UnetResiduals {
 /// diffusers' UNet2DConditionModel, as in Stable Diffusion 1, 2 and XL.
 class Unet : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static UnetOptions read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static UnetOptions read_options(const ConfigSource& source);
 
   explicit Unet(const UnetOptions& options);
 
@@ -90,8 +89,8 @@ class Unet : public Model {
 /// diffusers' ControlNetModel. A new one takes the UNet's options.
 class UnetControlNet : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static UnetOptions read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static UnetOptions read_options(const ConfigSource& source);
 
   /// Every layer is random, the connecting ones too: training starts from initial_weights.
   explicit UnetControlNet(const UnetOptions& options);

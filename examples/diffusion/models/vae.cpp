@@ -1,8 +1,6 @@
 #include "examples/diffusion/models/vae.h"
 
-#include <torch/nn/modules/conv.h>
-#include <torch/nn/modules/normalization.h>
-
+#include <algorithm>
 #include <cmath>
 #include <string>
 
@@ -32,6 +30,10 @@ std::vector<Field> fields(VaeOptions& options) {
           {"mid_block_add_attention", &options.mid_block_add_attention}};
 }
 
+std::vector<Field> statistics(VaeOptions& options) {
+  return {{"latents_mean", &options.latents_mean}, {"latents_std", &options.latents_std}};
+}
+
 VaeOptions checked(const VaeOptions& options, const OptionChecks& checks = OptionChecks("VaeOptions")) {
   constexpr std::size_t kMaxLevels = 16;
   checks.size("in_channels", options.in_channels);
@@ -48,6 +50,12 @@ VaeOptions checked(const VaeOptions& options, const OptionChecks& checks = Optio
         c10::str("holds ", channels, ", which \"norm_num_groups\", ", options.norm_num_groups, ", must divide"));
   }
   checks.require(std::isnormal(options.scaling_factor), "scaling_factor", "must be finite and not 0");
+  if (!options.latents_mean.empty() || !options.latents_std.empty()) {
+    checks.require(std::ssize(options.latents_mean) == options.latent_channels &&
+                       std::ssize(options.latents_std) == options.latent_channels,
+                   "latents_mean", R"(and "latents_std" must each have "latent_channels" entries)");
+    checks.require(std::ranges::min(options.latents_std) > 0, "latents_std", "must be positive");
+  }
   return options;
 }
 
@@ -71,20 +79,14 @@ Format format(VaeOptions options) {
                          {"sample_size", &options.sample_size},
                          {"down_block_types", &down},
                          {"up_block_types", &up}});
+  if (!options.latents_mean.empty()) {
+    std::ranges::copy(statistics(options), std::back_inserter(all));
+  }
   return {.config = config_text(all), .stem = kDiffusersStem, .alias = older_name};
 }
 
-using Conv = std::shared_ptr<torch::nn::Conv2dImpl>;
-using GroupNorm = std::shared_ptr<torch::nn::GroupNormImpl>;
-
-/// Keeps the height and width.
-Conv add_conv(torch::nn::Module& parent, const std::string& path, std::int64_t in, std::int64_t out,
-              std::int64_t kernel = 3) {
-  return add<torch::nn::Conv2dImpl>(parent, path, torch::nn::Conv2dOptions(in, out, kernel).padding(kernel / 2));
-}
-
 GroupNorm add_norm(torch::nn::Module& parent, const std::string& path, std::int64_t channels, std::int64_t groups) {
-  return add<torch::nn::GroupNormImpl>(parent, path, torch::nn::GroupNormOptions(groups, channels).eps(1e-6));
+  return add_group_norm(parent, path, channels, groups, 1e-6);
 }
 
 /// One step of the encoder or the decoder.
@@ -267,18 +269,76 @@ struct VaeModule : torch::nn::Module {
   std::shared_ptr<Decoder> decoder;
 };
 
+/// A tile's side is cut into this many parts, and the last one overlaps the next tile.
+constexpr std::int64_t kTileParts = 4;
+
+std::int64_t latent_tile(std::int64_t pixels, const VaeOptions& options) {
+  return pixels <= 0 ? 0 : kTileParts * std::max<std::int64_t>(pixels / options.downscale() / kTileParts, 1);
+}
+
+/// Fades the start of `tile`, in place, in from the end of the tile `before` it along `dim`.
+void blend(const at::Tensor& before, const at::Tensor& tile, std::int64_t dim, std::int64_t overlap) {
+  const std::int64_t extent = std::min({before.size(dim), tile.size(dim), overlap});
+  const at::Tensor ramp = at::arange(extent, tile.options().dtype(at::kFloat)) / extent;
+  const at::Tensor weight = dim == 2 ? ramp.unsqueeze(1) : ramp;
+  const at::Tensor start = tile.narrow(dim, 0, extent);
+  start.copy_(before.narrow(dim, -extent, extent) * (1 - weight) + start * weight);
+}
+
+/// `code` turns a tile with sides of `in_side` into one with sides of `out_side`. Sides of 0 ask for no tiles.
+at::Tensor in_tiles(const std::function<at::Tensor(const at::Tensor&)>& code, const at::Tensor& input,
+                    std::int64_t in_side, std::int64_t out_side) {
+  if (in_side == 0 || std::max(input.size(2), input.size(3)) <= in_side) {
+    return code(input);
+  }
+  const std::int64_t stride = in_side - (in_side / kTileParts);
+  const std::int64_t overlap = out_side / kTileParts;
+  std::vector<at::Tensor> rows;
+  std::vector<at::Tensor> above;
+  for (std::int64_t top = 0; top < input.size(2); top += stride) {
+    std::vector<at::Tensor> tiles;
+    std::vector<at::Tensor> kept;
+    for (std::int64_t left = 0; left < input.size(3); left += stride) {
+      const at::Tensor tile = code(input.slice(2, top, top + in_side).slice(3, left, left + in_side));
+      if (top > 0) {
+        blend(above[tiles.size()], tile, 2, overlap);
+      }
+      if (left > 0) {
+        blend(tiles.back(), tile, 3, overlap);
+      }
+      tiles.push_back(tile);
+      kept.push_back(tile.slice(2, 0, out_side - overlap).slice(3, 0, out_side - overlap));
+    }
+    rows.push_back(at::cat(kept, 3));
+    above = std::move(tiles);
+  }
+  return at::cat(rows, 2);
+}
+
+/// Channel by channel, since uploading the statistics as a tensor would make the host wait for the device.
+at::Tensor map_channels(const at::Tensor& latents, const VaeOptions& options,
+                        const std::function<at::Tensor(const at::Tensor&, double shift, double scale)>& map) {
+  if (options.latents_mean.empty()) {
+    return map(latents, options.shift_factor, options.scaling_factor);
+  }
+  std::vector<at::Tensor> channels = latents.split(1, -3);
+  for (std::size_t i = 0; i < channels.size(); ++i) {
+    channels[i] = map(channels[i], options.latents_mean.at(i), options.scaling_factor / options.latents_std.at(i));
+  }
+  return at::cat(channels, -3);
+}
+
 } // namespace
 
-VaeOptions Vae::read_options(const std::filesystem::path& folder) {
-  const ConfigFile config(folder / "config.json");
+VaeOptions Vae::read_options(const ConfigSource& source) {
+  const ConfigFile config(source, "config.json");
   config.require_one_of("_class_name", {kClass});
   config.require_one_of("act_fn", {"silu", "swish"});
   config.require_one_of("down_block_types", {kDownBlock});
   config.require_one_of("up_block_types", {kUpBlock});
-  config.require_absent("latents_mean", "a mean for each latent channel");
-  config.require_absent("latents_std", "a deviation for each latent channel");
   VaeOptions options;
   config.read(fields(options));
+  config.read(statistics(options));
   if (!config.holds_list("sample_size")) { // It has no effect on the model, and some files give height and width.
     config.read({{"sample_size", &options.sample_size}});
   }
@@ -298,16 +358,24 @@ const VaeOptions& Vae::options() const {
   return module().as<VaeModule>()->options;
 }
 
-at::Tensor Vae::encode(const at::Tensor& pixels) const {
+at::Tensor Vae::encode(const at::Tensor& pixels, std::int64_t tile) const {
   const VaeModule& vae = *module().as<VaeModule>();
-  const at::Tensor moments = vae.encoder->forward(pixels.to(vae.encoder->dtype()));
-  return vae.quant ? vae.quant->forward(moments) : moments;
+  const auto encode_whole = [&](const at::Tensor& part) {
+    const at::Tensor moments = vae.encoder->forward(part.to(vae.encoder->dtype()).contiguous());
+    return vae.quant ? vae.quant->forward(moments) : moments;
+  };
+  const std::int64_t side = latent_tile(tile, vae.options);
+  return in_tiles(encode_whole, pixels, side * vae.options.downscale(), side);
 }
 
-at::Tensor Vae::decode(const at::Tensor& latents) const {
+at::Tensor Vae::decode(const at::Tensor& latents, std::int64_t tile) const {
   const VaeModule& vae = *module().as<VaeModule>();
-  const at::Tensor x = latents.to(vae.decoder->dtype());
-  return vae.decoder->forward(vae.post_quant ? vae.post_quant->forward(x) : x);
+  const auto decode_whole = [&](const at::Tensor& part) {
+    const at::Tensor x = part.to(vae.decoder->dtype()).contiguous();
+    return vae.decoder->forward(vae.post_quant ? vae.post_quant->forward(x) : x);
+  };
+  const std::int64_t side = latent_tile(tile, vae.options);
+  return in_tiles(decode_whole, latents, side, side * vae.options.downscale());
 }
 
 at::Tensor sample_latents(const at::Tensor& moments, const at::Tensor& noise) {
@@ -316,11 +384,13 @@ at::Tensor sample_latents(const at::Tensor& moments, const at::Tensor& noise) {
 }
 
 at::Tensor normalize_latents(const at::Tensor& latents, const VaeOptions& options) {
-  return (latents - options.shift_factor) * options.scaling_factor;
+  return map_channels(latents, options,
+                      [](const at::Tensor& x, double shift, double scale) { return (x - shift) * scale; });
 }
 
 at::Tensor denormalize_latents(const at::Tensor& latents, const VaeOptions& options) {
-  return latents / options.scaling_factor + options.shift_factor;
+  return map_channels(latents, options,
+                      [](const at::Tensor& x, double shift, double scale) { return x / scale + shift; });
 }
 
 } // namespace dt::diffusion

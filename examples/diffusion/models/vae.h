@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <vector>
 
 #include "examples/diffusion/models/model.h"
@@ -22,6 +21,9 @@ struct VaeOptions {
   std::int64_t sample_size = 32;
   double scaling_factor = 0.18215;
   double shift_factor = 0.0;
+  /// Empty, or one value for each latent channel.
+  std::vector<double> latents_mean;
+  std::vector<double> latents_std;
   /// Says that this VAE may overflow in fp16.
   bool force_upcast = true;
   bool use_quant_conv = true;
@@ -35,8 +37,8 @@ struct VaeOptions {
 /// diffusers' AutoencoderKL.
 class Vae : public Model {
  public:
-  /// Reads `<folder>/config.json`.
-  [[nodiscard]] static VaeOptions read_options(const std::filesystem::path& folder);
+  /// Reads the source's config.json.
+  [[nodiscard]] static VaeOptions read_options(const ConfigSource& source);
 
   explicit Vae(const VaeOptions& options);
 
@@ -44,16 +46,20 @@ class Vae : public Model {
 
   /// From pixels in [-1, 1], [batch, in_channels, height, width], to moments: latent_channels means, then as many log
   /// variances, along dimension 1.
-  [[nodiscard]] at::Tensor encode(const at::Tensor& pixels) const;
+  ///
+  /// With a `tile` other than 0, a larger image is done in tiles with sides of that many pixels, rounded down to a
+  /// multiple of four latents. They overlap by a quarter and are blended, as with diffusers' enable_tiling().
+  [[nodiscard]] at::Tensor encode(const at::Tensor& pixels, std::int64_t tile = 0) const;
 
-  /// From latents that are not normalised to pixels in about [-1, 1].
-  [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const;
+  /// From latents that are not normalised to pixels in about [-1, 1]. `tile` is as for encode.
+  [[nodiscard]] at::Tensor decode(const at::Tensor& latents, std::int64_t tile = 0) const;
 };
 
 /// Draws latents from Vae::encode's moments, given standard normal `noise` in the latents' shape.
 [[nodiscard]] at::Tensor sample_latents(const at::Tensor& moments, const at::Tensor& noise);
 
-/// From the VAE's latents to the diffusion model's: (latents - shift_factor) * scaling_factor.
+/// From the VAE's latents to the diffusion model's: (latents - shift_factor) * scaling_factor, or where the VAE has
+/// them, (latents - latents_mean) * scaling_factor / latents_std.
 [[nodiscard]] at::Tensor normalize_latents(const at::Tensor& latents, const VaeOptions& options);
 
 /// Undoes normalize_latents.

@@ -3,8 +3,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <vector>
+
+#include "examples/diffusion/models/config_source.h"
 
 namespace dt::diffusion {
 
@@ -15,9 +16,9 @@ enum class Prediction : std::uint8_t { Epsilon, Velocity };
 /// sqrt(a) x image + sqrt(1 - a) x noise.
 class NoiseSchedule {
  public:
-  /// Reads `<folder>/scheduler_config.json`, whichever class it names. Throws InputError for a schedule of another
+  /// Reads the source's scheduler_config.json, whichever class it names. Throws InputError for a schedule of another
   /// kind, such as EDM's or a flow's.
-  explicit NoiseSchedule(const std::filesystem::path& folder);
+  explicit NoiseSchedule(const ConfigSource& source);
 
   /// Timesteps go from 0 to one less than this.
   [[nodiscard]] std::int64_t timesteps() const { return std::ssize(alpha_bars_); }

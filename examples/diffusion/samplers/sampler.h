@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
@@ -16,8 +15,8 @@ enum class SamplerKind : std::uint8_t { UniPc, DpmSolver, Ddpm, Pndm, Ddim, Eule
 
 /// By the name of diffusers' class, such as "DPMSolverMultistepScheduler". Empty if dt has no such sampler.
 [[nodiscard]] std::optional<SamplerKind> find_sampler(const std::string& class_name);
-/// The class that `<folder>/scheduler_config.json` names: the one that the pipeline draws with by default.
-[[nodiscard]] std::string scheduler_class(const std::filesystem::path& folder);
+/// The class that the source's scheduler_config.json names: the one that the pipeline draws with by default.
+[[nodiscard]] std::string scheduler_class(const ConfigSource& source);
 
 /// The model's prediction, guidance included, in any type. It gets latents and their timesteps, [batch], in fp32.
 using Denoiser = std::function<at::Tensor(const at::Tensor& latents, const at::Tensor& timesteps)>;
@@ -28,8 +27,9 @@ using NoiseSource = std::function<at::Tensor()>;
 /// defaults where it has none.
 class Sampler {
  public:
-  /// Reads `<folder>/scheduler_config.json`. Throws InputError, naming the field, for a setting that is not supported.
-  Sampler(const std::filesystem::path& folder, SamplerKind kind);
+  /// Reads the source's scheduler_config.json. Throws InputError, naming the field, for a setting that is not
+  /// supported.
+  Sampler(const ConfigSource& source, SamplerKind kind);
 
   /// Throws InputError if the schedule has too few timesteps for so many steps.
   void check_steps(std::int64_t steps) const;

@@ -7,6 +7,7 @@
 #include <array>
 #include <sstream>
 
+#include "dt/errors.h"
 #include "examples/diffusion/tokenizers/byte_pairs.h"
 #include "examples/diffusion/tokenizers/files.h"
 #include "examples/diffusion/tokenizers/pipeline.h"
@@ -175,10 +176,57 @@ class ClipSegmenter final : public text::Segmenter {
   std::unique_ptr<const icu::RegexPattern> words_;
 };
 
+/// Lets `edit` change a JSON file, if it is there.
+void edit_json(const fs::path& file, const std::function<void(json&)>& edit) {
+  if (text::is_file(file)) {
+    text::read_json(file, [&](const json& original) {
+      json contents = original;
+      edit(contents);
+      text::write_file(file, contents.dump(2) + "\n");
+    });
+  }
+}
+
+/// Which of these files transformers reads depends on its version, and on which of them there are.
+void record_tokens(const fs::path& folder, const std::vector<std::string>& added, std::int64_t first_id) {
+  const auto for_each = [&](const std::function<void(std::int64_t, json)>& record) {
+    for (std::int64_t i = 0; i < std::ssize(added); ++i) {
+      record(first_id + i, {{"content", added[i]},
+                            {"lstrip", false},
+                            {"normalized", true},
+                            {"rstrip", false},
+                            {"single_word", false},
+                            {"special", false}});
+    }
+  };
+  edit_json(folder / "tokenizer_config.json", [&](json& config) {
+    if (config.contains("added_tokens_decoder")) {
+      for_each(
+          [&](std::int64_t id, json token) { config["added_tokens_decoder"][std::to_string(id)] = std::move(token); });
+    }
+  });
+  edit_json(folder / "tokenizer.json", [&](json& tokenizer) {
+    for_each([&](std::int64_t id, json token) {
+      token["id"] = id;
+      tokenizer["added_tokens"].push_back(std::move(token));
+    });
+  });
+  if (!text::is_file(folder / "added_tokens.json")) {
+    text::write_file(folder / "added_tokens.json", "{}");
+  }
+  edit_json(folder / "added_tokens.json", [&](json& ids) {
+    for_each([&](std::int64_t id, json token) { ids[token["content"].get<std::string>()] = id; });
+  });
+}
+
 } // namespace
 
 std::unique_ptr<Tokenizer> open_clip_tokenizer(const fs::path& folder) {
-  const text::Settings settings = text::read_settings(
+  return open_extended_clip_tokenizer(folder, {});
+}
+
+std::unique_ptr<Tokenizer> open_extended_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& added) {
+  text::Settings settings = text::read_settings(
       folder, kClass, {{"bos_token", {kStart}}, {"eos_token", {kEnd}}, {"unk_token", {kEnd}}, {"pad_token", {kEnd}}});
   Table table = read_table(folder);
   const std::string& unknown = settings.special.at("unk_token").content;
@@ -186,8 +234,37 @@ std::unique_ptr<Tokenizer> open_clip_tokenizer(const fs::path& folder) {
     text::reject(folder, "has a vocabulary without its \"unk_token\", " + unknown);
   }
   const std::int64_t unknown_id = table.vocabulary.at(unknown);
-  return text::make_tokenizer(std::make_unique<ClipSegmenter>(std::move(table), unknown_id), settings,
-                              /*with_start_token=*/true);
+  auto segmenter = std::make_unique<ClipSegmenter>(std::move(table), unknown_id);
+  for (const std::string& token : added) {
+    text::require_utf8(token);
+    const std::string sought = segmenter->normalize(token);
+    if (sought.empty() || sought.starts_with(' ') || sought.ends_with(' ')) {
+      throw InputError("the new token \"" + token +
+                       "\" is empty, or has white space at an end. Choose one like <my-toy>.");
+    }
+    const auto same = [&](const text::AddedToken& other) { return segmenter->normalize(other.content) == sought; };
+    if (segmenter->vocabulary().contains(token) || std::ranges::any_of(settings.added, same)) {
+      throw InputError("the new token \"" + token + "\" is a token of " + folder.string() +
+                       " already, or is given twice. Choose another, like <my-toy>.");
+    }
+    settings.added.push_back({.content = token, .normalized = true});
+  }
+  return text::make_tokenizer(std::move(segmenter), settings, /*with_start_token=*/true);
+}
+
+void save_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& added, const fs::path& to) {
+  const std::int64_t size = open_extended_clip_tokenizer(folder, added)->vocab_size();
+  for (const char* name : {"added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json",
+                           "tokenizer_config.json", "vocab.json"}) {
+    if (text::is_file(folder / name)) {
+      text::write_file(to / name, text::read_file(folder / name));
+    } else {
+      fs::remove(to / name); // An earlier save's would be read with the new ones.
+    }
+  }
+  if (!added.empty()) {
+    record_tokens(to, added, size - std::ssize(added));
+  }
 }
 
 void write_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& words,

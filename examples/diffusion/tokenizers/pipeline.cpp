@@ -141,3 +141,22 @@ std::unique_ptr<Tokenizer> make_tokenizer(std::unique_ptr<const Segmenter> segme
 }
 
 } // namespace dt::diffusion::text
+
+namespace dt::diffusion {
+
+std::unique_ptr<Tokenizer> stand_in_tokenizer(std::size_t added) {
+  struct StandIn final : Tokenizer {
+    explicit StandIn(std::int64_t entries) : size(entries) {}
+
+    [[nodiscard]] text::Ids encode(std::string_view /*text*/, std::int64_t length) const override {
+      return text::Ids(length);
+    }
+    [[nodiscard]] std::int64_t count(std::string_view /*text*/) const override { return 3; } // With start and end.
+    [[nodiscard]] std::int64_t vocab_size() const override { return size; }
+
+    std::int64_t size;
+  };
+  return std::make_unique<StandIn>(1 + added);
+}
+
+} // namespace dt::diffusion

@@ -31,8 +31,20 @@ class Tokenizer {
 /// Reads tokenizer.json, or vocab.json and merges.txt, from a folder such as `<pipeline>/tokenizer`.
 [[nodiscard]] std::unique_ptr<Tokenizer> open_clip_tokenizer(const std::filesystem::path& folder);
 
+/// The same with `added` tokens, as by transformers' add_tokens: their ids follow the folder's last, in order. Throws
+/// InputError for one that is blank, or a token already.
+[[nodiscard]] std::unique_ptr<Tokenizer> open_extended_clip_tokenizer(const std::filesystem::path& folder,
+                                                                      const std::vector<std::string>& added);
+
+/// Writes that tokenizer into the folder `to`, which transformers opens too. `added` may be empty.
+void save_clip_tokenizer(const std::filesystem::path& folder, const std::vector<std::string>& added,
+                         const std::filesystem::path& to);
+
 /// Reads tokenizer.json or spiece.model from a folder such as `<pipeline>/tokenizer_2`.
 [[nodiscard]] std::unique_ptr<Tokenizer> open_t5_tokenizer(const std::filesystem::path& folder);
+
+/// For a dry run that has no vocabulary: every text is one token, and all ids are 0. Its vocab_size() is 1 + `added`.
+[[nodiscard]] std::unique_ptr<Tokenizer> stand_in_tokenizer(std::size_t added = 0);
 
 /// Writes a small tokenizer, which transformers loads too, in which each of `words` (lower-case letters) is one token.
 /// The end token has the largest id, so ClipOptions::eos_token_id is vocab_size() - 1.
