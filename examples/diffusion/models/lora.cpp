@@ -66,7 +66,7 @@ class Adapter : public torch::nn::Module {
   double dropout_;
 };
 
-const LoraOptions& checked(const LoraOptions& options) {
+LoraOptions checked(const LoraOptions& options) {
   constexpr std::int64_t kMaxRank = 1 << 16;
   if (options.rank < 1 || options.rank > kMaxRank) {
     throw InputError(c10::str("the LoRA's rank is ", options.rank, ", but must be from 1 to ", kMaxRank, "."));

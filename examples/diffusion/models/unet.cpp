@@ -169,7 +169,7 @@ UnetOptions read_unet_options(const ConfigSource& source, Role role) {
   std::vector<std::int64_t> heads = {0};
   read_by_level("num_attention_heads", heads);
   if (heads != std::vector<std::int64_t>{0}) {
-    options.attention_head_dim = heads;
+    options.attention_head_dim = std::move(heads);
   }
   return checked(options, role, config.checks());
 }
