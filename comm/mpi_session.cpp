@@ -1,7 +1,9 @@
 #include "comm/mpi_session.h"
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <stdexcept>
@@ -26,6 +28,30 @@ int launched_size() {
     }
   }
   return std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr ? kUnknownSize : 1;
+}
+
+bool has_variable(std::initializer_list<const char*> names) {
+  return std::ranges::any_of(names, [](const char* name) { return std::getenv(name) != nullptr; });
+}
+
+/// Where MPI_Init would abort with advice on how to build MPI, or start each process as a job of its own.
+void check_launcher(int launched) {
+  if (has_variable({"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_SIZE"})) {
+    return;
+  }
+  if (launched > 1) {
+    throw std::runtime_error(fmt::format(
+        "srun started {} tasks without a way for MPI to join them, so each would train alone. Pass srun --mpi=pmix "
+        "(srun --mpi=list shows what it has), or run mpirun in the allocation.",
+        launched));
+  }
+  const char* workers = std::getenv("WORLD_SIZE");
+  if (has_variable({"TORCHELASTIC_RUN_ID"}) && workers != nullptr && std::strtol(workers, nullptr, 10) > 1) {
+    throw std::runtime_error(
+        fmt::format("torchrun or accelerate started {0} processes, which MPI cannot join, so each would train alone. "
+                    "Use dt_launch --num_processes {0} in its place, or mpirun.",
+                    workers));
+  }
 }
 
 } // namespace
@@ -55,6 +81,9 @@ MpiSession* MpiSession::start() {
   MPI_Initialized(&initialized);
   MPI_Finalized(&finalized);
   const int launched = launched_size();
+  if (initialized == 0) {
+    check_launcher(launched);
+  }
   if (launched == 1 && (initialized == 0 || finalized != 0)) {
     return nullptr;
   }
@@ -119,16 +148,57 @@ MpiSession::MpiSession() {
   local_ranks_.resize(local_size);
   check_mpi(MPI_Allgather(&rank_, 1, MPI_INT, local_ranks_.data(), 1, MPI_INT, machine), "MPI_Allgather");
   MPI_Comm_free(&machine);
+
+  using Host = std::array<char, MPI_MAX_PROCESSOR_NAME>;
+  std::vector<Host> hosts(size_);
+  ::gethostname(hosts[rank_].data(), sizeof(Host) - 1);
+  check_mpi(MPI_Allgather(MPI_IN_PLACE, 0, MPI_CHAR, hosts.data(), sizeof(Host), MPI_CHAR, communicator_),
+            "MPI_Allgather");
+  for (const Host& host : hosts) {
+    hosts_.emplace_back(host.data());
+  }
+}
+
+std::string MpiSession::name(const std::vector<int>& ranks) const {
+  std::string text = fmt::format("rank{} {} of {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "), size_);
+  if (std::cmp_equal(local_ranks_.size(), size_)) {
+    return text;
+  }
+  std::vector<std::string> hosts;
+  for (const int rank : ranks) {
+    if (std::ranges::count(hosts, hosts_.at(rank)) == 0) {
+      hosts.push_back(hosts_[rank]);
+    }
+  }
+  return fmt::format("{} on {}", text, fmt::join(hosts, ", "));
 }
 
 int MpiSession::join() {
   const int serial = worlds_made_++;
-  if (serial >= largest_tag_ / kTagsPerWorld) {
+  if (serial >= (largest_tag_ - 1) / kTagsPerWorld) {
     throw std::runtime_error("this process has made " + std::to_string(serial) +
                              " engines, and MPI has no message tags left for another. Reuse one.");
   }
+  sweep();
   ++worlds_alive_;
   return serial;
+}
+
+// MPI searches all unread messages at each poll, so those for Worlds that are gone would slow a long run down.
+void MpiSession::sweep() {
+  constexpr std::size_t kMostRemembered = 64; // A World that ended in failure may have read the last words itself.
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::byte> bytes;
+  MPI_Status status{};
+  for (Left& left : left_) {
+    while (left.unheard > 0 && take(MPI_ANY_SOURCE, first_tag(left.world), bytes, status)) {
+      left.unheard -= bytes.empty() ? 1 : 0;
+    }
+  }
+  std::erase_if(left_, [](const Left& left) { return left.unheard == 0; });
+  while (left_.size() > kMostRemembered) {
+    left_.pop_front();
+  }
 }
 
 void MpiSession::leave(int world) noexcept {
@@ -138,6 +208,8 @@ void MpiSession::leave(int world) noexcept {
     for (int step = 1; step < size_ && finalized == 0; ++step) {
       post((rank_ + step) % size_, first_tag(world), {});
     }
+    const std::scoped_lock lock(mutex_);
+    left_.push_back({world, size_ - 1});
   } catch (const std::exception&) {
     abandon();
   }

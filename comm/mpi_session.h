@@ -4,7 +4,9 @@
 
 #include <atomic>
 #include <cstddef>
+#include <deque>
 #include <mutex>
+#include <string>
 #include <vector>
 
 namespace dt::comm {
@@ -19,7 +21,8 @@ void check_mpi(int code, const char* call);
 class MpiSession {
  public:
   static constexpr int kTagsPerWorld = 3;
-  [[nodiscard]] static int first_tag(int world) { return 1 + world * kTagsPerWorld; }
+  static constexpr int kPulseTag = 1; // The watchdog's.
+  [[nodiscard]] static int first_tag(int world) { return 2 + world * kTagsPerWorld; }
 
   /// Null in a job of one process. The first call is collective. The session lasts until the process ends.
   [[nodiscard]] static MpiSession* get();
@@ -28,6 +31,8 @@ class MpiSession {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] const std::vector<int>& local_ranks() const { return local_ranks_; }
+  /// See World::name.
+  [[nodiscard]] std::string name(const std::vector<int>& ranks) const;
 
   /// Counts a new World, and returns its number.
   [[nodiscard]] int join();
@@ -47,8 +52,15 @@ class MpiSession {
     std::vector<std::byte> bytes;
   };
 
+  /// A World that this rank has left, and the ranks whose word that they have too is still to come.
+  struct Left {
+    int world = 0;
+    int unheard = 0;
+  };
+
   MpiSession();
   static MpiSession* start();
+  void sweep();
   void finalize();
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
@@ -56,11 +68,13 @@ class MpiSession {
   int size_ = 1;
   int largest_tag_ = 0;
   std::vector<int> local_ranks_;
+  std::vector<std::string> hosts_;
   std::atomic<int> worlds_made_ = 0;
   std::atomic<int> worlds_alive_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;
   std::vector<Posted> posted_; // Guarded by mutex_.
+  std::deque<Left> left_;      // Likewise.
 };
 
 } // namespace dt::comm

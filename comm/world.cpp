@@ -13,6 +13,7 @@
 
 #include "comm/backoff.h"
 #include "comm/mpi_session.h"
+#include "comm/watchdog.h"
 
 // Note [Headers first]
 // A collective starts with a header from each rank to each other, which names the call and carries the data if that
@@ -30,6 +31,8 @@ using ConstBytes = std::span<const std::byte>;
 // Far below MPI's limit of 2^31, so that finished pieces show whether a transfer is moving.
 constexpr std::size_t kPieceBytes = std::size_t{4} << 20;
 constexpr std::size_t kInlineBytes = 2048;
+/// A shorter wait is not worth telling the watchdog of.
+constexpr auto kNotableWait = 50ms;
 
 enum class Call : std::uint8_t { Barrier, AllReduce, Broadcast, AllGather, AllToAll };
 constexpr std::array kCallNames{"barrier", "all_reduce", "broadcast", "all_gather", "all_to_all"};
@@ -131,8 +134,9 @@ struct World::State {
           start_pieces(MPI_Irecv, from(source), source);
           start_pieces(MPI_Isend, to(target), target);
         }
-        finish_pieces();
+        finish_pieces(header);
       }
+      note_progress();
     } catch (...) {
       broken = std::current_exception();
       drop_pieces();
@@ -143,8 +147,12 @@ struct World::State {
   /// Returns the data that came with the header.
   ConstBytes await_header(int peer, const Header& mine) {
     MPI_Status status{};
+    std::optional<Waiting> waiting;
     for (const Backoff backoff; !session->take(peer, header_tag, inbox, status); backoff.pause()) {
       throw_if_abandoned();
+      if (!waiting && backoff.waited() > kNotableWait) {
+        waiting.emplace(mine.text());
+      }
     }
     if (inbox.empty()) {
       throw PeerFailure("rank " + std::to_string(peer) + " left while others waited for it in " + mine.text());
@@ -174,7 +182,7 @@ struct World::State {
   // Data moves only while both ends poll, often in fragments of some KiB, so a sleep after each poll would starve it.
   // MPI does not report fragments, but a poll that copies one takes longer than an idle one. Sleep only after a spell
   // of idle polls, and for longer while no piece finishes.
-  void finish_pieces() {
+  void finish_pieces(const Header& header) {
     constexpr auto kBusyPoll = 3us;
     constexpr auto kIdleSpell = 200us;
     constexpr auto kSlowPiece = 100ms; // Past this, long polls more likely mean many requests than many fragments.
@@ -182,6 +190,7 @@ struct World::State {
     finished.resize(requests.size());
     Backoff since_piece;
     Backoff idle;
+    std::optional<Waiting> waiting;
     for (std::size_t left = requests.size(); left > 0;) {
       const Backoff poll;
       int count = 0;
@@ -190,6 +199,7 @@ struct World::State {
                 "a transfer between ranks");
       if (count > 0) {
         left -= count;
+        note_progress();
         since_piece.reset();
         idle.reset();
       } else if (poll.waited() > kBusyPoll && since_piece.waited() < kSlowPiece) {
@@ -198,6 +208,9 @@ struct World::State {
         // A transfer that still moves is seen through, since MPI would go on using the caller's memory.
         if (since_piece.waited() > kStalled) {
           throw_if_abandoned();
+        }
+        if (!waiting && since_piece.waited() > kNotableWait) {
+          waiting.emplace("the transfer in " + header.text());
         }
         since_piece.sleep();
         idle.reset();
@@ -282,6 +295,10 @@ int World::local_size() const {
 
 const std::vector<int>& World::local_ranks() const {
   return state_->local_ranks;
+}
+
+std::string World::name(const std::vector<int>& ranks) const {
+  return state_->session != nullptr ? state_->session->name(ranks) : "rank 0 of " + std::to_string(size());
 }
 
 void World::barrier() {

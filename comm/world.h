@@ -50,6 +50,8 @@ class World {
   [[nodiscard]] int local_size() const;
   /// The ranks on this machine, ascending.
   [[nodiscard]] const std::vector<int>& local_ranks() const;
+  /// For a message: "ranks 0, 2 of 3", with "on" and their machines' names if the job has several.
+  [[nodiscard]] std::string name(const std::vector<int>& ranks) const;
 
   void barrier();
   /// Combines in rank order, so that every rank gets the same bits.

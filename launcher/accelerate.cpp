@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "launcher/deepspeed.h"
 #include "launcher/job.h"
 #include "launcher/reader.h"
 
@@ -68,7 +69,7 @@ constexpr auto kRules = std::to_array<Rule>({
      "sp_attn_implementation",
      kTuned},
     {UnneededIfOn, "", "fsdp_activation_checkpointing_offload", "activations stay on the device"},
-    {Unneeded, "", "offload_optimizer_nvme_path offload_param_nvme_path", "nothing is offloaded to disk"},
+    {Read, "", "offload_optimizer_nvme_path offload_param_nvme_path"},
     {Unneeded, "", "fp8_use_autocast_during_eval fp8_*", "for fp8"},
     {Unneeded, "", "megatron_lm_*", "for Megatron-LM"},
     {Unneeded, "",
@@ -189,6 +190,7 @@ void read_settings(Reader& reader, const Choices& choices) {
   reader.apply(kRules);
   read_precision(reader);
   read_fsdp(reader);
+  offer_nvme_path(reader, choices, "offload_optimizer_nvme_path", "offload_param_nvme_path");
   for (const auto& [key, flag] : {std::pair{"gradient_clipping", "max_grad_norm"},
                                   {"deepspeed_config_file", "deepspeed_config_file"},
                                   {"deepspeed_hostfile", "hostfile"},

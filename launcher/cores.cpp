@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <memory>
@@ -115,6 +116,10 @@ Share find_share(const Job& job) {
   if (shared.empty() || share.cpus.empty() || job.binding_chosen) {
     share.cpus = own;
     share.threads = std::min(share.threads, static_cast<int>(cores_of(own).size()));
+  }
+  // Where Slurm does not bind its tasks, each sees all of the machine's cores.
+  if (const char* granted = std::getenv("SLURM_CPUS_PER_TASK"); job.by_slurm && granted != nullptr) {
+    share.threads = std::min(share.threads, static_cast<int>(std::strtol(granted, nullptr, 10)));
   }
   share.threads = std::max(1, std::min(share.threads, core_quota() / ranks));
   return share;

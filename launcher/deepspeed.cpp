@@ -13,7 +13,6 @@ using enum Rule::Kind;
 constexpr std::string_view kTuned = "dt arranges sharding and transfers itself";
 constexpr std::string_view kScaled = "dt finds the loss scale itself";
 constexpr std::string_view kReports = "DeepSpeed's reports";
-constexpr std::string_view kOnDisk = "nothing is offloaded to disk";
 constexpr std::string_view kZero = "zero_optimization.";
 
 constexpr auto kRules = std::to_array<Rule>({
@@ -82,8 +81,8 @@ constexpr auto kRules = std::to_array<Rule>({
      "use_data_before_expert_parallel_ optimizer.legacy_fusion optimizer.params.fp32_optimizer_states "
      "tensor_parallel.* compile.*",
      kTuned},
-    {Unneeded, "", "zero_optimization.offload_optimizer.nvme_path zero_optimization.offload_param.nvme_path aio.*",
-     kOnDisk},
+    {Read, kZero, "offload_optimizer.nvme_path offload_param.nvme_path"},
+    {Unneeded, "", "aio.*", kTuned},
     {Unneeded, "", "activation_checkpointing.*", "the trainer's --gradient_checkpointing decides"},
     {Unneeded, "", "checkpoint.* nebula.* pipeline.* hybrid_engine.* dataloader_drop_last vocabulary_size",
      "for scripts that call DeepSpeed themselves"},
@@ -256,6 +255,28 @@ void read_batch(Reader& reader, std::optional<int> ranks, const Choices& choices
 
 } // namespace
 
+void offer_nvme_path(Reader& reader, const Choices& choices, const std::string& optimizer_key,
+                     const std::string& param_key) {
+  std::string taken;
+  for (const auto& [key, flag] :
+       {std::pair{optimizer_key, "offload_optimizer_device"}, {param_key, "offload_param_device"}}) {
+    const std::string path = reader.text(key);
+    const auto device = choices.find(flag);
+    if (path.empty() || lower_case(path) == "none") {
+      continue;
+    }
+    // Stock files name a folder that they never use, and to dt a folder is leave to write state there.
+    if (!device || lower_case(device->value) != "nvme") {
+      reader.unneeded(key, "its device is not nvme");
+    } else if (taken.empty()) {
+      reader.offer(key, "nvme_path", expand_home(path));
+      taken = path;
+    } else if (path != taken) {
+      reader.unneeded(key, "dt keeps all state in one folder, the optimizer's");
+    }
+  }
+}
+
 void read_deepspeed_file(Entries file, std::optional<int> ranks, Choices& choices) {
   Reader reader(Source::DeepSpeedFile, std::move(file), choices);
   check_types(reader);
@@ -265,6 +286,8 @@ void read_deepspeed_file(Entries file, std::optional<int> ranks, Choices& choice
   }
   read_precision(reader, choices);
   read_old_offload(reader);
+  offer_nvme_path(reader, choices, "zero_optimization.offload_optimizer.nvme_path",
+                  "zero_optimization.offload_param.nvme_path");
   read_optimizer(reader);
   read_scheduler(reader, choices);
   read_batch(reader, ranks, choices);

@@ -48,6 +48,7 @@ Job Job::from_environment() {
   const auto size = first_number({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
   // A Slurm step of one task is most often an interactive shell, which may start ranks of its own.
   return {.launched = is_set("OMPI_COMM_WORLD_RANK") || (size ? *size > 1 : is_set("PMIX_RANK")),
+          .by_slurm = !is_set("OMPI_COMM_WORLD_RANK") && is_set("SLURM_STEP_NUM_TASKS"),
           .rank = rank.value_or(0),
           .size = size,
           .local_rank = first_number({"OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0),

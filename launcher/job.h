@@ -8,6 +8,8 @@ namespace dt::launcher {
 struct Job {
   /// Some launcher started this process as a rank.
   bool launched = false;
+  /// That launcher is Slurm's srun.
+  bool by_slurm = false;
   int rank = 0;
   /// Not every launcher tells.
   std::optional<int> size;

@@ -17,6 +17,7 @@
 #include "launcher/cores.h"
 #include "launcher/help.h"
 #include "launcher/job.h"
+#include "launcher/supervisor.h"
 #include "runtime/base/settings.h"
 
 namespace dt::launcher {
@@ -76,7 +77,8 @@ std::string own_path() {
     command.push_back(kRelayPrefix + word);
   }
   bind_to(initial_cpus());
-  become(command, "--num_processes needs Open MPI's mpirun in PATH; scripts/setup installs it.");
+  std::_Exit(supervise(
+      [&] { become(command, "--num_processes needs Open MPI's mpirun in PATH; scripts/setup installs it."); }));
 }
 
 /// Comes after the last restart of the launcher, which would take a file's values for the user's variables.
@@ -96,8 +98,12 @@ void export_settings(const CommandLine& line) {
 
 void check_num_processes(const CommandLine& line, const Job& job) {
   if (job.launched && line.num_processes && job.size && *line.num_processes != *job.size) {
-    throw InputError("--num_processes is " + std::to_string(*line.num_processes) + ", but mpirun started " +
-                     std::to_string(*job.size) + " ranks. Under mpirun, leave it out.");
+    const std::string asked = "--num_processes is " + std::to_string(*line.num_processes);
+    const std::string started = " started " + std::to_string(*job.size) + " ranks. ";
+    throw InputError(job.by_slurm ? asked + ", but srun" + started +
+                                        "Each task is one rank: leave it out, and give srun --ntasks-per-node the "
+                                        "number of GPUs on a machine."
+                                  : asked + ", but mpirun" + started + "Under mpirun, leave it out.");
   }
 }
 

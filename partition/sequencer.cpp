@@ -27,11 +27,13 @@ struct Sequencer::Task {
   Work work;
   std::optional<std::int64_t> key;
   std::int64_t joint_number = 0;
+  std::string name = "a transfer of weights";
   bool begun = false;
   bool done = false;
 };
 
-Sequencer::Sequencer(comm::World& world, Callbacks callbacks) : world_(world), callbacks_(std::move(callbacks)) {
+Sequencer::Sequencer(comm::World& world, Callbacks callbacks, std::chrono::seconds stall_timeout)
+    : world_(world), callbacks_(std::move(callbacks)), watchdog_(world, stall_timeout) {
   if (world_.size() > 1 && !world_.is_rehearsal()) {
     if (world_.rank() == 0) {
       agenda_.emplace(world_.size(), kPatience);
@@ -61,7 +63,8 @@ Sequencer::Ticket Sequencer::join(std::string name, Work work) {
     return nullptr;
   }
   const std::scoped_lock lock(mutex_);
-  joined_.push_back(std::make_shared<Task>(Task{.work = std::move(work), .joint_number = ++joint_count_}));
+  joined_.push_back(
+      std::make_shared<Task>(Task{.work = std::move(work), .joint_number = ++joint_count_, .name = name}));
   tell_root({.kind = Note::Kind::Join, .text = std::move(name)});
   return joined_.back();
 }
@@ -106,6 +109,7 @@ void Sequencer::wait(const Ticket& ticket) {
                   : Note{.kind = Note::Kind::Parked, .count = ticket->joint_number});
   }
   ++waiters_;
+  awaited_ = ticket->name;
   progressed_.wait(lock, [&] { return ticket->done || stopped_; });
   --waiters_;
   if (!ticket->done) {
@@ -125,12 +129,16 @@ void Sequencer::tell_root(Note note) {
 void Sequencer::loop() {
   try {
     std::chrono::microseconds nap = kShortestNap;
+    // This thread says so, and not the waiters: while it runs a task, they wait for their own rank.
+    std::optional<comm::Waiting> waiting;
     while (true) {
       bool active = exchange_notes();
       if (!announced_.empty()) {
         const Note announcement = std::move(announced_.front());
         announced_.pop_front();
+        waiting.reset();
         run(announcement);
+        comm::note_progress();
         active = true;
       } else {
         callbacks_.check();
@@ -140,6 +148,11 @@ void Sequencer::loop() {
         stopped_ = true;
         progressed_.notify_all();
         return;
+      }
+      if (waiters_ == 0) {
+        waiting.reset();
+      } else if (!waiting && nap >= kLongestNapWhileAwaited) {
+        waiting.emplace(awaited_);
       }
       if (active) {
         nap = kShortestNap;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -13,6 +14,7 @@
 #include <thread>
 #include <vector>
 
+#include "comm/watchdog.h"
 #include "comm/world.h"
 #include "partition/agenda.h"
 
@@ -42,7 +44,8 @@ class Sequencer {
   };
 
   /// From here on only this object's tasks may use `world`.
-  Sequencer(comm::World& world, Callbacks callbacks);
+  /// A rank that stalls ends the job after `stall_timeout`, or never if that is 0; see Note [Stalls].
+  Sequencer(comm::World& world, Callbacks callbacks, std::chrono::seconds stall_timeout = {});
   /// Unless finish() came first, tells the other ranks that this one failed.
   ~Sequencer();
   Sequencer(const Sequencer&) = delete;
@@ -71,6 +74,7 @@ class Sequencer {
 
   comm::World& world_;
   Callbacks callbacks_;
+  comm::Watchdog watchdog_;
 
   // The thread's own.
   std::optional<Agenda> agenda_;
@@ -86,6 +90,7 @@ class Sequencer {
   std::map<std::int64_t, Ticket> asked_;
   std::map<std::int64_t, std::int64_t> times_run_;
   int waiters_ = 0;
+  std::string awaited_; // By the latest of them.
   bool stopped_ = false;
   std::exception_ptr failure_;
 

@@ -1,21 +1,27 @@
 #include <dt/run.h>
 
 #include <c10/util/Exception.h>
+#include <dt/config.h>
 #include <dt/errors.h>
 #include <dt/rehearsal.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "comm/watchdog.h"
 #include "comm/world.h"
 #include "runtime/base/memory_note.h"
 
@@ -45,6 +51,9 @@ struct Outcome {
   bool is_cause = false; // It failed, and not merely because another rank did.
   std::string message;
   int last_world = 0;
+
+  /// Other ranks may still have work to finish after one that was interrupted, as after one that succeeded.
+  [[nodiscard]] bool failed() const { return status != 0 && status < kSignalled; }
 
   [[nodiscard]] std::vector<std::int64_t> encode() const {
     std::vector<std::int64_t> words{status, static_cast<std::int64_t>(is_cause), last_world};
@@ -82,16 +91,9 @@ Outcome attempt(const std::function<void()>& body) {
   }
 }
 
-void print(const std::string& message, const std::vector<int>& ranks, std::size_t size) {
-  std::string line = "error: ";
-  if (ranks.size() < size) {
-    line += ranks.size() == 1 ? "rank " : "ranks ";
-    for (const int rank : ranks) {
-      line += (rank == ranks.front() ? "" : ", ") + std::to_string(rank);
-    }
-    line += " of " + std::to_string(size) + ": ";
-  }
-  line += message;
+/// `who` is empty where all ranks share the message.
+void print(int status, const std::string& who, const std::string& message) {
+  std::string line = (status > kSignalled ? "" : "error: ") + (who.empty() ? "" : who + ": ") + message;
   if (!line.ends_with('\n')) {
     line += '\n';
   }
@@ -100,8 +102,15 @@ void print(const std::string& message, const std::vector<int>& ranks, std::size_
   std::fflush(stderr);
 }
 
+int report_alone(const Outcome& outcome, const std::string& who = "") {
+  if (outcome.status != 0) {
+    print(outcome.status, who, outcome.message);
+  }
+  return outcome.status;
+}
+
 /// Prints each distinct cause once, and returns the status of the lowest rank that has one.
-int report(const std::vector<Outcome>& by_rank) {
+int report(const comm::World& world, const std::vector<Outcome>& by_rank) {
   const bool cause_known = std::ranges::any_of(by_rank, &Outcome::is_cause);
   std::vector<std::pair<std::string, std::vector<int>>> groups;
   int status = 0;
@@ -121,7 +130,7 @@ int report(const std::vector<Outcome>& by_rank) {
     group->second.push_back(static_cast<int>(rank));
   }
   for (const auto& [message, ranks] : groups) {
-    print(message, ranks, by_rank.size());
+    print(by_rank[ranks.front()].status, ranks.size() < by_rank.size() ? world.name(ranks) : "", message);
   }
   return status;
 }
@@ -135,6 +144,10 @@ class Watch {
   int finish(Outcome outcome) {
     // Leaving one more World releases any rank that waits for this one in a World that the body never got to.
     outcome.last_world = comm::World().number();
+    std::optional<comm::Waiting> waiting;
+    if (!outcome.failed()) {
+      waiting.emplace("the end of the program");
+    }
     {
       const std::scoped_lock lock(mutex_);
       own_ = std::move(outcome);
@@ -178,7 +191,7 @@ class Watch {
       last_world_ = static_cast<int>(message->words.at(1));
       return static_cast<int>(message->words.at(0));
     }
-    if (own_ && told_at_ && own_->status != 0 && Clock::now() > *told_at_ + kPatience) {
+    if (own_ && told_at_ && own_->failed() && Clock::now() > *told_at_ + kPatience) {
       return speak_alone(*own_);
     }
     return std::nullopt;
@@ -189,14 +202,14 @@ class Watch {
       const Outcome& outcome = outcomes_.at(message->from) = Outcome::decode(message->words);
       ++ended_;
       last_world_ = std::max(last_world_, outcome.last_world);
-      if (outcome.status != 0) {
+      if (outcome.failed()) {
         deadline_ = std::min(deadline_, Clock::now() + (outcome.is_cause ? kGrace : kGraceForCause));
       }
     }
     if (ended_ < world_.size() && Clock::now() < deadline_) {
       return std::nullopt;
     }
-    const int status = report(outcomes_);
+    const int status = report(world_, outcomes_);
     for (int rank = 1; rank < world_.size(); ++rank) {
       world_.send(rank, std::vector<std::int64_t>{status, last_world_});
     }
@@ -207,9 +220,8 @@ class Watch {
   }
 
   int speak_alone(const Outcome& outcome) {
-    print(outcome.message, {world_.rank()}, world_.size());
     world_.abandon();
-    return outcome.status;
+    return report_alone(outcome, world_.name({world_.rank()}));
   }
 
   comm::World& world_; // Only the watching thread uses it.
@@ -228,23 +240,112 @@ class Watch {
   std::thread thread_; // Last, since it starts at once.
 };
 
+/// Names a rank that calls exit() in the body. A launcher would say little, and might take a status of 0 for success.
+class ExitTrap {
+ public:
+  explicit ExitTrap(const comm::World& world) : who_(world.name({world.rank()})), outer_(armed().exchange(this)) {
+    [[maybe_unused]] static const int registered = ::on_exit(spring, nullptr);
+  }
+  ~ExitTrap() { armed() = outer_; }
+  ExitTrap(const ExitTrap&) = delete;
+  ExitTrap& operator=(const ExitTrap&) = delete;
+
+ private:
+  static std::atomic<const ExitTrap*>& armed() {
+    static std::atomic<const ExitTrap*> trap = nullptr;
+    return trap;
+  }
+
+  static void spring(int status, void* /*unused*/) {
+    const ExitTrap* trap = armed();
+    if (trap != nullptr && trap->process_ == ::getpid()) { // A forked child inherits the handler.
+      print(1, trap->who_, "the program called exit(" + std::to_string(status) + ") in the middle of the job");
+      std::fflush(nullptr);
+      std::_Exit(status != 0 ? status : 1);
+    }
+  }
+
+  std::string who_;
+  pid_t process_ = ::getpid();
+  const ExitTrap* outer_;
+};
+
+std::chrono::seconds stall_timeout() {
+  try {
+    return std::chrono::seconds(Config::from_environment().stall_timeout);
+  } catch (const InputError&) { // The body meets the same error, and reports it.
+    return std::chrono::seconds(Config().stall_timeout);
+  }
+}
+
+/// MPI's start waits for every rank for ever, and until it is over no rank can ask which one is missing.
+void limit_the_start(const std::stop_token& started, std::chrono::seconds timeout) {
+  constexpr auto kLeast = 60s; // A short timeout is meant for steps, not for loading libraries from a cold disk.
+  const auto limit = std::max(timeout, kLeast);
+  std::mutex mutex;
+  std::condition_variable_any alarm;
+  std::unique_lock lock(mutex);
+  // Second by second, so that a suspension counts as one.
+  for (auto waited = 0s; !started.stop_requested(); waited += 1s) {
+    if (timeout > 0s && waited >= limit) {
+      print(1, "",
+            "the ranks have not met in " + std::to_string(limit.count()) +
+                " s: one has stalled while starting, or the machines cannot reach each other. Check the firewall, and "
+                "name the network with mpirun --mca btl_tcp_if_include.");
+      std::_Exit(1);
+    }
+    alarm.wait_for(lock, started, 1s, [] { return false; });
+  }
+}
+
+/// mpirun passes its environment to the ranks of its own machine only. The others take what they lack from rank 0.
+void share_variables(comm::World& world) {
+  if (world.local_size() == world.size()) {
+    return;
+  }
+  // No tokens or keys: MPI's messages are not encrypted.
+  constexpr auto kShared =
+      std::to_array<std::string_view>({"DT_", "NCCL_", "HF_HOME=", "HF_HUB_CACHE=", "HF_HUB_OFFLINE=", "WANDB_MODE="});
+  std::string own;
+  for (char** entry = environ; world.rank() == 0 && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (std::ranges::any_of(kShared, [&](std::string_view start) { return text.starts_with(start); })) {
+      own.append(text).push_back('\0');
+    }
+  }
+  std::istringstream entries(world.all_gather_text(own).front());
+  for (std::string name, value; std::getline(entries, name, '=') && std::getline(entries, value, '\0');) {
+    ::setenv(name.c_str(), value.c_str(), /*replace=*/0);
+  }
+}
+
 } // namespace
 
 int run(const std::function<void()>& body) {
   if (rehearsing()) {
-    return report({attempt(body)});
+    return report_alone(attempt(body));
   }
   // Made before the body's own, so that it exists on every rank wherever the body fails.
   std::optional<comm::World> world;
-  const Outcome start = attempt([&] { world.emplace(); });
-  if (!world) {
-    return report({start});
+  const Outcome start = attempt([&] {
+    const std::jthread limit(limit_the_start, stall_timeout());
+    world.emplace();
+    share_variables(*world);
+  });
+  if (start.status != 0) {
+    return report_alone(start);
   }
   if (world->size() == 1) {
-    return report({attempt(body)});
+    return report_alone(attempt(body));
   }
+  const comm::Watchdog watchdog(*world, stall_timeout());
+  const ExitTrap trap(*world);
   Watch watch(*world);
   return watch.finish(attempt(body));
+}
+
+void report_progress() noexcept {
+  comm::note_progress();
 }
 
 } // namespace dt

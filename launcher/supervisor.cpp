@@ -1,0 +1,186 @@
+#include "launcher/supervisor.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <system_error>
+#include <tuple>
+#include <vector>
+
+namespace dt::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr int kSignalled = 128;
+constexpr int kPollMilliseconds = 250;
+/// Tools such as timeout signal a process and then its group, which is one request and not two.
+constexpr auto kEcho = 200ms;
+/// Ends mpirun and its ranks as SIGTERM would, were it not blocked.
+constexpr int kEndsMpirun = SIGHUP;
+
+/// A pipe, since a signal may arrive on any thread that a library has started.
+std::array<int, 2> signal_pipe{-1, -1};
+
+void queue_signal(int signal) {
+  const int saved = errno;
+  const auto number = static_cast<unsigned char>(signal);
+  std::ignore = ::write(signal_pipe[1], &number, 1);
+  errno = saved;
+}
+
+/// 0 if none comes soon.
+int next_signal() {
+  pollfd readable{.fd = signal_pipe[0], .events = POLLIN};
+  ::poll(&readable, 1, kPollMilliseconds);
+  unsigned char number = 0;
+  return ::read(signal_pipe[0], &number, 1) == 1 ? number : 0;
+}
+
+std::string status_field(const fs::path& process, std::string_view key) {
+  std::ifstream status(process / "status");
+  for (std::string word; status >> word;) {
+    if (word == key && status >> word) {
+      return word;
+    }
+  }
+  return {};
+}
+
+/// mpirun's other children are the agents that reach other machines.
+bool is_rank(const fs::path& process) {
+  std::ifstream environment(process / "environ");
+  for (std::string entry; std::getline(environment, entry, '\0');) {
+    if (entry.starts_with("OMPI_COMM_WORLD_RANK=")) {
+      return true;
+    }
+  }
+  return false;
+}
+
+class Supervisor {
+ public:
+  explicit Supervisor(pid_t mpirun) : mpirun_(mpirun) {}
+
+  int wait() {
+    int status = 0;
+    while (::waitpid(mpirun_, &status, WNOHANG) == 0) {
+      const int signal = next_signal();
+      if (signal == SIGUSR1 || signal == SIGUSR2) {
+        ::kill(mpirun_, signal); // It passes these on.
+      } else if (signal == SIGINT || signal == SIGTERM) {
+        stop(signal);
+      } else if (const int held = asked_at_ ? 0 : held_by_mpirun(); held != 0) {
+        stop(held);
+      }
+    }
+    if (ended_by_ != 0) {
+      return kSignalled + ended_by_;
+    }
+    return WIFEXITED(status) ? WEXITSTATUS(status) : kSignalled + WTERMSIG(status);
+  }
+
+ private:
+  void stop(int signal) {
+    if (!asked_at_) {
+      asked_at_ = Clock::now();
+      if (!signal_ranks(signal)) { // None has started, so there is nothing to save.
+        ended_by_ = signal;
+        ::kill(mpirun_, kEndsMpirun);
+      } else if (signal == SIGINT) {
+        std::fputs("\nnote: the ranks have been asked to stop. Press Ctrl-C again to end them at once.\n", stderr);
+      }
+    } else if (signal == SIGINT && Clock::now() > *asked_at_ + kEcho) {
+      ended_by_ = signal;
+      if (!signal_ranks(SIGKILL)) {
+        ::kill(mpirun_, kEndsMpirun);
+      }
+    }
+  }
+
+  /// A signal that was sent to mpirun itself, and that it cannot see.
+  [[nodiscard]] int held_by_mpirun() const {
+    const std::string mask = status_field("/proc/" + std::to_string(mpirun_), "ShdPnd:");
+    const auto pending = std::strtoull(mask.c_str(), nullptr, 16);
+    for (const int signal : {SIGTERM, SIGINT}) {
+      if (((pending >> (signal - 1)) & 1) != 0) {
+        return signal;
+      }
+    }
+    return 0;
+  }
+
+  /// Each rank leads a process group, which includes what a wrapper script has started. Returns whether there was any.
+  [[nodiscard]] bool signal_ranks(int signal) const {
+    std::vector<pid_t> ranks;
+    std::error_code ignored;
+    for (const fs::directory_entry& entry : fs::directory_iterator("/proc", ignored)) {
+      const auto process = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+      if (process > 0 && status_field(entry, "PPid:") == std::to_string(mpirun_) && is_rank(entry)) {
+        ranks.push_back(process);
+      }
+    }
+    for (const pid_t rank : ranks) {
+      ::kill(::getpgid(rank) == rank ? -rank : rank, signal);
+    }
+    return !ranks.empty();
+  }
+
+  pid_t mpirun_;
+  std::optional<Clock::time_point> asked_at_;
+  int ended_by_ = 0; // The signal for which the job was ended by force.
+};
+
+} // namespace
+
+int supervise(const std::function<void()>& become_mpirun) {
+  if (::pipe2(signal_pipe.data(), O_CLOEXEC | O_NONBLOCK) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
+  }
+  struct sigaction action{};
+  action.sa_handler = queue_signal;
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD}) {
+    ::sigaction(signal, &action, nullptr);
+  }
+
+  // mpirun stays in the terminal's process group, for its input and for Ctrl-Z, so Ctrl-C reaches it too. It keeps the
+  // mask that it inherits, and clears it for its ranks.
+  sigset_t hidden;
+  sigset_t before;
+  ::sigemptyset(&hidden);
+  ::sigaddset(&hidden, SIGINT);
+  ::sigaddset(&hidden, SIGTERM);
+  ::pthread_sigmask(SIG_BLOCK, &hidden, &before);
+  const pid_t parent = ::getpid();
+  const pid_t child = ::fork();
+  if (child < 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
+  }
+  if (child == 0) {
+    ::prctl(PR_SET_PDEATHSIG, kEndsMpirun);
+    if (::getppid() == parent) {
+      become_mpirun();
+    }
+    std::_Exit(EXIT_FAILURE);
+  }
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return Supervisor(child).wait();
+}
+
+} // namespace dt::launcher
