@@ -42,7 +42,7 @@ struct HubRequest {
 /// HF_HUB_OFFLINE, and in a rehearsal, only the cache is read. Throws InputError.
 [[nodiscard]] std::filesystem::path hub_snapshot(const HubRequest& request, const HubOptions& options);
 
-/// The files under a folder, named as a repository's are. Links are followed, and those that lead nowhere left out.
+/// The files under a folder, named as a repository's are. Links to files count, unless they lead nowhere.
 [[nodiscard]] HubFiles files_under(const std::filesystem::path& folder);
 
 } // namespace dt::examples

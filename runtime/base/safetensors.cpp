@@ -51,6 +51,7 @@ constexpr std::int64_t kLengthBytes = 8;
 /// The format's own limit for a header, applied to an index too.
 constexpr std::int64_t kMaxJsonBytes = 100'000'000;
 constexpr std::size_t kMaxDimensions = 64;
+constexpr std::int64_t kMaxNesting = 64;
 constexpr const char* kMetadataKey = "__metadata__";
 
 struct TypeName {
@@ -119,8 +120,30 @@ void refuse_lookalikes(const InputFile& file) {
   }
 }
 
+/// Each level costs the parser a hundred times its one byte.
+bool nests_too_deep(std::string_view text) {
+  std::int64_t depth = 0;
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
+    if (text[i] == '"') {
+      quoted = !quoted;
+    } else if (quoted) {
+      i += text[i] == '\\' ? 1 : 0;
+    } else if (text[i] == '[' || text[i] == '{') {
+      ++depth;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    }
+  }
+  return depth > kMaxNesting;
+}
+
 Json parse_object(const InputFile& file, std::int64_t offset, std::int64_t bytes, std::string_view what) {
-  Json parsed = Json::parse(file.read(offset, bytes), nullptr, /*allow_exceptions=*/false);
+  const std::string text = file.read(offset, bytes);
+  if (nests_too_deep(text)) {
+    refuse_damaged(file, fmt::format("its {} is nested more than {} deep", what, kMaxNesting));
+  }
+  Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!parsed.is_object()) {
     refuse_damaged(file, fmt::format("its {} is not a JSON object", what));
   }
@@ -233,7 +256,7 @@ std::int64_t bytes_of(const StoredTensor& tensor) {
   return c10::multiply_integers(tensor.shape) * width_of(tensor.dtype);
 }
 
-std::vector<NamedTensor> open(const std::filesystem::path& path) {
+std::vector<NamedTensor> open(const std::filesystem::path& path, std::map<std::string, std::string>* metadata) {
   const auto file = std::make_shared<const InputFile>(path);
   refuse_lookalikes(*file);
   const std::int64_t header_bytes = read_header_bytes(*file);
@@ -244,6 +267,12 @@ std::vector<NamedTensor> open(const std::filesystem::path& path) {
   for (const auto& [name, tensor] : header.get_ref<const Json::object_t&>()) {
     if (name != kMetadataKey) {
       entries.push_back(parse_entry(*file, name, tensor));
+    } else if (metadata != nullptr && tensor.is_object()) {
+      for (const auto& [key, value] : tensor.get_ref<const Json::object_t&>()) {
+        if (value.is_string()) {
+          metadata->emplace(key, value.get<std::string>());
+        }
+      }
     }
   }
   std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair(entry.begin, entry.end); });

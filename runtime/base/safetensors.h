@@ -36,7 +36,8 @@ using NamedTensor = std::pair<std::string, StoredTensor>;
 using Index = std::map<std::string, std::string>;
 
 /// In the order in which the file holds them. Throws InputError.
-[[nodiscard]] std::vector<NamedTensor> open(const std::filesystem::path& path);
+[[nodiscard]] std::vector<NamedTensor> open(const std::filesystem::path& path,
+                                            std::map<std::string, std::string>* metadata = nullptr);
 [[nodiscard]] Index open_index(const std::filesystem::path& path);
 
 /// Reads the tensors one at a time, in the order given.

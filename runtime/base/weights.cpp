@@ -59,27 +59,41 @@ bool is_absent(const fs::path& path) {
                   path.string(), index_path(path).filename().string()));
 }
 
-std::vector<NamedTensor> open_shards(const fs::path& path) {
+void open_shard(const fs::path& index, const std::string& shard, std::set<std::string>& names,
+                std::vector<NamedTensor>& tensors) {
+  const fs::path file = index.parent_path() / shard;
+  if (is_absent(file)) {
+    throw InputError(fmt::format("the shard {} is missing: {} lists it. Download or copy it.", file.string(),
+                                 index.filename().string()));
+  }
+  for (NamedTensor& tensor : safetensors::open(file)) {
+    if (names.erase(tensor.first) > 0) {
+      tensors.push_back(std::move(tensor));
+    }
+  }
+  if (!names.empty()) {
+    throw InputError(fmt::format("{} lacks \"{}\", which {} places there. Download or copy both again.", file.string(),
+                                 *names.begin(), index.filename().string()));
+  }
+}
+
+/// The error has a line for each bad shard.
+std::vector<NamedTensor> open_shards(const fs::path& index) {
   std::map<std::string, std::set<std::string>> names_by_shard;
-  for (const auto& [name, shard] : safetensors::open_index(path)) {
+  for (const auto& [name, shard] : safetensors::open_index(index)) {
     names_by_shard[shard].insert(name);
   }
   std::vector<NamedTensor> tensors;
+  std::string problems;
   for (auto& [shard, names] : names_by_shard) {
-    const fs::path file = path.parent_path() / shard;
-    if (is_absent(file)) {
-      throw InputError(fmt::format("the shard {} is missing: {} lists it. Download or copy it.", file.string(),
-                                   path.filename().string()));
+    try {
+      open_shard(index, shard, names, tensors);
+    } catch (const InputError& error) {
+      problems.append(problems.empty() ? "" : "\n").append(error.what());
     }
-    for (NamedTensor& tensor : safetensors::open(file)) {
-      if (names.erase(tensor.first) > 0) {
-        tensors.push_back(std::move(tensor));
-      }
-    }
-    if (!names.empty()) {
-      throw InputError(fmt::format("{} lacks \"{}\", which {} places there. Download or copy both again.",
-                                   file.string(), *names.begin(), path.filename().string()));
-    }
+  }
+  if (!problems.empty()) {
+    throw InputError(problems);
   }
   return tensors;
 }
@@ -133,14 +147,15 @@ StoredTensor StoredTensor::reshaped(const std::vector<std::int64_t>& sizes) cons
 }
 
 Weights Weights::open(const fs::path& path) {
-  const bool sharded = is_absent(path);
-  const fs::path file = sharded ? index_path(path) : path;
+  const bool names_index = path.extension() == ".json";
+  const bool sharded = names_index || is_absent(path);
+  const fs::path file = sharded && !names_index ? index_path(path) : path;
   if (is_absent(file)) {
     refuse_missing(path);
   }
   Weights weights;
   weights.origin_ = file.string();
-  for (auto& [name, tensor] : sharded ? open_shards(file) : safetensors::open(file)) {
+  for (auto& [name, tensor] : sharded ? open_shards(file) : safetensors::open(file, &weights.metadata_)) {
     weights.set(name, std::move(tensor));
   }
   return weights;

@@ -1,13 +1,89 @@
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "dt/errors.h"
+#include "examples/diffusion/files/layout.h"
+#include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/files/source.h"
+#include "examples/diffusion/models/config_file.h"
+#include "examples/support/files.h"
 
 namespace dt::examples {
+namespace {
+
+using nlohmann::json;
+using Parameters = std::vector<diffusion::ParameterShape>;
+
+/// The type that absent weights most likely have: by the variant, an index, or else the family.
+at::ScalarType likely_type(const Part& part, const std::optional<WeightFiles>& files, const Parameters& parameters) {
+  if (part.variant == "fp16" || part.variant == "bf16") {
+    return part.variant == "fp16" ? at::kHalf : at::kBFloat16;
+  }
+  const bool flux = part.family == FamilyKind::Flux;
+  if (files && files->names.back().ends_with(".json")) {
+    json index = diffusion::read_json_object(part.path / files->names.back());
+    double elements = 0;
+    for (const auto& parameter : parameters) {
+      elements += static_cast<double>(c10::multiply_integers(parameter.shape));
+    }
+    if (index["metadata"].is_object() && index["metadata"]["total_size"].is_number()) {
+      const at::ScalarType narrow = flux ? at::kBFloat16 : at::kHalf;
+      return index["metadata"]["total_size"].get<double>() < 3 * elements ? narrow : at::kFloat;
+    }
+  }
+  return flux ? at::kBFloat16 : at::kFloat;
+}
+
+Weights described(const Parameters& parameters, at::ScalarType dtype, const std::string& origin,
+                  const std::string& problem = {}) {
+  Weights weights;
+  for (const auto& parameter : parameters) {
+    const auto read = [shape = parameter.shape, dtype, problem] {
+      return problem.empty() ? at::zeros(shape, dtype) : throw InputError(problem);
+    };
+    weights.set(parameter.name, {parameter.shape, dtype, read, origin});
+  }
+  return weights;
+}
+
+Weights open_part(const Part& part, const diffusion::Model& model) {
+  if (is_file(part.path)) {
+    return SingleFile(part.path).weights(part.name, model);
+  }
+  if (part.describe_only) {
+    const HubFiles names = files_in(part.path);
+    const std::optional<WeightFiles> files = find_weights(names, part.name, part.variant);
+    if (files ? !files->complete : std::ranges::none_of(names, is_pickle)) {
+      const Parameters parameters = model.parameter_shapes();
+      return described(parameters, likely_type(part, files, parameters), part.path);
+    }
+  }
+  return model.open_weights(part.path, part.variant);
+}
+
+} // namespace
 
 Weights Part::open_weights(const diffusion::Model& model) const {
-  return model.open_weights(path, variant);
+  try {
+    return open_part(*this, model);
+  } catch (const InputError& error) {
+    if (!findings) {
+      throw;
+    }
+    findings->problems.emplace_back(error.what());
+    return described(model.parameter_shapes(), at::kFloat, path, error.what());
+  }
 }
 
 Digest Part::digest() const {
-  return digest_of(digest_of_folder(path) + variant);
+  if (is_file(path)) {
+    return digest_of(digest_of_file(path) + name + config.text);
+  }
+  return digest_of((is_folder(path) ? digest_of_folder(path) : "") + variant + config.text);
 }
 
 } // namespace dt::examples

@@ -8,6 +8,7 @@
 
 #include "dt/weights.h"
 #include "examples/diffusion/files/source.h"
+#include "examples/diffusion/models/lora.h"
 
 namespace dt::examples {
 
@@ -28,23 +29,13 @@ void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& part
 void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts,
                       const std::filesystem::path& file);
 
-/// One adapted linear layer, whose weight changes by up x down x alpha / rank.
-struct LoraLayer {
-  /// Its path in the model, without ".weight".
-  std::string module;
-  /// [rank, inputs]
-  StoredTensor down;
-  /// [outputs, rank]
-  StoredTensor up;
-};
-
 struct LoraPart {
   /// "unet", "transformer", "text_encoder" or "text_encoder_2".
   std::string name;
   /// The adapted model. Only its parameters' names and shapes are read.
   diffusion::Model model;
-  std::vector<LoraLayer> layers;
-  double alpha = 1;
+  /// All of one rank and alpha.
+  std::vector<diffusion::LoraLayer> layers;
 };
 
 inline constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";

@@ -79,8 +79,9 @@ class ModelSource {
   [[nodiscard]] FamilyKind family() const { return family_; }
   [[nodiscard]] bool has(const std::string& name) const { return parts_.contains(name); }
   [[nodiscard]] const Part& part(const std::string& name) const;
-  /// "tokenizer" or "tokenizer_2", of the kind that the family has there.
-  [[nodiscard]] std::unique_ptr<diffusion::Tokenizer> open_tokenizer(const std::string& name) const;
+  /// "tokenizer" or "tokenizer_2", of the kind that the family has there. CLIP's takes `added` tokens.
+  [[nodiscard]] std::unique_ptr<diffusion::Tokenizer> open_tokenizer(const std::string& name,
+                                                                     const std::vector<std::string>& added = {}) const;
   /// SDXL: whether an empty negative prompt is zeros.
   [[nodiscard]] bool force_zeros_for_empty_prompt() const { return force_zeros_; }
   /// The pipeline's folder, or that of a single file's companion. May be empty.

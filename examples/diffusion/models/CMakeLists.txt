@@ -1,6 +1,6 @@
 # The files that need no torch::nn are a target of their own, so that they compile without the large header.
 add_library(dt_model_files STATIC config_file.cpp format.cpp)
-target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_text nlohmann_json::nlohmann_json)
 dt_target(dt_model_files GLUE)
 
 add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp t5.cpp

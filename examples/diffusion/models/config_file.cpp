@@ -5,10 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <fstream>
-#include <set>
 
 #include "dt/errors.h"
+#include "examples/text/text.h"
 
 namespace dt::diffusion {
 namespace {
@@ -18,6 +17,8 @@ using nlohmann::json;
 // Far above any real model. They stop a damaged file from overflowing a shape or building layers without end.
 constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxDepth = 1024;
+constexpr std::size_t kMaxBytes = 16 << 20;
+constexpr int kMaxNesting = 64;
 
 /// Stores a JSON value in an option. Returns what the value should have been, or null if it fits.
 struct Assign {
@@ -61,15 +62,22 @@ json to_value(const std::optional<std::int64_t>& option) {
   return option ? json(*option) : json();
 }
 
-json parse_object(const std::filesystem::path& path) {
-  std::error_code error;
-  std::ifstream file(path, std::ios::binary);
-  if (!file || !std::filesystem::is_regular_file(path, error)) {
+} // namespace
+
+json read_json_object(const std::filesystem::path& path) {
+  if (std::error_code error; !std::filesystem::is_regular_file(path, error)) {
     throw InputError(fmt::format("cannot read {}. Name a complete model in diffusers' format.", path.string()));
   }
+  // Copying and printing a value recurse.
+  const auto limit_nesting = [&](int depth, json::parse_event_t, const json&) {
+    if (depth > kMaxNesting) {
+      throw InputError(fmt::format("{} is nested more than {} deep. Fetch it again.", path.string(), kMaxNesting));
+    }
+    return true;
+  };
   json result;
   try {
-    result = json::parse(file);
+    result = json::parse(examples::read_text(path, kMaxBytes), limit_nesting);
   } catch (const json::exception& failure) {
     throw InputError(
         fmt::format("{} is not valid JSON ({}). Mend it or fetch it again.", path.string(), failure.what()));
@@ -80,7 +88,9 @@ json parse_object(const std::filesystem::path& path) {
   return result;
 }
 
-} // namespace
+json read_json_object(const ConfigSource& source, const std::string& name) {
+  return source.text.empty() ? read_json_object(source.folder / name) : json::parse(source.text);
+}
 
 void OptionChecks::require(bool condition, const std::string& field, const std::string& problem) const {
   if (!condition) {
@@ -97,15 +107,11 @@ void OptionChecks::depth(const std::string& field, std::int64_t value, std::int6
           fmt::format("is {}, but must be from {} to {}", value, least, kMaxDepth));
 }
 
-ConfigFile::ConfigFile(const std::filesystem::path& path)
-    : checks_(path.string()), json_(std::make_shared<const json>(parse_object(path))) {
-  require_absent("quantization_config", "quantised weights");
-}
+ConfigFile::ConfigFile(const std::filesystem::path& path) : ConfigFile(path.parent_path(), path.filename()) {}
 
 ConfigFile::ConfigFile(const ConfigSource& source, const std::string& name)
     : checks_(source.text.empty() ? (source.folder / name).string() : source.folder.string()),
-      json_(std::make_shared<const json>(source.text.empty() ? parse_object(source.folder / name)
-                                                             : json::parse(source.text))) {
+      json_(std::make_shared<const json>(read_json_object(source, name))) {
   require_absent("quantization_config", "quantised weights");
 }
 
@@ -129,19 +135,6 @@ void ConfigFile::read(const std::vector<Field>& fields) const {
 bool ConfigFile::holds_list(const std::string& field) const {
   const json* value = find(field);
   return value != nullptr && value->is_array();
-}
-
-std::vector<std::string> ConfigFile::distinct_values(const std::string& field) const {
-  const json* object = find(field);
-  std::set<std::string> values;
-  if (object != nullptr && object->is_object()) {
-    for (const json& value : *object) {
-      checks_.require(value.is_string(), field, "must hold only strings");
-      values.insert(value.get<std::string>());
-    }
-  }
-  checks_.require(!values.empty(), field, "is missing or empty");
-  return {values.begin(), values.end()};
 }
 
 void ConfigFile::require_one_of(const std::string& field, const std::vector<std::string>& supported) const {

@@ -39,6 +39,10 @@ class OptionChecks {
   std::string source_;
 };
 
+/// Both throw InputError, naming the file.
+[[nodiscard]] nlohmann::json read_json_object(const std::filesystem::path& path);
+[[nodiscard]] nlohmann::json read_json_object(const ConfigSource& source, const std::string& name);
+
 /// A JSON object in a model's folder. A field that is null counts as absent.
 class ConfigFile {
  public:
@@ -52,8 +56,6 @@ class ConfigFile {
   /// Sets the options whose fields are present, and leaves the rest.
   void read(const std::vector<Field>& fields) const;
   [[nodiscard]] bool holds_list(const std::string& field) const;
-  /// The distinct strings among the values of an object, which must be there.
-  [[nodiscard]] std::vector<std::string> distinct_values(const std::string& field) const;
 
   /// Rejects a field that is present with another value than these. One that holds a list is checked entry by entry.
   void require_one_of(const std::string& field, const std::vector<std::string>& supported) const;

@@ -4,12 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <fstream>
+#include <map>
 #include <optional>
 #include <set>
 #include <stdexcept>
 
 #include "dt/errors.h"
-#include "examples/diffusion/models/config_file.h"
 
 namespace dt::diffusion {
 namespace {
@@ -30,17 +30,6 @@ std::string variant_index(const std::string& stem, const std::string& variant) {
   return fmt::format("{}.safetensors.index.{}.json", stem, variant);
 }
 
-Weights open_shards(const fs::path& index) {
-  Weights weights;
-  for (const std::string& file : ConfigFile(index).distinct_values("weight_map")) {
-    const Weights shard = Weights::open(index.parent_path() / fs::path(file).filename());
-    for (const std::string& name : shard.names()) {
-      weights.set(name, shard.at(name));
-    }
-  }
-  return weights;
-}
-
 std::optional<Weights> open_variant(const fs::path& folder, const std::string& stem, const std::string& variant) {
   const std::string file = single_file(stem, variant);
   if (present(folder / file) || present(folder / (file + ".index.json"))) {
@@ -50,7 +39,7 @@ std::optional<Weights> open_variant(const fs::path& folder, const std::string& s
     const std::string older_index = fmt::format("{}.safetensors.{}.index.json", stem, variant);
     for (const std::string& index : {variant_index(stem, variant), older_index}) {
       if (present(folder / index)) {
-        return open_shards(folder / index);
+        return Weights::open(folder / index);
       }
     }
   }
@@ -86,15 +75,6 @@ std::optional<Weights> open_variant(const fs::path& folder, const std::string& s
   throw InputError(fmt::format("{}. Fetch the model's weights into that folder.", missing));
 }
 
-Weights open_files(const fs::path& folder, const std::string& stem, const std::string& variant) {
-  for (const std::string& word : {variant, std::string()}) {
-    if (std::optional<Weights> weights = open_variant(folder, stem, word)) {
-      return std::move(*weights);
-    }
-  }
-  reject_folder(folder, stem, variant);
-}
-
 /// Integers, and 8-bit floats that come with a scale, would give wrong values if they were just cast.
 bool is_quantised(const Weights& files, const std::string& key) {
   const std::string layer = key.substr(0, key.rfind('.'));
@@ -115,28 +95,54 @@ void write_text(const fs::path& path, const std::string& text) {
 
 } // namespace
 
-Weights open_folder(const Format& format, const std::vector<ParameterShape>& parameters, const fs::path& folder,
-                    const std::string& variant) {
-  const Weights files = open_files(folder, format.stem, variant);
+Weights open_files(const fs::path& folder, const std::string& stem, const std::string& variant) {
+  for (const std::string& word : {variant, std::string()}) {
+    if (std::optional<Weights> weights = open_variant(folder, stem, word)) {
+      return std::move(*weights);
+    }
+  }
+  reject_folder(folder, stem, variant);
+}
+
+Weights select_parameters(const Weights& files, const std::vector<ParameterShape>& parameters, const Alias& alias,
+                          const fs::path& source) {
   Weights weights;
+  // For each file its first fault, and how many it has.
+  std::map<std::string, std::pair<std::string, int>> faults;
+  const auto note = [&](const std::string& file, const std::string& fault) {
+    ++faults.try_emplace(file, fault, 0).first->second.second;
+  };
   for (const auto& [name, shape] : parameters) {
-    const std::string key = files.contains(name) || !format.alias ? name : format.alias(name);
+    const std::string key = files.contains(name) || !alias ? name : alias(name);
     if (!files.contains(key)) {
-      throw InputError(fmt::format("the weights in {} lack \"{}\". They must be those that its config.json describes.",
-                                   folder.string(), name));
+      note({}, fmt::format("the weights in {} lack \"{}\". They must be those that the model's config describes.",
+                           source.string(), name));
+      continue;
     }
     const StoredTensor& tensor = files.at(key);
     if (is_quantised(files, key)) {
-      throw InputError(
-          fmt::format("{}: \"{}\" is quantised. Use the model's fp32, bf16 or fp16 weights.", tensor.origin, key));
-    }
-    if (tensor.shape != shape) {
-      throw InputError(fmt::format("{}: \"{}\" has shape {}, but config.json makes it {}. Use files of one model.",
-                                   tensor.origin, key, tensor.shape, shape));
+      note(tensor.origin,
+           fmt::format("{}: \"{}\" is quantised. Use the model's fp32, bf16 or fp16 weights.", tensor.origin, key));
+    } else if (tensor.shape != shape) {
+      note(tensor.origin,
+           fmt::format("{}: \"{}\" has shape {}, but {} makes it {}. Use files of one model.", tensor.origin, key,
+                       tensor.shape, fs::is_directory(source) ? "config.json" : "the rest of the model", shape));
     }
     weights.set(name, tensor);
   }
+  std::vector<std::string> lines;
+  for (const auto& [file, fault] : faults) {
+    lines.push_back(fault.first + (fault.second > 1 ? fmt::format(" Tensors at fault: {}.", fault.second) : ""));
+  }
+  if (!lines.empty()) {
+    throw InputError(fmt::format("{}", fmt::join(lines, "\n")));
+  }
   return weights;
+}
+
+Weights open_folder(const Format& format, const std::vector<ParameterShape>& parameters, const fs::path& folder,
+                    const std::string& variant) {
+  return select_parameters(open_files(folder, format.stem, variant), parameters, format.alias, folder);
 }
 
 void save_folder(const Format& format, const Weights& weights, const fs::path& folder, const std::string& variant,

@@ -39,4 +39,8 @@ void Model::save(const std::filesystem::path& folder, const Weights& weights, co
   save_folder(*format_, weights, folder, variant, options);
 }
 
+std::vector<at::Tensor> parameters_of(const torch::nn::Module& module) {
+  return module.parameters();
+}
+
 } // namespace dt::diffusion

@@ -48,4 +48,7 @@ class Model {
   std::shared_ptr<const Format> format_;
 };
 
+/// For callers that do without torch::nn's headers.
+[[nodiscard]] std::vector<at::Tensor> parameters_of(const torch::nn::Module& module);
+
 } // namespace dt::diffusion

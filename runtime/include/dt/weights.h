@@ -40,13 +40,16 @@ class Weights {
   Weights() = default;
 
   /// Reads the headers of `path`, a `.safetensors` file; where there is none, those of the shards that
-  /// `<path>.index.json` lists. Throws InputError for a file that is missing, truncated or something else.
+  /// `<path>.index.json` lists. `path` may also name an index itself. Throws InputError for a file that is missing,
+  /// truncated or something else.
   [[nodiscard]] static Weights open(const std::filesystem::path& path);
 
   /// Writes what `open(path)` reads, tensor by tensor in the order of `names()`. A file has its name only once it is
   /// complete.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
+  /// What the header of the opened file says beside its tensors. Shards have none.
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
   /// In the order in which they were added.
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
@@ -58,6 +61,7 @@ class Weights {
  private:
   std::vector<std::string> names_;
   std::map<std::string, StoredTensor> tensors_;
+  std::map<std::string, std::string> metadata_;
   std::string origin_; // The file that was opened, if any.
 };
 

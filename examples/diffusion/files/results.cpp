@@ -1,0 +1,208 @@
+#include "examples/diffusion/files/results.h"
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <limits>
+
+#include "dt/errors.h"
+#include "examples/diffusion/files/layout.h"
+#include "examples/diffusion/files/single_file.h"
+#include "examples/diffusion/models/config_file.h"
+#include "examples/support/files.h"
+
+namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* kTokenTable = "text_model.embeddings.token_embedding.weight";
+
+json settings_of(const Part& part) {
+  json config = diffusion::read_json_object(part.config, config_name(part.name));
+  config.erase("_name_or_path"); // A path on this machine, in a folder that may be published.
+  return config;
+}
+
+const char* type_name(at::ScalarType dtype) {
+  if (dtype == at::kHalf) {
+    return "float16";
+  }
+  return dtype == at::kBFloat16 ? "bfloat16" : "float32";
+}
+
+/// The source's config is kept, since it has fields that matter to diffusers alone.
+void save_model(const Part& source, const SavedPart& part, const fs::path& folder) {
+  json config = settings_of(source);
+  if (part.weights.contains(kTokenTable)) {
+    config["vocab_size"] = part.weights.at(kTokenTable).shape[0];
+  }
+  for (const char* field : {"dtype", "torch_dtype"}) {
+    if (config.contains(field)) {
+      config[field] = type_name(part.weights.at(part.weights.names().front()).dtype);
+    }
+  }
+  diffusion::save_folder({.config = config.dump(2) + "\n", .stem = stem_of(part.name)}, part.weights, folder, "", {});
+}
+
+void copy_tokenizer(const fs::path& from, const fs::path& to) {
+  for (const std::string& name : files_in(from)) {
+    if (is_tokenizer_file(name)) {
+      write_file(to / name, read_file(from / name));
+    }
+  }
+  // A tokenizer.json of an earlier save would be read in place of the new vocabulary.
+  for (const std::string& name : files_in(to)) {
+    if (is_tokenizer_file(name) && !is_file(from / name)) {
+      fs::remove(to / name);
+    }
+  }
+}
+
+/// Stable Diffusion's filter for pictures, which training does not use. False if the source has none to give.
+bool copy_safety_checker(const fs::path& from, const fs::path& to) {
+  const fs::path extractor = "feature_extractor/preprocessor_config.json";
+  const fs::path checker = "safety_checker";
+  const auto files = find_weights(files_in(from / checker), "text_encoder", "");
+  if (from.empty() || !files || !files->complete || !is_file(from / checker / "config.json") ||
+      !is_file(from / extractor)) {
+    return false;
+  }
+  try {
+    const diffusion::Format format{.config = read_file(from / checker / "config.json"),
+                                   .stem = diffusion::kTransformersStem};
+    diffusion::save_folder(format, diffusion::open_files(from / checker, format.stem, files->variant), to / checker, "",
+                           {});
+    write_file(to / extractor, read_file(from / extractor));
+    return true;
+  } catch (const InputError&) {
+    return false; // It was never checked, and must not cost the result.
+  }
+}
+
+json entry(const char* library, const json& class_name) {
+  return json::array({library, class_name});
+}
+
+json none() {
+  return json::array({nullptr, nullptr});
+}
+
+json class_of(FamilyKind family, const std::string& part) {
+  const bool flux = family == FamilyKind::Flux;
+  const std::map<std::string, json> classes = {
+      {"unet", entry("diffusers", "UNet2DConditionModel")},
+      {"transformer", entry("diffusers", "FluxTransformer2DModel")},
+      {"vae", entry("diffusers", "AutoencoderKL")},
+      {"text_encoder", entry("transformers", "CLIPTextModel")},
+      {"text_encoder_2", entry("transformers", flux ? "T5EncoderModel" : "CLIPTextModelWithProjection")},
+      {"tokenizer", entry("transformers", "CLIPTokenizer")},
+      {"tokenizer_2", entry("transformers", flux ? "T5TokenizerFast" : "CLIPTokenizer")}};
+  return classes.at(part);
+}
+
+const SavedPart* find_part(const std::vector<SavedPart>& parts, const std::string& name) {
+  const auto found = std::ranges::find(parts, name, &SavedPart::name);
+  return found == parts.end() ? nullptr : &*found;
+}
+
+void add_original(FamilyKind family, const SavedPart& part, Weights& file) {
+  const Location location = usual_location(family, part.name);
+  std::vector<diffusion::ParameterShape> parameters = part.model.parameter_shapes();
+  for (auto& [name, shape] : parameters) {
+    shape = part.weights.at(name).shape; // A token table may have grown.
+  }
+  const std::string last = "transformer.resblocks.22.";
+  const bool lacks_layer = family == FamilyKind::Sd2 && location.scheme == Scheme::OpenClip &&
+                           !part.weights.contains("text_model.encoder.layers.23.layer_norm1.weight");
+  for (const Link& link : links_of(location.scheme, parameters)) {
+    const StoredTensor tensor = join_original(link, part.weights);
+    file.set(location.prefix + link.key, tensor);
+    // Other programs build SD 2's encoder with a last layer whose output they never use.
+    if (lacks_layer && link.key.starts_with(last)) {
+      file.set(location.prefix + "transformer.resblocks.23." + link.key.substr(last.size()), tensor);
+    }
+  }
+}
+
+} // namespace
+
+void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& parts, const fs::path& folder) {
+  const FamilyKind family = source.family();
+  json index = json::object();
+  for (const std::string& name : parts_of(family)) {
+    if (kind_of(name) == PartKind::Scheduler) {
+      json config = settings_of(source.part(name));
+      write_file(folder / name / config_name(name), config.dump(2) + "\n");
+      const char* usual = family == FamilyKind::Flux ? "FlowMatchEulerDiscreteScheduler" : "DDPMScheduler";
+      index[name] = entry("diffusers", config["_class_name"].is_string() ? config["_class_name"] : json(usual));
+    } else if (kind_of(name) == PartKind::Tokenizer) {
+      copy_tokenizer(source.part(name).path, folder / name);
+      index[name] = class_of(family, name);
+    } else if (const SavedPart* part = find_part(parts, name)) {
+      save_model(source.part(name), *part, folder / name);
+      index[name] = class_of(family, name);
+    } else {
+      index[name] = none();
+    }
+  }
+  if (family == FamilyKind::Flux) {
+    index["_class_name"] = "FluxPipeline";
+  } else if (family == FamilyKind::Sdxl) {
+    index["_class_name"] = "StableDiffusionXLPipeline";
+    index["force_zeros_for_empty_prompt"] = source.force_zeros_for_empty_prompt();
+  } else {
+    const bool checked = copy_safety_checker(source.folder(), folder);
+    index["_class_name"] = "StableDiffusionPipeline";
+    index["requires_safety_checker"] = checked;
+    index["safety_checker"] = checked ? entry("stable_diffusion", "StableDiffusionSafetyChecker") : none();
+    index["feature_extractor"] = checked ? entry("transformers", "CLIPImageProcessor") : none();
+  }
+  write_file(folder / "model_index.json", index.dump(2) + "\n");
+}
+
+void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts, const fs::path& file) {
+  const FamilyKind family = source.family();
+  SaveOptions options{.max_shard_size = std::numeric_limits<std::int64_t>::max()};
+  Weights weights;
+  const SavedPart* alone = find_part(parts, "controlnet");
+  if (alone == nullptr && family == FamilyKind::Flux) {
+    alone = find_part(parts, "transformer");
+    TORCH_CHECK(alone != nullptr, "a single file of FLUX holds its transformer, which was not given");
+  }
+  if (alone != nullptr) {
+    add_original(family, *alone, weights);
+  } else {
+    for (const SavedPart& part : parts) {
+      add_original(family, part, weights);
+    }
+    // ComfyUI learns of the schedule from empty tensors, and other programs from the header.
+    json scheduler = settings_of(source.part("scheduler"));
+    const bool velocity = scheduler["prediction_type"] == "v_prediction";
+    options.metadata["modelspec.prediction_type"] = velocity ? "v" : "epsilon";
+    if (velocity) {
+      weights.set("v_pred", StoredTensor::of(at::empty({0})));
+    }
+    if (scheduler["rescale_betas_zero_snr"] == true) {
+      weights.set("ztsnr", StoredTensor::of(at::empty({0})));
+    }
+  }
+  weights.save(file, options);
+}
+
+void save_embeddings(const std::vector<TokenEmbedding>& tokens, const fs::path& folder) {
+  // load_textual_inversion takes one token from a file. The token's own text could not be trusted with a file's name.
+  for (std::size_t place = 0; place < tokens.size(); ++place) {
+    for (std::size_t encoder = 0; encoder < tokens[place].rows.size(); ++encoder) {
+      Weights weights;
+      weights.set(tokens[place].token, tokens[place].rows[encoder]);
+      weights.save(folder / fmt::format("learned_embeds{}{}.safetensors", encoder == 0 ? "" : "_2",
+                                        place == 0 ? "" : fmt::format("-{}", place)));
+    }
+  }
+}
+
+} // namespace dt::examples

@@ -1,0 +1,184 @@
+"""Speaks to the Hugging Face Hub and to Weights & Biases for dt, through their own clients.
+
+The program holds this file, and starts it as `python client.py MODULE [OTHER_PYTHON...]`. Standard input is a socket
+that carries one JSON object a line each way. The first is the request; a reply is {"note": ...}, {"error": ...} or
+the result.
+"""
+
+import glob
+import importlib.util
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Message = dict[str, Any]
+
+RUN_FILE_VERSION = 1
+
+
+def reply(**message: Any) -> None:
+    with open(0, "w", encoding="ascii", closefd=False) as channel:
+        print(json.dumps(message), file=channel)
+
+
+def first_line(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__
+
+
+def end_with_program() -> None:
+    """A program that was killed leaves neither this process nor what it started."""
+    hang_up = select.poll()
+    hang_up.register(0, select.POLLHUP)
+    hang_up.poll()
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def find_interpreter(module: str, others: list[str]) -> None:
+    """Returns in an interpreter that has the module."""
+    found = importlib.util.find_spec(module)
+    if found is not None and found.origin is not None:
+        return
+    while others:
+        python = others.pop(0)
+        try:
+            os.execvp(python, [python, sys.argv[0], module, *others])
+        except OSError:
+            continue
+    reply(error=f"no Python here has {module}; run `pip install {module}`, or set DT_PYTHON to one that has it")
+    sys.exit(1)
+
+
+def explain(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    causes = {
+        "GatedRepoError": "it is gated; accept its terms on its page, and run `hf auth login` or set HF_TOKEN",
+        "RepositoryNotFoundError": "there is no such repository, or it is private and needs `hf auth login`",
+        "RevisionNotFoundError": "it has no such revision",
+    }
+    if type(error).__name__ in causes:
+        return causes[type(error).__name__]
+    if status in (401, 403):
+        return f"the Hub refused access ({status}); run `hf auth login` with a token that allows it"
+    return first_line(error)
+
+
+def hub(request: Message) -> Any:
+    from huggingface_hub import HfApi
+
+    return HfApi(token=request["token"] or None)
+
+
+def list_files(request: Message) -> None:
+    reply(files=hub(request).list_repo_files(request["id"], repo_type=request["kind"], revision=request["revision"]))
+
+
+def download(request: Message) -> None:
+    folder = hub(request).snapshot_download(
+        request["id"],
+        repo_type=request["kind"],
+        revision=request["revision"],
+        cache_dir=request["cache"],
+        allow_patterns=[glob.escape(name) for name in request["files"]],
+    )
+    # Where the Hub stops answering, the client hands back whatever the cache holds.
+    missing = [name for name in request["files"] if not Path(folder, name).is_file()]
+    if missing:
+        reply(error=f"{missing[0]} did not arrive")
+    else:
+        reply(folder=folder)
+
+
+def create(request: Message) -> None:
+    reply(id=hub(request).create_repo(request["id"], exist_ok=True).repo_id)
+
+
+def upload(request: Message) -> None:
+    api = hub(request)
+    repository = api.create_repo(request["id"], exist_ok=True)
+    reply(id=repository.repo_id)
+    sys.stdin.buffer.read()  # The program now writes that id into the card.
+    api.upload_folder(
+        repo_id=repository.repo_id,
+        folder_path=request["folder"],
+        allow_patterns=request["patterns"],
+        commit_message="Add the result of training",
+    )
+    reply(address=str(repository))
+
+
+def run_id(request: Message) -> str:
+    """That of the run which is resumed, or else a new one, which is noted for the next time."""
+    path = Path(request["folder"], "wandb_run.json")
+    if request["resumed"]:
+        try:
+            return str(json.loads(path.read_text())["id"])
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+    identity = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": RUN_FILE_VERSION, "id": identity}) + "\n")
+    return identity
+
+
+def track(request: Message) -> None:
+    import wandb
+
+    folder = os.environ.get("WANDB_DIR") or request["folder"]
+    options = {
+        "project": request["project"],
+        "id": run_id(request),
+        "resume": "allow",
+        "dir": folder,
+        "config": request["settings"],
+        "allow_val_change": True,
+        "settings": {"console": "off", "save_code": False, "program": "dt_launch", "init_timeout": request["patience"]},
+    }
+    try:
+        run = wandb.init(**options)
+        reply(note=f"wandb shows this run at {run.url}" if run.url else f"wandb logs this run in {folder}.")
+    except Exception as error:
+        later = f"`wandb sync` sends the run from {folder} later"
+        reply(note=f"wandb logs offline, since it cannot go online ({first_line(error)}). {later}.")
+        wandb.teardown()
+        run = wandb.init(mode="offline", **options)
+    for line in sys.stdin.buffer:
+        entry = json.loads(line)
+        if "pictures" in entry:
+            pictures = [wandb.Image(path, caption=caption) for path, caption in entry["pictures"]]
+            run.log({"validation": pictures}, step=entry["step"])
+        else:
+            run.log({name: float(value) for name, value in entry["scalars"].items()}, step=entry["step"])
+    run.finish()
+    wandb.teardown()
+    reply(done=True)
+
+
+COMMANDS: dict[str, Callable[[Message], None]] = {
+    "list": list_files,
+    "download": download,
+    "create": create,
+    "upload": upload,
+    "track": track,
+}
+
+
+def main() -> None:
+    find_interpreter(sys.argv[1], sys.argv[2:])
+    threading.Thread(target=end_with_program, daemon=True).start()
+    request = json.loads(sys.stdin.buffer.readline())
+    try:
+        COMMANDS[request["command"]](request)
+    except Exception as error:
+        reply(error=explain(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,226 @@
+#include "examples/services/hub.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+#include <unistd.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cstdlib>
+#include <iostream>
+
+#include "dt/errors.h"
+#include "dt/rehearsal.h"
+#include "dt/run.h"
+#include "examples/services/helper.h"
+#include "examples/support/files.h"
+#include "examples/text/text.h"
+
+namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// Stands in a repository's folder while files of one request are missing. It holds no data.
+constexpr const char* kUnfinished = ".dt-unfinished";
+
+fs::path path_in(const char* variable) {
+  const char* value = std::getenv(variable);
+  const char* home = std::getenv("HOME");
+  const std::string text = value == nullptr ? "" : value;
+  return text.starts_with("~/") && home != nullptr ? home + text.substr(1) : text;
+}
+
+/// Where the Hub's client keeps its cache.
+fs::path usual_cache() {
+  for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", ""), std::pair("HUGGINGFACE_HUB_CACHE", ""),
+                                        std::pair("HF_HOME", "hub"), std::pair("XDG_CACHE_HOME", "huggingface/hub")}) {
+    if (!path_in(variable).empty()) {
+      return path_in(variable) / below;
+    }
+  }
+  return path_in("HOME") / ".cache/huggingface/hub";
+}
+
+/// Ranks and runs that share a cache take turns. Where the file system has no locks, the client's own keep it whole.
+class Turn {
+ public:
+  explicit Turn(const fs::path& file) {
+    std::error_code ignored;
+    fs::create_directories(file.parent_path(), ignored);
+    descriptor_ = open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+      report_progress();
+      usleep(200'000);
+    }
+  }
+  ~Turn() {
+    if (descriptor_ >= 0) {
+      close(descriptor_);
+    }
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+
+ private:
+  int descriptor_;
+};
+
+class Repository {
+ public:
+  Repository(const HubRequest& request, const HubOptions& options)
+      : request_(request),
+        options_(options),
+        kind_(request.kind == HubKind::Model ? "model" : "dataset"),
+        revision_(options.revision.empty() ? "main" : options.revision),
+        name_(kind_ + "s--" + request.id),
+        caches_{usual_cache()} {
+    if (const std::size_t slash = name_.find('/'); slash != std::string::npos) {
+      name_.replace(slash, 1, "--");
+    }
+    if (!options.cache_dir.empty()) {
+      caches_.insert(caches_.begin(), options.cache_dir);
+    }
+  }
+
+  [[nodiscard]] fs::path find() const {
+    if (const fs::path snapshot = cached(); !snapshot.empty()) {
+      return snapshot;
+    }
+    if (hub_is_offline() || rehearsing()) {
+      refuse(hub_is_offline() ? "HF_HUB_OFFLINE forbids a download" : "a rehearsal downloads nothing");
+    }
+    const Turn turn(caches_.front() / ".locks" / name_ / "dt.lock");
+    if (const fs::path snapshot = cached(); !snapshot.empty()) {
+      return snapshot;
+    }
+    try {
+      return download();
+    } catch (const ServiceError& error) {
+      refuse(std::string("the download failed: ") + error.what());
+    }
+  }
+
+ private:
+  [[nodiscard]] fs::path snapshot_in(const fs::path& cache) const {
+    const fs::path reference = cache / name_ / "refs" / revision_;
+    const std::string commit = is_file(reference) ? std::string(trimmed(read_file(reference))) : revision_;
+    const fs::path snapshot = cache / name_ / "snapshots" / commit;
+    return !commit.empty() && is_folder(snapshot) ? snapshot : fs::path();
+  }
+
+  /// Empty if no snapshot will do.
+  [[nodiscard]] fs::path cached() const {
+    for (const fs::path& cache : caches_) {
+      const fs::path snapshot = snapshot_in(cache);
+      if (!snapshot.empty() && suffices(snapshot, cache)) {
+        return snapshot;
+      }
+    }
+    return {};
+  }
+
+  [[nodiscard]] bool suffices(const fs::path& snapshot, const fs::path& cache) const {
+    // A model's files show what is missing from them. Half of a data set looks like a whole one.
+    if (request_.kind == HubKind::Dataset && is_file(cache / name_ / kUnfinished)) {
+      return false;
+    }
+    return request_.suffices ? request_.suffices(snapshot) : !request_.choose(files_under(snapshot)).empty();
+  }
+
+  [[nodiscard]] fs::path download() const {
+    json message = {{"command", "list"},     {"id", request_.id},       {"kind", kind_},
+                    {"revision", revision_}, {"token", options_.token}, {"cache", caches_.front().string()}};
+    auto listed = Helper("huggingface_hub", message).wait(5 * service_timeout()).value("files", HubFiles());
+    std::ranges::sort(listed);
+    const HubFiles files = request_.choose(listed);
+    if (files.empty()) {
+      throw InputError(fmt::format(
+          "{}: the Hub's {} {} holds none of the files that are needed.{}", request_.flag, kind_, request_.id,
+          request_.kind == HubKind::Model
+              ? " Name a model in diffusers' format, or one file as owner/name/file.safetensors."
+              : ""));
+    }
+    std::cerr << fmt::format("Downloading {} file{} of {} into {}\n", files.size(), files.size() == 1 ? "" : "s",
+                             request_.id, caches_.front().string());
+    message["command"] = "download";
+    message["files"] = files;
+    make_writable_folder(caches_.front() / name_, "--cache_dir");
+    const fs::path mark = caches_.front() / name_ / kUnfinished;
+    write_file(mark, "");
+    const json reply = Helper("huggingface_hub", message, /*shows_progress=*/true).wait_for_transfer();
+    fs::remove(mark);
+    return reply.value("folder", "");
+  }
+
+  [[noreturn]] void refuse(const std::string& cause) const {
+    std::string state = fmt::format("is not in the cache at {}", caches_.front().string());
+    for (const fs::path& cache : caches_) {
+      if (const fs::path snapshot = snapshot_in(cache); !snapshot.empty()) {
+        state = fmt::format("lacks some files in the cache at {}", snapshot.string());
+        break;
+      }
+    }
+    throw InputError(
+        fmt::format("{}: there is no folder \"{}\". The Hub's {} of that name{} {}, and {}. Correct the "
+                    "path, or fetch it with `hf download {}{}`.",
+                    request_.flag, request_.id, kind_, options_.revision.empty() ? "" : " at --revision " + revision_,
+                    state, cause, request_.id, request_.kind == HubKind::Model ? "" : " --repo-type dataset"));
+  }
+
+  const HubRequest& request_;
+  const HubOptions& options_;
+  std::string kind_;
+  std::string revision_;
+  /// Of its folder in a cache.
+  std::string name_;
+  /// Downloads go to the first.
+  std::vector<fs::path> caches_;
+};
+
+bool is_name(std::string_view word) {
+  constexpr std::size_t kLongest = 96;
+  const auto is_word_letter = [](char letter) {
+    return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+           letter == '_';
+  };
+  return !word.empty() && word.size() <= kLongest && is_word_letter(word.front()) && is_word_letter(word.back()) &&
+         word.find("..") == std::string_view::npos && word.find("--") == std::string_view::npos &&
+         std::ranges::all_of(word,
+                             [&](char letter) { return is_word_letter(letter) || letter == '-' || letter == '.'; });
+}
+
+} // namespace
+
+bool is_hub_id(const std::string& text) {
+  const std::size_t slash = text.find('/');
+  return is_name(text.substr(0, slash)) && (slash == std::string::npos || is_name(text.substr(slash + 1)));
+}
+
+fs::path hub_snapshot(const HubRequest& request, const HubOptions& options) {
+  if (!is_hub_id(request.id)) {
+    throw InputError(fmt::format("{}: there is no folder \"{}\", and that is not a Hub id such as owner/name.",
+                                 request.flag, request.id));
+  }
+  if (options.revision.starts_with('/') || options.revision.find("..") != std::string::npos) {
+    throw InputError(fmt::format("--revision cannot be \"{}\". Name a branch, a tag or a commit.", options.revision));
+  }
+  return Repository(request, options).find();
+}
+
+HubFiles files_under(const fs::path& folder) {
+  HubFiles names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry :
+       fs::recursive_directory_iterator(folder, fs::directory_options::skip_permission_denied, ignored)) {
+    if (is_file(entry.path())) {
+      names.push_back(entry.path().lexically_relative(folder));
+    }
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+} // namespace dt::examples

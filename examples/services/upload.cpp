@@ -1,0 +1,233 @@
+#include "examples/services/upload.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <set>
+
+#include "examples/support/files.h"
+#include "examples/text/text.h"
+
+namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// Tells a card that may be written anew from a README of the user's.
+constexpr std::string_view kSignature = "<!-- Written by dt. Delete this line to keep your changes. -->";
+
+bool is_alphanumeric(char letter) {
+  return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
+}
+
+std::string last_part(const fs::path& path) {
+  const fs::path whole = fs::absolute(path).lexically_normal();
+  return (whole.has_filename() ? whole : whole.parent_path()).filename();
+}
+
+/// JSON's strings are YAML's too.
+std::string as_yaml(const std::string& text) {
+  return json(printable(text)).dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+std::string as_shell_word(const std::string& text) {
+  if (!text.empty() && std::ranges::all_of(text, [](char letter) {
+        return is_alphanumeric(letter) || std::string_view("_-./").find(letter) != std::string_view::npos;
+      })) {
+    return text;
+  }
+  std::string quoted = "'";
+  for (const char letter : text) {
+    quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  }
+  return quoted + "'";
+}
+
+/// The folder may also hold checkpoints, caches, logs and the user's own pictures, so the result is named outright.
+std::vector<std::string> result_patterns(const fs::path& folder) {
+  std::set<std::string> patterns = {"README.md"};
+  const bool pipeline = is_file(folder / "model_index.json");
+  const std::set<std::string> files = {"config.json", "model.safetensors", "model_index.json"};
+  const std::set<std::string> parts = {
+      "feature_extractor", "safety_checker", "scheduler",   "text_encoder", "text_encoder_2",
+      "tokenizer",         "tokenizer_2",    "transformer", "unet",         "vae"};
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (is_folder(entry.path())) {
+      if (pipeline && parts.contains(name)) {
+        patterns.insert(name + "/*");
+      }
+    } else if (files.contains(name)) {
+      patterns.insert(name);
+    } else if (name.ends_with(".safetensors") || name.ends_with(".json")) {
+      for (const std::string stem : {"diffusion_pytorch_model", "pytorch_lora_weights", "learned_embeds"}) {
+        if (name.starts_with(stem)) {
+          patterns.insert(stem + "*");
+        }
+      }
+    }
+  }
+  return {patterns.begin(), patterns.end()};
+}
+
+std::string usage(const fs::path& folder, const ModelCard& card, const std::string& id, const std::string& base) {
+  if (is_file(folder / "model_index.json")) {
+    return fmt::format(
+        "from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained(\"{}\")\n", id);
+  }
+  if (is_file(folder / "pytorch_lora_weights.safetensors")) {
+    return fmt::format(
+        "from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({})\n"
+        "pipeline.load_lora_weights(\"{}\", weight_name=\"pytorch_lora_weights.safetensors\")\n",
+        base.empty() ? "base_model" : '"' + base + '"', id);
+  }
+  const bool flux = std::ranges::find(card.tags, "flux") != card.tags.end();
+  return fmt::format("from diffusers import {0}\n\ncontrolnet = {0}.from_pretrained(\"{1}\")\n",
+                     flux ? "FluxControlNetModel" : "ControlNetModel", id);
+}
+
+std::string card_text(const fs::path& folder, const ModelCard& card, const std::string& id,
+                      const std::vector<ValidationPicture>& pictures) {
+  const bool on_hub = is_hub_id(card.base_model) && !is_folder(card.base_model) && !is_file(card.base_model);
+  std::string head = "library_name: diffusers\n";
+  if (on_hub) {
+    head += "base_model: " + as_yaml(card.base_model) + "\n";
+  }
+  if (!card.instance_prompt.empty()) {
+    head += "instance_prompt: " + as_yaml(card.instance_prompt) + "\n";
+  }
+  head += "tags:\n- text-to-image\n- diffusers\n";
+  for (const std::string& tag : card.tags) {
+    head += "- " + as_yaml(tag) + "\n";
+  }
+  std::string gallery;
+  for (const auto& [file, prompt] : pictures) {
+    const std::string link = file.lexically_relative(folder);
+    head += fmt::format("{}- text: {}\n  output:\n    url: {}\n", gallery.empty() ? "widget:\n" : "", as_yaml(prompt),
+                        as_yaml(link));
+    gallery += fmt::format("\nPrompt: {}\n\n![]({})\n", as_markdown(prompt), link);
+  }
+  std::string text = fmt::format("---\n{}---\n\n{}\n\n# {}\n\n{} weights", head, kSignature, as_markdown(id),
+                                 card.kind.empty() ? "Trained" : as_markdown(card.kind));
+  if (!card.base_model.empty()) {
+    text += " for " + as_markdown(on_hub ? card.base_model : last_part(card.base_model)) + ", whose licence applies";
+  }
+  text += ".\n";
+  if (!card.instance_prompt.empty()) {
+    text += "\nThey were trained with the prompt: " + as_markdown(card.instance_prompt) + "\n";
+  }
+  text += "\n## Use\n\n```python\n" + usage(folder, card, id, on_hub ? card.base_model : "") + "```\n";
+  return gallery.empty() ? text : text + "\n## Validation pictures\n" + gallery;
+}
+
+/// The folder's name, as far as a repository's may have its letters.
+std::string id_from(const fs::path& folder) {
+  std::string id;
+  for (const char letter : last_part(folder)) {
+    if (is_alphanumeric(letter) || letter == '_') {
+      id += letter;
+    } else if (!id.empty() && id.back() != '-' && id.back() != '.') {
+      id += letter == '.' ? '.' : '-';
+    }
+  }
+  id.erase(id.find_last_not_of("-.") + 1);
+  return is_hub_id(id) ? id : "trained-model";
+}
+
+void require_online() {
+  if (hub_is_offline()) {
+    throw ServiceError("HF_HUB_OFFLINE is set");
+  }
+}
+
+} // namespace
+
+std::string as_markdown(const std::string& text) {
+  // Every flavour of Markdown reads a character reference as that character and nothing more.
+  std::string escaped;
+  for (const char letter : printable(text)) {
+    const bool special = std::string_view("\\`*_{}[]()<>#|!~&$@:").find(letter) != std::string_view::npos;
+    escaped += special ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return escaped;
+}
+
+Upload::Upload(const ServiceOptions& options, fs::path folder, Services::Say say)
+    : card_(options.card),
+      id_(options.hub_model_id.empty() ? id_from(folder) : options.hub_model_id),
+      token_(options.hub_token),
+      folder_(std::move(folder)),
+      say_(std::move(say)) {
+  try {
+    require_online();
+    creating_ =
+        std::make_unique<Helper>("huggingface_hub", json{{"command", "create"}, {"id", id_}, {"token", token_}});
+  } catch (const std::exception& error) {
+    warn(error.what());
+  }
+}
+
+void Upload::warn(const std::string& cause) {
+  creating_.reset();
+  say_(fmt::format("note: --push_to_hub cannot reach {} now: {}. Training goes on, and the upload is tried at the end.",
+                   id_, cause));
+}
+
+void Upload::poll() {
+  if (!creating_) {
+    return;
+  }
+  try {
+    if (const json reply = creating_->poll(); !reply.is_null()) {
+      id_ = reply.value("id", id_);
+      creating_.reset();
+    } else if (std::chrono::steady_clock::now() - started_ > service_timeout()) {
+      warn("the Hub does not answer");
+    }
+  } catch (const std::exception& error) {
+    warn(error.what());
+  }
+}
+
+void Upload::finish(const std::vector<ValidationPicture>& pictures) {
+  poll();
+  creating_.reset();
+  std::vector<std::string> patterns = result_patterns(folder_);
+  if (!pictures.empty()) {
+    patterns.push_back(pictures.front().file.parent_path().lexically_relative(folder_) / "*-*.png");
+  }
+  const auto write_card = [&] {
+    const fs::path card = folder_ / "README.md";
+    if (!is_file(card) || read_file(card).find(kSignature) != std::string::npos) {
+      write_file(card, card_text(folder_, card_, id_, pictures));
+    }
+  };
+  try {
+    write_card();
+    require_online();
+    say_("Uploading the result to " + id_);
+    Helper helper("huggingface_hub",
+                  {{"command", "upload"},
+                   {"id", id_},
+                   {"token", token_},
+                   {"folder", fs::absolute(folder_).string()},
+                   {"patterns", patterns}},
+                  /*shows_progress=*/true);
+    // Only the Hub knows the account that a bare name belongs to, and the card should say it.
+    id_ = helper.wait(service_timeout()).value("id", id_);
+    write_card();
+    helper.close_input();
+    say_("Uploaded the result to " + printable(helper.wait_for_transfer().value("address", id_)));
+  } catch (const std::exception& error) {
+    std::string command = fmt::format("hf upload {} {} .", id_, as_shell_word(fs::absolute(folder_)));
+    for (const std::string& pattern : patterns) {
+      command += " --include " + as_shell_word(pattern);
+    }
+    say_(fmt::format("note: the result is saved, but was not uploaded: {}. To upload it later, run: {}", error.what(),
+                     command));
+  }
+}
+
+} // namespace dt::examples

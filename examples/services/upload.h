@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "examples/services/helper.h"
+#include "examples/services/services.h"
+
+namespace dt::examples {
+
+struct ValidationPicture {
+  std::filesystem::path file;
+  std::string prompt;
+};
+
+/// Markdown that shows `text` as it is, on one line.
+[[nodiscard]] std::string as_markdown(const std::string& text);
+
+/// --push_to_hub. A failure is said, with the command that does it later, and not thrown.
+class Upload {
+ public:
+  /// Starts to make the repository, so that a missing token is known long before the end.
+  Upload(const ServiceOptions& options, std::filesystem::path folder, Services::Say say);
+
+  /// Says what has come of that, if anything has. Never waits.
+  void poll();
+  /// Writes the model card, and uploads the result.
+  void finish(const std::vector<ValidationPicture>& pictures);
+
+ private:
+  void warn(const std::string& cause);
+
+  ModelCard card_;
+  std::string id_;
+  std::string token_;
+  std::filesystem::path folder_;
+  Services::Say say_;
+  std::unique_ptr<Helper> creating_;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+};
+
+} // namespace dt::examples
