@@ -9,7 +9,10 @@
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <iterator>
 #include <set>
+
+#include "examples/text/text.h"
 
 namespace dt::launcher {
 namespace {
@@ -42,16 +45,10 @@ std::string read_text(const fs::path& path) {
     refuse(path, "cannot be read. Check its permissions.");
   }
   std::string text;
-  for (char letter = 0; file.get(letter);) {
-    if (letter != '\r' || file.peek() != '\n') {
-      text += letter == '\r' ? '\n' : letter;
-    }
-  }
-  if (text.find('\0') != std::string::npos) {
-    refuse(path, "is UTF-16, or not text at all. Save it as UTF-8.");
-  }
-  if (text.starts_with("\xEF\xBB\xBF")) {
-    text.erase(0, 3);
+  try {
+    text = examples::decode_text(std::string(std::istreambuf_iterator<char>(file), {}));
+  } catch (const InputError& cause) {
+    refuse(path, std::string("cannot be read: ") + cause.what() + ".");
   }
   if (text.find_first_not_of(" \t\n") == std::string::npos) {
     refuse(path, "is empty. Check the path, or save the file again.");

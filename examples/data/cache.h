@@ -17,10 +17,11 @@ class Cache {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
-  /// False for a damaged entry too, so that it is made again.
+  /// False too for an entry that is cut short, so that it is made again.
   [[nodiscard]] bool contains(const Digest& input) const;
+  /// Checks the values. An entry that has changed on the disk is removed, and reported by an exception.
   [[nodiscard]] Tensors read(const Digest& input) const;
-  void write(const Digest& input, const Tensors& tensors) const;
+  void write(const Digest& input, Tensors tensors) const;
 
  private:
   [[nodiscard]] std::filesystem::path path_of(const Digest& input) const;

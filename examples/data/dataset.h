@@ -1,12 +1,15 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "dt/errors.h"
 #include "examples/data/problems.h"
 #include "examples/data/record.h"
+#include "examples/services/hub.h"
 
 namespace dt::examples {
 
@@ -26,12 +29,15 @@ struct DatasetOptions {
   Column caption_column;
   /// --dataset_config_name, or empty for the default.
   std::string config_name;
-  /// For the Hub. Empty for the user's stored token.
-  std::string token;
+  /// Its revision is not used, since --revision is the model's.
+  HubOptions hub;
+  /// The run's, for unpacked parquet files, and for a long report if no row is sound.
+  std::filesystem::path cache_dir;
 };
 
-/// The train split's rows. A bad one is left out and added to `problems`. What spoils them all, such as a missing
-/// column or no row at all, is thrown as an InputError. No image is opened: see check_records.
+/// The train split's rows, at least one. What is wrong with a row is added to `problems`, and its record then serves
+/// only to have its other images checked. What spoils all rows, such as a missing column, is thrown as an InputError.
+/// No image is opened: see check_records.
 [[nodiscard]] std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems);
 
 enum class CaptionSource : std::uint8_t {
@@ -59,13 +65,19 @@ struct FolderOptions {
 [[nodiscard]] std::vector<Record> read_image_folder(const FolderOptions& options, Problems& problems);
 
 struct Row {
-  /// A file that exists, for each of the image columns.
   std::vector<std::filesystem::path> images;
-  /// One caption, or several to choose from.
   std::vector<std::string> captions;
 };
-
-/// Gives at least one row, or throws an InputError that names the line at fault.
-[[nodiscard]] std::vector<Row> read_dataset(const DatasetOptions& options);
+[[nodiscard]] inline std::vector<Row> read_dataset(const DatasetOptions& options) {
+  Problems problems;
+  std::vector<Row> rows;
+  for (const Record& record : read_dataset(options, problems)) {
+    rows.push_back({{record.images[0].name(), record.images[1].name()}, record.captions});
+  }
+  if (!problems.empty()) {
+    throw InputError(problems[0]);
+  }
+  return rows;
+}
 
 } // namespace dt::examples

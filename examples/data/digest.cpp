@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
-#include <fstream>
 #include <set>
 
 #include "dt/rehearsal.h"
@@ -15,9 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::streamoff kLargestReadWhole = 16 << 20;
-constexpr std::streamoff kSamples = 128;
-constexpr std::streamoff kSampleBytes = 16 << 10;
+constexpr std::uint64_t kLargestReadWhole = 16 << 20;
+constexpr std::uint64_t kSamples = 128;
+constexpr std::uint64_t kSampleBytes = 16 << 10;
 
 } // namespace
 
@@ -26,22 +25,27 @@ Digest digest_of(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::string stamp_of(const fs::path& path) {
+  struct stat status{};
+  stat(path.c_str(), &status);
+  // A copy can keep the time of the last write, but not that of the last change of status.
+  return fmt::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
 Digest digest_of_file(const fs::path& path) {
   if (rehearsing()) {
     return digest_of(path.string());
   }
-  struct stat status{};
-  if (stat(path.c_str(), &status) != 0 || status.st_size <= kLargestReadWhole) {
+  const std::uint64_t size = FilePart(path).size();
+  if (size <= kLargestReadWhole) {
     return digest_of(read_file(path));
   }
-  std::string samples(kSamples * kSampleBytes, '\0');
-  std::ifstream file(path, std::ios::binary);
-  for (std::streamoff i = 0; i < kSamples; ++i) {
-    file.seekg((status.st_size - kSampleBytes) * i / (kSamples - 1)).read(&samples[i * kSampleBytes], kSampleBytes);
+  std::string known = stamp_of(path);
+  for (std::uint64_t i = 0; i < kSamples; ++i) {
+    known += FilePart(path, (size - kSampleBytes) * i / (kSamples - 1)).read(kSampleBytes);
   }
-  // A copy can keep the time of the last write, but not that of the last change of status.
-  return digest_of(fmt::format("{} {}.{} {}.{} {}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-                               status.st_ctim.tv_sec, status.st_ctim.tv_nsec, samples));
+  return digest_of(known);
 }
 
 Digest digest_of_folder(const fs::path& folder) {

@@ -1,22 +1,56 @@
 #include "examples/data/encoding.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <iterator>
-#include <set>
+#include <future>
+#include <unordered_set>
 
 #include "dt/errors.h"
+#include "dt/rehearsal.h"
+#include "examples/data/ranks.h"
 #include "examples/support/files.h"
 #include "examples/support/read_ahead.h"
 
 namespace dt::examples {
 namespace {
 
-// Ranks exchange doubles, so a digest travels as four numbers of eight hexadecimal digits.
-constexpr std::size_t kWords = 4;
-constexpr std::size_t kWordDigits = 8;
+// A rehearsal encodes a full batch of this many of the largest sizes. One input shows the shapes of each other size.
+constexpr std::size_t kSizesRehearsedInFull = 3;
+
+Size size_of(const std::vector<Size>& sizes, std::size_t place) {
+  return sizes.empty() ? Size{} : sizes.at(place);
+}
+
+/// The place of each input's first occurrence.
+std::vector<std::size_t> distinct_places(const Encoding& encoding) {
+  std::unordered_set<std::string_view> seen;
+  std::vector<std::size_t> places;
+  for (std::size_t i = 0; i < encoding.inputs.size(); ++i) {
+    if (seen.insert(encoding.inputs[i]).second) {
+      places.push_back(i);
+    }
+  }
+  return places;
+}
+
+std::map<Size, std::vector<std::size_t>> by_size(const Encoding& encoding, const std::vector<std::size_t>& places) {
+  std::map<Size, std::vector<std::size_t>> groups;
+  for (const std::size_t place : places) {
+    groups[size_of(encoding.sizes, place)].push_back(place);
+  }
+  return groups;
+}
+
+std::size_t count_in(const std::vector<std::vector<std::size_t>>& batches) {
+  std::size_t count = 0;
+  for (const auto& batch : batches) {
+    count += batch.size();
+  }
+  return count;
+}
 
 void check_space(const Cache& cache, const Encoding& encoding, std::size_t count) {
   make_writable_folder(cache.folder(), "--cache_dir");
@@ -33,91 +67,153 @@ void check_space(const Cache& cache, const Encoding& encoding, std::size_t count
 
 } // namespace
 
-std::vector<Digest> Encoder::digests(const std::vector<std::filesystem::path>& files) const {
-  const std::size_t ranks = engine_.world_size();
-  const auto file_of = [&](std::size_t turn) { return (turn * ranks) + engine_.rank(); };
-  const std::size_t turns = (files.size() + ranks - 1 - engine_.rank()) / ranks;
-  ReadAhead<Digest> reader(
-      turns, [&](std::size_t turn) { return digest_of(read_file(files[file_of(turn)])); }, threads_,
-      std::size_t{4} * threads_);
-  Progress progress(console_, "Reading images", static_cast<std::int64_t>(files.size()), "image");
-  std::vector<double> words(files.size() * kWords);
-  for (std::size_t turn = 0; turn < turns; ++turn) {
-    const Digest digest = reader.next();
-    for (std::size_t word = 0; word < kWords; ++word) {
-      words[(file_of(turn) * kWords) + word] =
-          static_cast<double>(std::stoul(digest.substr(word * kWordDigits, kWordDigits), nullptr, 16));
-    }
-    progress.update(static_cast<std::int64_t>(std::min(files.size(), (turn + 1) * ranks)));
+Tensors Entries::read(std::size_t place) const {
+  if (!rehearsing()) {
+    return cache_.read(inputs_.at(place));
   }
-
-  words = engine_.all_reduce(std::move(words), Reduction::Sum);
-  std::vector<Digest> result(files.size());
-  for (std::size_t i = 0; i < words.size(); ++i) {
-    result[i / kWords] += fmt::format("{:0{}x}", static_cast<std::uint32_t>(words[i]), kWordDigits);
+  Tensors zeros = blanks_.at(size_of(sizes_, place));
+  for (auto& [name, tensor] : zeros) {
+    tensor = tensor.contiguous();
   }
-  return result;
+  return zeros;
 }
 
-void Encoder::fill(const Cache& cache, const Encoding& encoding) const {
-  std::set<Digest> distinct;
-  std::vector<std::size_t> missing;
-  for (std::size_t i = 0; i < encoding.inputs.size(); ++i) {
-    if (distinct.insert(encoding.inputs[i]).second && !cache.contains(encoding.inputs[i])) {
-      missing.push_back(i);
-    }
+Entries Encoder::encode(const Cache& cache, const Encoding& encoding) const {
+  Entries entries(cache, encoding);
+  if (encoding.inputs.empty()) {
+    return entries;
   }
-  if (!missing.empty()) {
-    check_space(cache, encoding, missing.size());
+  const std::vector<Batch> batches = rehearsing() ? std::vector<Batch>() : missing_batches(cache, encoding);
+  if (batches.empty() && !rehearsing()) {
+    console_.say(fmt::format("All {} distinct {}s are in the cache.", distinct_places(encoding).size(), encoding.noun));
+    return entries;
   }
-  if (engine_.all_reduce({static_cast<double>(missing.size())}, Reduction::Max)[0] == 0) {
-    console_.say(fmt::format("All {} distinct {}s are in the cache.", distinct.size(), encoding.noun));
-    return;
-  }
-
   for (const FrozenModel& model : encoding.models) {
     engine_.manage(model.module, model.options);
   }
-  std::vector<std::size_t> share;
-  for (std::size_t i = engine_.rank(); i < missing.size(); i += engine_.world_size()) {
-    share.push_back(missing[i]);
+  if (rehearsing()) {
+    entries.blanks_ = rehearse(encoding);
+  } else {
+    fill(cache, encoding, batches);
   }
-  encode(cache, encoding, share, missing.size());
-  engine_.barrier();
-  // Machines that share no disk now lack each other's entries.
-  std::erase_if(missing, [&](std::size_t i) { return cache.contains(encoding.inputs[i]); });
-  if (engine_.local_rank() == 0) {
-    encode(cache, encoding, missing, missing.size());
-  }
-  engine_.barrier();
   for (const FrozenModel& model : encoding.models) {
     engine_.release(model.module);
   }
+  return entries;
 }
 
-void Encoder::encode(const Cache& cache, const Encoding& encoding, const std::vector<std::size_t>& inputs,
-                     std::size_t all_ranks_count) const {
-  const c10::NoGradGuard no_grad;
+std::vector<Encoder::Batch> Encoder::missing_batches(const Cache& cache, const Encoding& encoding) const {
+  const std::vector<std::size_t> distinct = distinct_places(encoding);
+  ReadAhead<bool> present(
+      distinct.size(), [&](std::size_t i) { return cache.contains(encoding.inputs[distinct[i]]); }, threads_,
+      std::size_t{16} * threads_);
+  std::vector<double> lacking(encoding.inputs.size());
+  for (const std::size_t place : distinct) {
+    lacking[place] = present.next() ? 0 : 1;
+  }
+  if (const auto count = std::ranges::count(lacking, 1); count > 0) {
+    check_space(cache, encoding, count);
+  }
+
+  // What any rank lacks, so that all cut the same batches.
+  lacking = engine_.all_reduce(std::move(lacking), Reduction::Max);
+  std::vector<std::size_t> missing;
+  for (std::size_t place = 0; place < lacking.size(); ++place) {
+    if (lacking[place] > 0) {
+      missing.push_back(place);
+    }
+  }
+  std::vector<Batch> batches;
+  for (const auto& [size, places] : by_size(encoding, missing)) {
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      (i % encoding.batch_size == 0 ? batches.emplace_back() : batches.back()).push_back(places[i]);
+    }
+  }
+  return batches;
+}
+
+void Encoder::fill(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches) const {
+  // All ranks share the work. Where machines have no disk in common, each then makes up what it lacks; and last, a
+  // rank that has a folder to itself does.
+  const Share of_all{static_cast<std::size_t>(engine_.rank()), static_cast<std::size_t>(engine_.world_size())};
+  bool first = true;
+  for (const Share& share : {of_all, share_of_machine(engine_), Share{}}) {
+    std::vector<Batch> own;
+    for (std::size_t i = 0; i < batches.size(); ++i) {
+      Batch batch = share.takes(i) ? batches[i] : Batch();
+      std::erase_if(batch, [&](std::size_t place) { return cache.contains(encoding.inputs[place]); });
+      if (!batch.empty()) {
+        own.push_back(std::move(batch));
+      }
+    }
+    write_batches(cache, encoding, own, count_in(std::exchange(first, false) ? batches : own));
+    engine_.barrier();
+  }
+}
+
+void Encoder::write_batches(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches,
+                            std::size_t all_ranks_count) const {
+  std::vector<std::size_t> places;
+  for (const Batch& batch : batches) {
+    places.insert(places.end(), batch.begin(), batch.end());
+  }
   ReadAhead<Tensors> reader(
-      inputs.size(), [&](std::size_t i) { return encoding.prepare(inputs[i]); }, threads_,
+      places.size(), [&](std::size_t i) { return encoding.prepare(places[i]); }, threads_,
       encoding.batch_size + (std::size_t{2} * threads_));
   Progress progress(console_, "Encoding " + encoding.noun + "s", static_cast<std::int64_t>(all_ranks_count),
                     encoding.noun);
-  for (std::size_t done = 0; done < inputs.size();) {
-    std::vector<Tensors> prepared(std::min(encoding.batch_size, inputs.size() - done));
+  std::future<void> writing; // Each entry waits for the disk, so a batch is written while the next is encoded.
+  std::size_t done = 0;
+  for (const Batch& batch : batches) {
+    std::vector<Tensors> prepared(batch.size());
     std::ranges::generate(prepared, [&] { return reader.next(); });
-    std::vector<Tensors> entries(prepared.size());
-    for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine_.device()))) {
-      const std::vector<at::Tensor> rows = batch.cpu().unbind();
-      for (std::size_t i = 0; i < entries.size(); ++i) {
-        entries[i][name] = rows[i];
+    std::vector<Tensors> entries = run(encoding, prepared);
+    if (writing.valid()) {
+      writing.get();
+    }
+    writing = std::async(std::launch::async, [&cache, &encoding, &batch, entries = std::move(entries)] {
+      for (std::size_t i = 0; i < batch.size(); ++i) {
+        cache.write(encoding.inputs[batch[i]], entries[i]);
       }
-    }
-    for (const Tensors& entry : entries) {
-      cache.write(encoding.inputs[inputs[done++]], entry);
-    }
-    progress.update(static_cast<std::int64_t>(done * all_ranks_count / inputs.size()));
+    });
+    done += batch.size();
+    progress.update(static_cast<std::int64_t>(done * all_ranks_count / places.size()));
   }
+  if (writing.valid()) {
+    writing.get();
+  }
+}
+
+std::map<Size, Tensors> Encoder::rehearse(const Encoding& encoding) const {
+  const auto groups = by_size(encoding, distinct_places(encoding));
+  std::vector<Size> sizes;
+  for (const auto& [size, places] : groups) {
+    sizes.push_back(size);
+  }
+  std::ranges::stable_sort(sizes, std::greater(), [](Size size) { return std::int64_t{size.width} * size.height; });
+
+  const c10::NoGradGuard no_grad;
+  std::map<Size, Tensors> blanks;
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    const std::vector<Tensors> prepared(i < kSizesRehearsedInFull ? encoding.batch_size : 1,
+                                        encoding.prepare(groups.at(sizes[i])[0]));
+    for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine_.device()))) {
+      blanks[sizes[i]][name] = at::zeros({}, batch.scalar_type()).expand(batch.sizes().slice(1));
+    }
+  }
+  return blanks;
+}
+
+std::vector<Tensors> Encoder::run(const Encoding& encoding, const std::vector<Tensors>& prepared) const {
+  const c10::NoGradGuard no_grad;
+  std::vector<Tensors> entries(prepared.size());
+  for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine_.device()))) {
+    const std::vector<at::Tensor> rows = batch.cpu().unbind();
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      entries[i][name] = rows[i];
+    }
+  }
+  return entries;
 }
 
 } // namespace dt::examples

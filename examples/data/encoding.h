@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <string>
@@ -61,19 +60,28 @@ class Encoder {
  public:
   Encoder(Engine& engine, Console& console, int threads) : engine_(engine), console_(console), threads_(threads) {}
 
-  /// The digest of each file's contents.
-  [[nodiscard]] std::vector<Digest> digests(const std::vector<std::filesystem::path>& files) const;
-
-  /// Afterwards every rank finds every input in the cache.
-  void fill(const Cache& cache, const Encoding& encoding) const;
-
   /// Encodes what the cache lacks, so that every rank finds every input there. A rehearsal leaves the cache alone, and
   /// encodes a batch of each size.
   [[nodiscard]] Entries encode(const Cache& cache, const Encoding& encoding) const;
+  void fill(const Cache& cache, const Encoding& encoding) const { static_cast<void>(encode(cache, encoding)); }
+  [[nodiscard]] static std::vector<Digest> digests(const std::vector<std::filesystem::path>& files) {
+    std::vector<Digest> result;
+    for (const auto& file : files) {
+      result.push_back(digest_of_file(file));
+    }
+    return result;
+  }
 
  private:
-  void encode(const Cache& cache, const Encoding& encoding, const std::vector<std::size_t>& inputs,
-              std::size_t all_ranks_count) const;
+  /// Places in an Encoding's inputs.
+  using Batch = std::vector<std::size_t>;
+
+  [[nodiscard]] std::vector<Batch> missing_batches(const Cache& cache, const Encoding& encoding) const;
+  void fill(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches) const;
+  void write_batches(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches,
+                     std::size_t all_ranks_count) const;
+  [[nodiscard]] std::map<Size, Tensors> rehearse(const Encoding& encoding) const;
+  [[nodiscard]] std::vector<Tensors> run(const Encoding& encoding, const std::vector<Tensors>& prepared) const;
 
   Engine& engine_;
   Console& console_;

@@ -1,28 +1,22 @@
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 #include <filesystem>
-#include <memory>
+#include <optional>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "examples/data/digest.h"
 #include "examples/images/resize.h"
+#include "examples/support/files.h"
 
 namespace dt::examples {
 
-/// Image files that lie inside another file. Safe to use from several threads.
-class ImageStore {
- public:
-  ImageStore() = default;
-  virtual ~ImageStore() = default;
-  ImageStore(const ImageStore&) = delete;
-  ImageStore& operator=(const ImageStore&) = delete;
-
-  [[nodiscard]] virtual std::string name(std::size_t row) const = 0;
-  [[nodiscard]] virtual std::string read(std::size_t row) const = 0;
+/// A range of a file's bytes.
+struct Extent {
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
 };
 
 /// Where an image is: a file, or a cell of a table. It holds no pixels, and may be read from several threads.
@@ -30,8 +24,8 @@ class ImageRef {
  public:
   explicit ImageRef(const std::filesystem::path& file, Content content = Content::Colour)
       : file_(file.string()), content_(content) {}
-  ImageRef(std::shared_ptr<const ImageStore> store, std::size_t row, Content content)
-      : store_(std::move(store)), row_(row), content_(content) {}
+  ImageRef(const std::filesystem::path& file, Extent extent, std::string name, Content content)
+      : file_(file.string()), extent_(extent), name_(std::move(name)), content_(content) {}
 
   /// The same file for another use, such as its alpha channel as a mask.
   [[nodiscard]] ImageRef as(Content content) const;
@@ -41,6 +35,8 @@ class ImageRef {
   [[nodiscard]] std::string name() const;
   /// The file's contents.
   [[nodiscard]] std::string bytes() const;
+  /// Reads the headers alone.
+  [[nodiscard]] Size read_size() const;
 
   /// Upright. Known once check_records has seen it, as is the digest that the calls below need.
   [[nodiscard]] Size size() const { return size_; }
@@ -53,9 +49,11 @@ class ImageRef {
   void set_checked(Digest digest, Size size);
 
  private:
+  [[nodiscard]] FilePart open() const;
+
   std::string file_;
-  std::shared_ptr<const ImageStore> store_;
-  std::size_t row_ = 0;
+  std::optional<Extent> extent_;
+  std::string name_; // Empty for a whole file.
   Content content_;
   Size size_;
   Digest digest_;

@@ -57,6 +57,10 @@ enum class Content : std::uint8_t {
 /// The size that decode_image gives, from the headers alone.
 [[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
 
+/// Whether a file's first kSignatureBytes are those of a picture, in a format that is decoded or in another.
+[[nodiscard]] bool starts_like_an_image(std::string_view bytes);
+constexpr std::size_t kSignatureBytes = 32;
+
 [[nodiscard]] std::string encode_png(const Image& image);
 /// At Pillow's default quality.
 [[nodiscard]] std::string encode_jpeg(const Image& image);

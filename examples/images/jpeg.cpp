@@ -5,12 +5,18 @@
 #include <jerror.h>
 
 #include <array>
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
 
 #include "dt/errors.h"
 #include "examples/images/codecs.h"
 
-namespace dt::examples::codecs {
+namespace dt::examples {
 namespace {
+
+using codecs::Decoded;
+using codecs::Want;
 
 class JpegReader {
  public:
@@ -29,10 +35,12 @@ class JpegReader {
   JpegReader(const JpegReader&) = delete;
   JpegReader& operator=(const JpegReader&) = delete;
 
-  Decoded read(std::string_view bytes) {
-    if (!completes(failure_, [&] {
+  Decoded read(std::string_view bytes, Want want) {
+    if (!codecs::completes(failure_, [&] {
           read_header(bytes);
-          read_pixels();
+          if (want != Want::Header) {
+            read_pixels();
+          }
         })) {
       throw InputError(std::string("the JPEG data is damaged or of a rare kind (") + message_.data() + ")");
     }
@@ -41,13 +49,15 @@ class JpegReader {
 
  private:
   static constexpr int kInks = 4;
+  // Encoders write about ten. Each costs a pass over the picture, however few bytes it has.
+  static constexpr int kMostScans = 100;
 
   void read_header(std::string_view bytes) {
     jpeg_create_decompress(&jpeg_);
     jpeg_mem_src(&jpeg_, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
     jpeg_save_markers(&jpeg_, JPEG_APP0 + 1, 0xffff);
     jpeg_read_header(&jpeg_, TRUE);
-    check_size(jpeg_.image_width, jpeg_.image_height);
+    result_.size = codecs::checked_size(jpeg_.image_width, jpeg_.image_height);
     for (const auto* marker = jpeg_.marker_list; marker != nullptr && result_.exif.empty(); marker = marker->next) {
       const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
       if (data.starts_with("Exif")) {
@@ -59,6 +69,14 @@ class JpegReader {
   void read_pixels() {
     const bool inks = jpeg_.num_components == kInks;
     jpeg_.out_color_space = inks ? JCS_CMYK : JCS_RGB;
+    progress_.progress_monitor = [](j_common_ptr jpeg) {
+      if (static_cast<JpegReader*>(jpeg->client_data)->jpeg_.input_scan_number > kMostScans) {
+        jpeg->err->msg_code = JERR_BAD_SCAN_SCRIPT;
+        jpeg->err->msg_parm.i[0] = kMostScans;
+        fail(jpeg);
+      }
+    };
+    jpeg_.progress = &progress_;
     jpeg_start_decompress(&jpeg_);
     Image& image = result_.image;
     image = Image(static_cast<int>(jpeg_.output_width), static_cast<int>(jpeg_.output_height));
@@ -83,6 +101,7 @@ class JpegReader {
 
   jpeg_decompress_struct jpeg_{};
   jpeg_error_mgr errors_{};
+  jpeg_progress_mgr progress_{};
   std::jmp_buf failure_{};
   std::array<char, JMSG_LENGTH_MAX> message_{};
   std::vector<std::uint8_t> ink_row_;
@@ -91,8 +110,50 @@ class JpegReader {
 
 } // namespace
 
-Decoded decode_jpeg(std::string_view bytes) {
-  return JpegReader().read(bytes);
+Decoded codecs::decode_jpeg(std::string_view bytes, Want want) {
+  return JpegReader().read(bytes, want);
 }
 
-} // namespace dt::examples::codecs
+std::string encode_jpeg(const Image& image) {
+  struct Writer {
+    jpeg_compress_struct jpeg{};
+    jpeg_error_mgr errors{};
+    std::jmp_buf failure{};
+    unsigned char* bytes = nullptr;
+    unsigned long size = 0;
+  };
+  const auto destroy = [](Writer* writer) {
+    jpeg_destroy_compress(&writer->jpeg);
+    std::free(writer->bytes);
+  };
+  Writer state;
+  const std::unique_ptr<Writer, decltype(destroy)> writer(&state, destroy);
+  jpeg_compress_struct& jpeg = writer->jpeg;
+  jpeg.err = jpeg_std_error(&writer->errors);
+  jpeg.client_data = writer.get();
+  writer->errors.error_exit = [](j_common_ptr failed) {
+    std::longjmp(static_cast<Writer*>(failed->client_data)->failure, 1); // NOLINT(*-err52-cpp,*-setjmp-longjmp)
+  };
+  if (!codecs::completes(writer->failure, [&] {
+        jpeg_create_compress(&jpeg);
+        jpeg_mem_dest(&jpeg, &writer->bytes, &writer->size);
+        jpeg.image_width = image.width;
+        jpeg.image_height = image.height;
+        jpeg.input_components = Image::kChannels;
+        jpeg.in_color_space = JCS_RGB;
+        jpeg_set_defaults(&jpeg);
+        jpeg_start_compress(&jpeg, TRUE);
+        for (int y = 0; y < image.height; ++y) {
+          auto* row = const_cast<JSAMPROW>(image.at(0, y));
+          jpeg_write_scanlines(&jpeg, &row, 1);
+        }
+        jpeg_finish_compress(&jpeg);
+      })) {
+    writer->bytes = nullptr; // It may be a buffer that libjpeg has outgrown and freed.
+    throw std::runtime_error("cannot encode a JPEG of " + std::to_string(image.width) + " x " +
+                             std::to_string(image.height) + " pixels");
+  }
+  return {writer->bytes, writer->bytes + writer->size};
+}
+
+} // namespace dt::examples

@@ -10,6 +10,19 @@
 namespace dt::examples {
 namespace {
 
+/// EXIF data may follow the pixels, where libpng gets only by decoding them.
+std::string_view find_exif(std::string_view bytes) {
+  constexpr std::uint64_t kFrameBytes = 12; // A chunk's length, type and checksum.
+  const codecs::Numbers numbers{bytes, /*big_endian=*/true};
+  for (std::uint64_t chunk = 8; chunk + kFrameBytes <= bytes.size(); chunk += kFrameBytes + numbers.at(chunk, 4)) {
+    const std::string_view type = bytes.substr(chunk + 4, 4);
+    if (type == "eXIf" || type == "IEND") {
+      return bytes.substr(chunk + 8, numbers.at(chunk, 4));
+    }
+  }
+  return {};
+}
+
 class PngReader {
  public:
   explicit PngReader(std::string_view bytes)
@@ -26,38 +39,48 @@ class PngReader {
   PngReader(const PngReader&) = delete;
   PngReader& operator=(const PngReader&) = delete;
 
-  codecs::Decoded read() {
-    codecs::Decoded result;
-    if (!codecs::completes(png_jmpbuf(png_), [&] { read_pixels(result.image); })) {
+  codecs::Decoded read(codecs::Want want) {
+    codecs::Decoded result{.exif = std::string(find_exif(unread_))};
+    if (!codecs::completes(png_jmpbuf(png_), [&] {
+          read_header(result);
+          if (want != codecs::Want::Header) {
+            read_pixels(result, want == codecs::Want::ColourAndAlpha);
+          }
+        })) {
       throw InputError("the PNG data is damaged (" + error_ + ")");
-    }
-    // EXIF data may follow the pixels. Damage there does not spoil the picture.
-    static_cast<void>(codecs::completes(png_jmpbuf(png_), [&] { png_read_end(png_, info_); }));
-    png_uint_32 size = 0;
-    png_bytep exif = nullptr;
-    if (png_get_eXIf_1(png_, info_, &size, &exif) != 0) {
-      result.exif.assign(exif, exif + size);
     }
     return result;
   }
 
  private:
-  void read_pixels(Image& image) {
+  void read_header(codecs::Decoded& result) {
+    // Text and colour profiles are passed over, and so never inflated.
+    png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
     png_read_info(png_, info_);
-    const png_uint_32 width = png_get_image_width(png_, info_);
-    const png_uint_32 height = png_get_image_height(png_, info_);
-    codecs::check_size(width, height);
+    result.size = codecs::checked_size(png_get_image_width(png_, info_), png_get_image_height(png_, info_));
+  }
+
+  void read_pixels(codecs::Decoded& result, bool with_alpha) {
     png_set_expand(png_);
     png_set_strip_16(png_);
-    png_set_strip_alpha(png_);
     png_set_gray_to_rgb(png_);
+    if (with_alpha) {
+      png_set_add_alpha(png_, 0xff, PNG_FILLER_AFTER);
+    } else {
+      png_set_strip_alpha(png_);
+    }
     const int passes = png_set_interlace_handling(png_);
     png_read_update_info(png_, info_);
-    image = Image(static_cast<int>(width), static_cast<int>(height));
+    result.allocate(with_alpha);
+    rgba_.resize(result.alpha.size() * 4);
+    const auto rgba_row = [&](int y) { return &rgba_[std::size_t{4} * result.size.width * y]; };
     for (int pass = 0; pass < passes; ++pass) {
-      for (int y = 0; y < image.height; ++y) {
-        png_read_row(png_, image.at(0, y), nullptr);
+      for (int y = 0; y < result.size.height; ++y) {
+        png_read_row(png_, with_alpha ? rgba_row(y) : result.image.at(0, y), nullptr);
       }
+    }
+    for (int y = 0; with_alpha && y < result.size.height; ++y) {
+      result.set_row(y, rgba_row(y));
     }
   }
 
@@ -77,14 +100,15 @@ class PngReader {
 
   std::string_view unread_;
   std::string error_;
+  std::vector<std::uint8_t> rgba_;
   png_structp png_;
   png_infop info_;
 };
 
 } // namespace
 
-codecs::Decoded codecs::decode_png(std::string_view bytes) {
-  return PngReader(bytes).read();
+codecs::Decoded codecs::decode_png(std::string_view bytes, Want want) {
+  return PngReader(bytes).read(want);
 }
 
 std::string encode_png(const Image& image) {

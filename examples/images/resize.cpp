@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <numeric>
+#include <stdexcept>
 
 namespace dt::examples {
 namespace {
@@ -73,19 +75,21 @@ Taps filtered_taps(std::int64_t target, double scale, int source_size, Filter fi
   return taps;
 }
 
-/// The taps of the middle `side` pixels, when `source_size` pixels are scaled to `scaled_size`.
-std::vector<Taps> middle_taps(int source_size, std::int64_t scaled_size, int side, Filter filter) {
+/// The taps of `count` pixels from `first` on, when `source_size` pixels are scaled to `scaled_size`.
+std::vector<Taps> window_taps(int source_size, int scaled_size, int first, int count, Filter filter) {
   const double scale = source_size / static_cast<double>(scaled_size);
-  // Halves go to the even neighbour, as with Python's round().
-  const std::int64_t skipped = std::llrint(static_cast<double>(scaled_size - side) / 2);
   std::vector<Taps> taps;
-  double position = scale / 2; // Summed, not multiplied: its rounding errors decide Pillow's ties.
-  for (std::int64_t target = 0; target < skipped + side; ++target) {
-    if (target >= skipped) {
-      taps.push_back(filter == Filter::Nearest ? Taps{static_cast<int>(position), {1 << kWeightBits}}
-                                               : filtered_taps(target, scale, source_size, filter));
+  if (filter != Filter::Nearest && source_size != scaled_size) {
+    for (int target = first; target < first + count; ++target) {
+      taps.push_back(filtered_taps(target, scale, source_size, filter));
     }
-    position += scale;
+    return taps;
+  }
+  double position = scale / 2; // Summed, not multiplied: its rounding errors decide Pillow's ties.
+  for (int target = 0; target < first + count; ++target, position += scale) {
+    if (target >= first) {
+      taps.push_back({std::min(static_cast<int>(position), source_size - 1), {1 << kWeightBits}});
+    }
   }
   return taps;
 }
@@ -125,17 +129,38 @@ const std::map<std::string, Filter>& filters_by_name() {
   return filters;
 }
 
-Image fit_square(const Image& image, int side, Filter filter) {
-  const int short_side = std::min(image.width, image.height);
-  const std::int64_t width = std::int64_t{side} * image.width / short_side;
-  const std::int64_t height = std::int64_t{side} * image.height / short_side;
-  const std::vector<Taps> columns = middle_taps(image.width, width, side, filter);
-  const std::vector<Taps> rows = middle_taps(image.height, height, side, filter);
+Framing centred(Size source, Size target) {
+  const auto in_proportion = [](std::int64_t side, std::int64_t to, std::int64_t from) {
+    return static_cast<int>(std::min<std::int64_t>(side * to / from, std::numeric_limits<int>::max()));
+  };
+  // Halves go to the even neighbour, as with Python's round().
+  const auto half = [](int excess) { return static_cast<int>(std::lrint(excess / 2.0)); };
+  const Size scaled{std::max(target.width, in_proportion(source.width, target.height, source.height)),
+                    std::max(target.height, in_proportion(source.height, target.width, source.width))};
+  return {scaled, target, half(scaled.width - target.width), half(scaled.height - target.height)};
+}
+
+Image frame(const Image& image, const Framing& framing, Filter filter) {
+  const auto& [scaled, size, left, top, flipped] = framing;
+  if (left < 0 || top < 0 || size.width > scaled.width - left || size.height > scaled.height - top) {
+    throw std::invalid_argument("the window does not lie within the scaled picture");
+  }
+  const int first_column = flipped ? scaled.width - left - size.width : left;
+  std::vector<Taps> columns = window_taps(image.width, scaled.width, first_column, size.width, filter);
+  if (flipped) {
+    std::ranges::reverse(columns);
+  }
+  const std::vector<Taps> rows = window_taps(image.height, scaled.height, top, size.height, filter);
   // The order shows in the rounding. Pillow 13 starts downwards where that sheds over twice as many lines.
-  if (image.height > height && image.height - height > 2 * (image.width - width)) {
+  const std::int64_t shed_rows = image.height - scaled.height;
+  if (shed_rows > 0 && shed_rows > std::int64_t{2} * (image.width - scaled.width)) {
     return resample(resample(image, Axis::Down, rows), Axis::Across, columns);
   }
   return resample(resample(image, Axis::Across, columns), Axis::Down, rows);
+}
+
+Image fit_square(const Image& image, int side, Filter filter) {
+  return frame(image, centred(image.size(), {side, side}), filter);
 }
 
 } // namespace dt::examples

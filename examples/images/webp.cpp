@@ -1,7 +1,6 @@
 #include <webp/decode.h>
 #include <webp/demux.h>
 
-#include <algorithm>
 #include <memory>
 
 #include "dt/errors.h"
@@ -9,7 +8,7 @@
 
 namespace dt::examples::codecs {
 
-Decoded decode_webp(std::string_view bytes) {
+Decoded decode_webp(std::string_view bytes, Want want) {
   constexpr const char* kDamaged = "the WebP data is damaged or cut short";
   const WebPData data{reinterpret_cast<const std::uint8_t*>(bytes.data()), bytes.size()};
   int width = 0;
@@ -17,7 +16,20 @@ Decoded decode_webp(std::string_view bytes) {
   if (WebPGetInfo(data.bytes, data.size, &width, &height) == 0) {
     throw InputError(kDamaged);
   }
-  check_size(width, height);
+  Decoded result{.size = checked_size(width, height)};
+  const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> chunks(WebPDemux(&data), WebPDemuxDelete);
+  if (!chunks || WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_WIDTH) != static_cast<std::uint32_t>(width) ||
+      WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT) != static_cast<std::uint32_t>(height)) {
+    throw InputError(kDamaged);
+  }
+  WebPChunkIterator exif{};
+  if (WebPDemuxGetChunk(chunks.get(), "EXIF", 1, &exif) != 0) {
+    result.exif.assign(exif.chunk.bytes, exif.chunk.bytes + exif.chunk.size);
+    WebPDemuxReleaseChunkIterator(&exif);
+  }
+  if (want == Want::Header) {
+    return result;
+  }
 
   // The animation decoder reads still pictures too, and gives an animation's first frame.
   const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> decoder(WebPAnimDecoderNew(&data, nullptr),
@@ -27,17 +39,9 @@ Decoded decode_webp(std::string_view bytes) {
   if (!decoder || WebPAnimDecoderGetNext(decoder.get(), &rgba, &timestamp) == 0) {
     throw InputError(kDamaged);
   }
-  Decoded result{.image = Image(width, height)};
+  result.allocate(want == Want::ColourAndAlpha);
   for (int y = 0; y < height; ++y) {
-    for (int x = 0; x < width; ++x, rgba += 4) {
-      std::copy_n(rgba, Image::kChannels, result.image.at(x, y));
-    }
-  }
-
-  WebPChunkIterator exif{};
-  if (WebPDemuxGetChunk(WebPAnimDecoderGetDemuxer(decoder.get()), "EXIF", 1, &exif) != 0) {
-    result.exif.assign(exif.chunk.bytes, exif.chunk.bytes + exif.chunk.size);
-    WebPDemuxReleaseChunkIterator(&exif);
+    result.set_row(y, rgba + (std::size_t{4} * width * y));
   }
   return result;
 }

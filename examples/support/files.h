@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -8,6 +10,33 @@ namespace dt::examples {
 
 /// Throws InputError, naming the file and the cause.
 [[nodiscard]] std::string read_file(const std::filesystem::path& path);
+
+/// A file open for reading, or a range of one. Its calls throw as read_file does.
+class FilePart {
+ public:
+  explicit FilePart(const std::filesystem::path& path, std::uint64_t offset = 0,
+                    std::optional<std::uint64_t> size = std::nullopt);
+  ~FilePart();
+  FilePart(const FilePart&) = delete;
+  FilePart& operator=(const FilePart&) = delete;
+
+  [[nodiscard]] std::uint64_t size() const { return size_; }
+  /// From its start.
+  [[nodiscard]] std::string read(std::uint64_t most_bytes) const;
+  /// All of it, though only what is looked at is read. Valid while this object lives.
+  [[nodiscard]] std::string_view view();
+
+ private:
+  std::filesystem::path path_;
+  std::uint64_t offset_ = 0;
+  std::uint64_t size_ = 0;
+  int descriptor_ = -1;
+  void* mapping_ = nullptr;
+  std::string copy_;
+};
+
+/// A name beside `path` to write it under until it is complete. It is hidden, so that no listing takes it for data.
+[[nodiscard]] std::filesystem::path partial_name(const std::filesystem::path& path);
 
 /// Creates the folder if need be. The file has its name only once it is complete, so writers may race.
 void write_file(const std::filesystem::path& path, std::string_view bytes);

@@ -353,7 +353,7 @@ def test_deepspeeds_settings_become_dts_and_the_trainers(launch, flags, deepspee
         ("", b"# a comment\n", None, "holds no settings"),
         ("", None, b"\n", "is empty"),
         ("", b"```yaml\ndebug: true\n```\n", None, "Markdown fence"),
-        ("", "debug: true".encode("utf-16"), None, "Save it as UTF-8"),
+        ("", b"debug: true\0\1\2", None, "it is not text"),
         ("", None, b'{"fp16": {},\n}', "line 2"),
         ("", None, {"zero_optimization": {"stge": 2}}, "Did you mean zero_optimization.stage?"),
         ("", None, {"stage": 2}, "Did you mean zero_optimization.stage?"),

@@ -1,0 +1,167 @@
+#include "examples/data/parquet.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/file.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "dt/errors.h"
+#include "dt/rehearsal.h"
+#include "examples/data/digest.h"
+#include "examples/support/files.h"
+#include "examples/text/text.h"
+
+namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+
+// dt_parquet's status when the fault is the cache's, not the file's.
+constexpr int kCannotWrite = 3;
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  ~Descriptor() { close(number_); }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+
+  [[nodiscard]] int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+fs::path find_unpacker() {
+  fs::path program = fs::read_symlink("/proc/self/exe").parent_path() / "dt_parquet";
+  if (!is_file(program)) {
+    throw InputError("parquet is read by " + program.string() +
+                     ", which this build lacks. Run scripts/setup, which installs Apache Arrow and builds it; or save "
+                     "the data as images with a metadata.jsonl.");
+  }
+  return program;
+}
+
+struct Outcome {
+  /// -1 after a signal.
+  int status = -1;
+  std::string complaint;
+};
+
+Outcome run_to_end(std::vector<std::string> words) {
+  std::vector<char*> arguments;
+  for (std::string& word : words) {
+    arguments.push_back(word.data());
+  }
+  arguments.push_back(nullptr);
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot start " + words[0]);
+  }
+  const Descriptor reading(ends[0]);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
+  pid_t child = 0;
+  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  close(ends[1]);
+  if (error != 0) {
+    throw std::system_error(error, std::generic_category(), "cannot start " + words[0]);
+  }
+
+  Outcome outcome;
+  std::array<char, 1024> piece{};
+  for (ssize_t got = 0;
+       (got = read(reading.number(), piece.data(), piece.size())) != 0 && (got > 0 || errno == EINTR);) {
+    outcome.complaint.append(piece.data(), got > 0 ? got : 0);
+  }
+  int status = -1;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  outcome.status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  return outcome;
+}
+
+std::string fault_of_start(const fs::path& file) {
+  const std::string start = FilePart(file).read(32);
+  if (start.starts_with("version https://git-lfs")) {
+    return "it is a Git LFS pointer, whose file `git lfs pull` fetches.";
+  }
+  return start.starts_with("PAR") ? "" : start.empty() ? "the file is empty. Fetch it again." : "it is not parquet.";
+}
+
+void unpack(const fs::path& file, const std::vector<std::string>& columns, bool locked, Unpacked& result) {
+  // Fixed names let what a killed run left be written over, but some file systems have no locks to guard them.
+  const auto partial = [&](const fs::path& path) { return locked ? fs::path(path) += ".partial" : partial_name(path); };
+  const fs::path rows = partial(result.rows);
+  const fs::path images = partial(result.images);
+  std::vector<std::string> words = {find_unpacker(), file, rows, images};
+  words.insert(words.end(), columns.begin(), columns.end());
+  const auto [status, complaint] = run_to_end(std::move(words));
+  if (status == 0) {
+    fs::rename(images, result.images);
+    fs::rename(rows, result.rows);
+    return;
+  }
+  std::error_code ignored;
+  fs::remove(rows, ignored);
+  fs::remove(images, ignored);
+  const std::string cause = printable(trimmed(complaint).substr(0, 400));
+  if (status == kCannotWrite) {
+    throw InputError("cannot unpack " + printable(file.string()) + ": " + cause + ". Choose another --cache_dir.");
+  }
+  if (status == 127) { // The loader's.
+    throw InputError("dt_parquet does not start: " + cause + ". Run scripts/setup again.");
+  }
+  result.fault = "the parquet data is damaged or cut short (" + cause + "). Fetch it again, or leave it out.";
+}
+
+/// Not by the file's contents, so that a start, and a rehearsal, find the copy without reading them.
+std::string stem_of(const fs::path& file, const std::vector<std::string>& columns) {
+  std::string recipe = fs::canonical(file).string() + ' ' + stamp_of(file);
+  for (const std::string& column : columns) {
+    recipe += '\0' + column;
+  }
+  return digest_of(recipe);
+}
+
+} // namespace
+
+std::vector<Unpacked> unpack_parquet(const std::vector<fs::path>& files, const std::vector<std::string>& columns,
+                                     const fs::path& cache_dir) {
+  const fs::path folder = cache_dir / kCacheVersion / "parquet";
+  std::vector<Unpacked> results;
+  for (const fs::path& file : files) {
+    const std::string stem = stem_of(file, columns);
+    results.push_back({folder / (stem + ".jsonl"), folder / (stem + ".images"), fault_of_start(file)});
+  }
+  const auto is_done = [](const Unpacked& result) {
+    return !result.fault.empty() || (is_file(result.rows) && is_file(result.images));
+  };
+  // First the files that nobody else is at, then a wait for the rest.
+  for (const int mode : {LOCK_EX | LOCK_NB, LOCK_EX}) {
+    for (std::size_t i = 0; i < files.size() && !rehearsing(); ++i) {
+      if (is_done(results[i])) {
+        continue;
+      }
+      make_writable_folder(folder, "--cache_dir");
+      const Descriptor lock(open((results[i].rows.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+      int error = 0;
+      do {
+        error = flock(lock.number(), mode) == 0 ? 0 : errno;
+      } while (error == EINTR);
+      if (error != EWOULDBLOCK && !is_done(results[i])) {
+        unpack(files[i], columns, /*locked=*/error == 0, results[i]);
+      }
+    }
+  }
+  return results;
+}
+
+} // namespace dt::examples
