@@ -21,6 +21,10 @@ struct HostClock {
   std::function<void(double)> reach = [](double) {};
   /// This thread has read and written that many bytes of host memory.
   std::function<void(std::int64_t)> spend = [](std::int64_t) {};
+  /// This thread has moved that many bytes to or from the disk.
+  std::function<void(std::int64_t)> spend_disk = [](std::int64_t) {};
+  /// This thread has packed that many bytes into pinned memory.
+  std::function<void(std::int64_t)> spend_staging = [](std::int64_t) {};
 };
 
 /// The little about a device that LibTorch's device-generic API does not cover.
@@ -37,12 +41,17 @@ struct Backend {
   /// Tensors have shapes but no values, as in a rehearsal. Memory is counted and device work is issued as ever, but no
   /// byte of a home is touched, and no file is read or written.
   bool hollow = false;
+  /// Major * 10 + minor; 0 for the CPU.
+  int compute_capability = 0;
 };
 
 struct BackendRequest {
   std::optional<std::int64_t> budget;
   int local_rank = 0;
   int local_size = 1;
+  /// For the simulated device: the name of its profile, if any, and whether it is to be hollow.
+  std::string card;
+  bool hollow = false;
 };
 
 [[nodiscard]] Backend open_cpu(const BackendRequest& request);

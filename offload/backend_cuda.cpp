@@ -56,6 +56,11 @@ Backend open_cuda(const BackendRequest& request) {
   const std::int64_t share = static_cast<std::int64_t>(free) / sharers;
   const std::int64_t available = held + std::max(share - kOutsideAllocator, share / 2);
 
+  int major = 0;
+  int minor = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, card));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, card));
+
   const double fraction_before = c10::cuda::CUDACachingAllocator::getMemoryFraction(index);
   if (request.budget) {
     const double fraction = static_cast<double>(*request.budget) / static_cast<double>(total);
@@ -72,7 +77,8 @@ Backend open_cuda(const BackendRequest& request) {
               [](void* data) {
                 succeeded(cudaHostUnregister(data)); // No guard, which could throw in a deleter: any device will do.
               },
-          .close = [=] { c10::cuda::CUDACachingAllocator::setMemoryFraction(fraction_before, index); }};
+          .close = [=] { c10::cuda::CUDACachingAllocator::setMemoryFraction(fraction_before, index); },
+ .compute_capability = (major * 10) + minor};
 }
 
 } // namespace dt::offload

@@ -18,6 +18,7 @@ namespace dt::runtime {
 Core::Core(const Config& config)
     : exceptions_at_start_(std::uncaught_exceptions()),
       asked_(config),
+      world_(open_world()),
       device_(open_backend(config, world_)),
       config_(resolve(config, device_.backend())),
       policy_(policy_for(config_, world_.size())),
@@ -101,6 +102,7 @@ void Core::come_to_rest() {
 void Core::resize_buffers() {
   residency_.shrink();
   courier_.reserve();
+  residency_.refit();
 }
 
 TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups) {

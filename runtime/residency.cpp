@@ -10,27 +10,78 @@ namespace {
 /// Of the measured peak, for fragmentation and for steps that need a little more than the measured one.
 constexpr std::int64_t kMarginDivisor = 8;
 
+/// A cache that halving leaves smaller than this is given up whole.
+constexpr std::int64_t kLeastWorthKeeping = std::int64_t{256} << 20;
+
 } // namespace
+
+void Residency::follow(Caches caches, Observer observer) {
+  planned_ = std::move(caches);
+  observer_ = std::move(observer);
+}
+
+void Residency::enter(const std::string& phase, double times) {
+  if (observer_) {
+    observer_(phase, times);
+  }
+  if (std::exchange(phase_, phase) != phase) {
+    shrink();
+    refit();
+  }
+}
+
+bool Residency::make_room() {
+  if (!planned_) {
+    const bool cached = room_ > 0 && cap_ != 0;
+    cap_ = 0;
+    shrink();
+    return cached;
+  }
+  std::int64_t& cache = (*planned_)[phase_];
+  const bool cached = cache > 0;
+  cache = cache / 2 >= kLeastWorthKeeping ? cache / 2 : 0;
+  shrink();
+  refit();
+  return cached;
+}
+
+void Residency::refit() {
+  if (planned_ && state_ == State::Shrunk) {
+    grow((*planned_)[phase_]);
+  }
+}
+
+void Residency::grow(std::int64_t bytes) {
+  state_ = State::Grown;
+  try {
+    pager_.grow(bytes);
+  } catch (const c10::OutOfMemoryError&) { // NOLINT(bugprone-empty-catch): the work needs no cache.
+  }
+}
 
 void Residency::shrink() {
   pager_.shrink();
-  phase_ = Phase::Shrunk;
+  state_ = State::Shrunk;
 }
 
 // The measurement starts here, so that it leaves out whatever the shrinking made room for. The activations that forward
 // saved are still alive, and count.
 void Residency::before_backward() {
-  if (phase_ == Phase::Shrunk) {
+  if (!planned_ && state_ == State::Shrunk) {
     rank_.device.empty_cache();
     sample();
     measured_peak_ = 0;
-    phase_ = Phase::Measuring;
+    state_ = State::Measuring;
   }
 }
 
 void Residency::after_step() {
+  if (planned_) {
+    refit();
+    return;
+  }
   const auto& budget = rank_.device.backend().budget;
-  if (phase_ == Phase::Measuring) {
+  if (state_ == State::Measuring) {
     sample();
     // On the CPU activations cannot be measured, so there the cache is only what was asked for.
     const std::int64_t left =
@@ -40,12 +91,8 @@ void Residency::after_step() {
   // All take the least room of any: with caches of one size, ranks want the same gathers.
   std::array<double, 1> negated{-static_cast<double>(room_)};
   rank_.sequencer.together("sizing the weight cache", [&] { rank_.world.all_reduce(negated, comm::Combine::Max); });
-  if (phase_ == Phase::Measuring) {
-    phase_ = Phase::Grown;
-    try {
-      pager_.grow(static_cast<std::int64_t>(-negated[0]));
-    } catch (const c10::OutOfMemoryError&) { // NOLINT(bugprone-empty-catch): the step ran without a cache before.
-    }
+  if (state_ == State::Measuring) {
+    grow(static_cast<std::int64_t>(-negated[0]));
   }
 }
 

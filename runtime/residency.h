@@ -1,22 +1,37 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "runtime/pager.h"
 #include "runtime/rank.h"
 
 namespace dt::runtime {
 
-/// Decides how much of the device holds paged weights. A step first runs with the least, and is measured; what it left
-/// of the budget then keeps weights between their uses.
+/// Decides how much of the device keeps paged weights between their uses. A plan says so for each phase of a run.
+/// Without one, a step first runs with the least, and is measured; the cache is then what it left of the budget.
 class Residency {
  public:
   /// `cap` limits that cache.
   Residency(const Rank& rank, Pager& pager, std::optional<std::int64_t> cap) : rank_(rank), pager_(pager), cap_(cap) {}
 
-  /// Gives the cache back, until another step has been measured.
+  /// Bytes of cache, by the name of the phase. A phase that is not named has none.
+  using Caches = std::map<std::string, std::int64_t, std::less<>>;
+  /// Is told of each call of enter(), before the cache changes.
+  using Observer = std::function<void(const std::string& phase, double times)>;
+
+  void follow(Caches caches, Observer observer = {});
+  void enter(const std::string& phase, double times);
+  /// Gives up part of this phase's cache for good. False if there is none.
+  [[nodiscard]] bool make_room();
+
+  /// Gives the cache back, until the end of another step.
   void shrink();
+  /// After shrink(), takes the cache that a plan gives this phase.
+  void refit();
   void before_backward();
   /// Collective, since one rank may have shrunk alone.
   void after_step();
@@ -25,14 +40,18 @@ class Residency {
   [[nodiscard]] std::optional<std::int64_t> take_peak();
 
  private:
-  enum class Phase : std::uint8_t { Shrunk, Measuring, Grown };
+  enum class State : std::uint8_t { Shrunk, Measuring, Grown };
 
   void sample();
+  void grow(std::int64_t bytes);
 
   Rank rank_;
   Pager& pager_;
   std::optional<std::int64_t> cap_;
-  Phase phase_ = Phase::Shrunk;
+  std::optional<Caches> planned_;
+  Observer observer_;
+  std::string phase_;
+  State state_ = State::Shrunk;
   std::int64_t measured_peak_ = 0;
   /// What the last measured step left.
   std::int64_t room_ = 0;

@@ -5,7 +5,9 @@
 #include <string>
 
 #include "dt/errors.h"
+#include "dt/rehearsal.h"
 #include "offload/host_limit.h"
+#include "runtime/plan/venue.h"
 #include "runtime/policy.h"
 
 namespace dt::runtime {
@@ -55,9 +57,21 @@ std::string host_remedy(const Config& config, int ranks) {
 
 } // namespace
 
+comm::World open_world() {
+  if (rehearsing()) {
+    const Venue venue = Venue::of_rehearsal();
+    return comm::World::rehearsal(venue.ranks, venue.local_ranks);
+  }
+  return {};
+}
+
 offload::Backend open_backend(const Config& config, const comm::World& world) {
   config.validate();
-  const offload::BackendRequest request{config.device_memory, world.local_rank(), world.local_size()};
+  if (rehearsing()) {
+    return offload::open_simulator({.budget = config.device_memory, .card = Venue::of_rehearsal().card, .hollow = true});
+  }
+  check_card(config.card);
+  const offload::BackendRequest request{config.device_memory, world.local_rank(), world.local_size(), config.card};
   if (config.device == DeviceKind::Sim) {
     return offload::open_simulator(request);
   }

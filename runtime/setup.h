@@ -8,6 +8,9 @@
 // From a Config to the lower layers' own options.
 namespace dt::runtime {
 
+/// The ranks that mpirun started, or in a rehearsal their stand-in.
+[[nodiscard]] comm::World open_world();
+
 /// The only code of the runtime that knows which kinds of device there are. Throws InputError.
 [[nodiscard]] offload::Backend open_backend(const Config& config, const comm::World& world);
 

@@ -54,6 +54,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
       (*figure)[kAll].current = usage.current;
       (*figure)[kAll].peak = usage.peak;
     }
+    stats.num_ooms = machine().refusals();
     return stats;
   }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}

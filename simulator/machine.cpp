@@ -58,6 +58,7 @@ c10::DataPtr Machine::allocate(BlockKind kind, std::size_t bytes, c10::DataPtr b
     const std::int64_t used = on_device ? memory_.device().current : memory_.pinned();
     const std::int64_t capacity = on_device ? options_.capacity : options_.pinned_capacity;
     const std::int64_t wanted = on_device ? Memory::footprint(bytes) : static_cast<std::int64_t>(bytes);
+    refusals_ += on_device && wanted > capacity - used ? 1 : 0;
     TORCH_CHECK_WITH(OutOfMemoryError, wanted <= capacity - used, "sim: out of ", on_device ? "device" : "pinned",
                      " memory: tried to allocate ", wanted, " bytes with ", used, " of ", capacity, " in use");
   };
@@ -97,6 +98,11 @@ void Machine::record_stream(const void* data, int stream) {
 Usage Machine::usage() {
   const Lock lock(mutex_);
   return memory_.device();
+}
+
+std::int64_t Machine::refusals() {
+  const Lock lock(mutex_);
+  return refusals_;
 }
 
 void Machine::reset_peak() {

@@ -54,6 +54,8 @@ class Machine {
   static void release(void* data);
   void record_stream(const void* data, int stream);
   [[nodiscard]] Usage usage();
+  /// Device allocations that found no room.
+  [[nodiscard]] std::int64_t refusals();
   void reset_peak();
 
   [[nodiscard]] bool register_host(const Region& region);
@@ -112,6 +114,7 @@ class Machine {
   std::array<Polls, kStreams> stream_polls_;
   HostClock main_clock_; // Of the thread that installed the device, and of backward().
   Counters counters_;
+  std::int64_t refusals_ = 0;
   std::array<double, kStreams> busy_seconds_{};
   int race_logs_ = 0;
   Races races_;

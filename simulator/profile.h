@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,8 @@ namespace dt::sim {
 /// figure each is.
 struct Profile {
   std::string name = "a100-80gb";
+  /// Bytes of device memory that the card is sold with.
+  std::int64_t capacity = std::int64_t{80} << 30;
   /// Major * 10 + minor.
   int compute_capability = 80;
   /// Matrix products in fp16 and bf16, summed in fp32.

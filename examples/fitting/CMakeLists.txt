@@ -1,3 +1,5 @@
 target_sources(dt_trainers PRIVATE
+  fitting.cpp
+  recovery.cpp
   steps.cpp
   validation.cpp)

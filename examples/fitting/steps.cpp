@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "dt/plan.h"
+
 namespace dt::examples {
 
 Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads)
@@ -14,10 +16,11 @@ Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fi
       accumulation_(engine.config().gradient_accumulation_steps),
       first_(span.first),
       next_(span.first),
+ backwards_(engine, task),
       batches_(
           std::max<std::int64_t>(span.last - span.first + 1, 0) * accumulation_,
           [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); }, loader_threads,
-          loader_threads + 2) {}
+          loader_threads + accumulation_) {}
 
 /// This rank's part of a micro-batch, counted from the first step of the span.
 Tensors Steps::micro_batch(std::int64_t index) const {
@@ -32,25 +35,22 @@ Tensors Steps::micro_batch(std::int64_t index) const {
 Steps::Outcome Steps::take(Optimizer& optimizer) {
   const auto start = std::chrono::steady_clock::now();
   const std::int64_t step = next_++;
-  at::Tensor loss_sum;
-  std::optional<StepResult> result;
-  while (!result) {
-    const at::Tensor loss = task_.loss(upload(batches_.next(), engine_.device()), step);
-    engine_.backward(loss);
-    loss_sum = loss_sum.defined() ? loss_sum.add(loss.detach()) : loss.detach();
-    result = optimizer.step();
-  }
+  enter_phase(engine_, kTrainingPhase);
+  std::vector<Tensors> batches(accumulation_);
+  std::ranges::generate(batches, [&] { return batches_.next(); });
+  const at::Tensor loss_sum = backwards_.run(batches, step, optimizer);
+  const StepResult result = optimizer.step_now().value_or(StepResult{});
 
   const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
   StepMetrics metrics{.step = step,
                       .loss = engine_.all_reduce({mean_loss}, Reduction::Mean)[0],
                       .lr = optimizer.options().lr,
-                      .grad_norm = result->grad_norm};
+                      .grad_norm = result.grad_norm};
   if (const auto peak = engine_.memory().peak_device_bytes) {
     metrics.peak_device_bytes = std::llround(engine_.all_reduce({static_cast<double>(*peak)}, Reduction::Max)[0]);
   }
   metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return {metrics, result->skipped};
+  return {metrics, result.skipped};
 }
 
 } // namespace dt::examples

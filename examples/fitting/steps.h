@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "dt/engine.h"
+#include "examples/fitting/recovery.h"
 #include "examples/support/read_ahead.h"
 #include "examples/training/metrics.h"
 #include "examples/training/task.h"
@@ -38,6 +39,7 @@ class Steps {
   std::int64_t accumulation_;
   std::int64_t first_;
   std::int64_t next_;
+  Backwards backwards_;
   ReadAhead<Tensors> batches_;
 };
 

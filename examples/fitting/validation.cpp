@@ -4,8 +4,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
+#include "dt/plan.h"
+#include "dt/rehearsal.h"
+#include "examples/fitting/recovery.h"
 #include "examples/images/sheet.h"
 #include "examples/support/files.h"
 
@@ -23,7 +25,52 @@ Image share(Engine& engine, const Image& own) {
   return image;
 }
 
+/// Each picture's latents, on the CPU.
+std::vector<at::Tensor> sample(Engine& engine, const Task& task, std::span<const Picture> pictures, std::size_t at_once,
+                               std::int64_t steps) {
+  std::vector<at::Tensor> latents;
+  while (latents.size() < pictures.size()) {
+    const auto left = pictures.subspan(latents.size());
+    at::Tensor batch;
+    repeat_until_it_fits(
+        engine, [&] { batch = task.sample(left.first(std::min(at_once, left.size())), steps).cpu(); },
+        [&] { return std::exchange(at_once, (at_once + 1) / 2) > 1; });
+    std::ranges::move(batch.split(1), std::back_inserter(latents));
+  }
+  return latents;
+}
+
+at::Tensor decode(Engine& engine, const Task& task, const at::Tensor& latents) {
+  at::Tensor pixels;
+  repeat_until_it_fits(engine, [&] { pixels = task.decode(latents.to(engine.device())).cpu(); });
+  return pixels;
+}
+
 } // namespace
+
+std::int64_t pictures_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options) {
+  const std::int64_t all = std::ssize(task.validation_prompts()) * options.pictures_per_prompt;
+  return (all + engine.world_size() - 1) / engine.world_size();
+}
+
+void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit) {
+  constexpr std::int64_t kSteps = 2; // The fewest that every sampler takes.
+  const std::int64_t count = pictures_of_one_rank(engine, task, options);
+  if (count == 0) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  const std::vector<Picture> batch(std::min(count, fit.pictures_at_once));
+  enter_phase(engine, kSampling);
+  const at::Tensor latents = sample(engine, task, batch, batch.size(), kSteps).front();
+  if (rehearsing()) { // The first steps have filled the cache; these stand for all the others.
+    const double steps = static_cast<double>(task.sampling_steps() * count) / static_cast<double>(batch.size());
+    enter_phase(engine, kSampling, std::max((steps / kSteps) - 1, 0.0));
+    sample(engine, task, batch, batch.size(), kSteps);
+  }
+  enter_phase(engine, kDecoding, static_cast<double>(count));
+  decode(engine, task, latents);
+}
 
 std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit,
                                std::int64_t step) {
@@ -36,22 +83,15 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
   const std::size_t per_prompt = options.pictures_per_prompt;
 
   std::vector<Image> own(groups.size() * per_prompt);
-  std::map<std::size_t, at::Tensor> latents;
-  for (std::size_t next = engine.rank(); next < own.size();) {
-    std::vector<std::size_t> places;
-    std::vector<Picture> pictures;
-    for (; next < own.size() && std::ssize(places) < fit.pictures_at_once; next += engine.world_size()) {
-      places.push_back(next);
-      pictures.push_back({next / per_prompt, options.seed + (next % per_prompt)});
-    }
-    const at::Tensor batch = task.sample(pictures, task.sampling_steps()).cpu();
-    for (std::int64_t row = 0; row < batch.size(0); ++row) {
-      latents[places[row]] = batch.narrow(0, row, 1);
-    }
+  std::vector<Picture> pictures;
+  for (std::size_t i = engine.rank(); i < own.size(); i += engine.world_size()) {
+    pictures.push_back({i / per_prompt, options.seed + (i % per_prompt)});
   }
-  engine.trim(); // The weight cache leaves room for a training step, and so for sampling; decoding may need more.
-  for (const auto& [i, drawn] : latents) {
-    own[i] = to_image(task.decode(drawn.to(engine.device())));
+  enter_phase(engine, kSampling);
+  const std::vector<at::Tensor> latents = sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps());
+  enter_phase(engine, kDecoding);
+  for (std::size_t i = 0; i < latents.size(); ++i) {
+    own[engine.rank() + (i * engine.world_size())] = to_image(decode(engine, task, latents[i]));
   }
   for (std::size_t i = 0; i < own.size(); ++i) {
     Image picture = share(engine, own[i]);

@@ -9,6 +9,15 @@
 
 namespace dt::examples {
 
+inline constexpr const char* kSampling = "sampling";
+inline constexpr const char* kDecoding = "decoding";
+
+/// The most pictures that one rank draws in a validation.
+[[nodiscard]] std::int64_t pictures_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options);
+
+/// Goes through a validation's phases in short, on one rank's full batch, and keeps nothing.
+void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit);
+
 /// Collective. The ranks share out the pictures, and rank 0 writes them and their sheet to `validation/step-N`.
 /// Returns the sheet's path. The task must have a validation prompt.
 [[nodiscard]] std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,

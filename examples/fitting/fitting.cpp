@@ -1,0 +1,141 @@
+#include "examples/fitting/fitting.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+#include "dt/plan.h"
+#include "dt/rehearsal.h"
+#include "examples/fitting/recovery.h"
+#include "examples/fitting/validation.h"
+#include "examples/support/files.h"
+
+namespace dt::examples {
+namespace {
+
+constexpr const char* kGenerating = "class images";
+constexpr const char* kEncoding = "encoding";
+/// Past this, a larger batch no longer hides more of the weights' paging.
+constexpr std::int64_t kMostPictures = 16;
+/// Class images are drawn at least this many at once, where that fits.
+constexpr std::int64_t kFewestPictures = 4;
+
+std::vector<Tradeoff> list_tradeoffs(std::int64_t pictures) {
+  std::vector<std::int64_t> batches{std::clamp(pictures, kFewestPictures, kMostPictures)};
+  while (batches.back() > 1) {
+    batches.push_back((batches.back() + 1) / 2);
+  }
+  return {{"encoder_batch", {8, 2, 1}, {kEncoding}},
+          {"pictures_at_once", batches, {kSampling, kGenerating}},
+          {"encode_tile", {0, 512, 256}, {kEncoding, kTrainingPhase}, /*changes_result=*/true},
+          {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
+}
+
+Fit fit_of(const Choices& choices) {
+  return {.micro_batch = choices.micro_batch,
+          .recompute = choices.recompute,
+          .pictures_at_once = choices.tradeoffs.at("pictures_at_once"),
+          .encoder_batch = choices.tradeoffs.at("encoder_batch"),
+          .encode_tile = choices.tradeoffs.at("encode_tile"),
+          .decode_tile = choices.tradeoffs.at("decode_tile")};
+}
+
+std::string precision_trades(const Engine& engine, const TrainingOptions& options) {
+  std::vector<const char*> flags;
+  if (engine.dtype() == at::kFloat) {
+    flags.push_back("--mixed_precision bf16");
+  }
+  if (options.adamw.state == StateType::Fp32) {
+    flags.push_back("--optimizer_state 8bit");
+  }
+  if (options.adamw.state != StateType::EightBitSr && engine.dtype() != at::kHalf) {
+    flags.push_back("--optimizer_state 8bit_sr");
+  }
+  flags.push_back("--fp8_base (for a frozen base)");
+  return fmt::format("These trade precision for memory: {}. So does a lower --resolution.", fmt::join(flags, ", "));
+}
+
+} // namespace
+
+Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
+                 const std::string& earlier_plan)
+    : engine_(engine), task_(task), options_(options), console_(console) {
+  const Plan plan = dt::plan(
+      engine, {.batch_size = options.batch_size,
+               .micro_batch = options.micro_batch,
+               .recompute = options.recompute ? std::optional(true) : std::nullopt,
+               .tradeoffs = list_tradeoffs(pictures_of_one_rank(engine, task, options)),
+               .earlier_plan = earlier_plan,
+               .start = [&](const Choices& choices) { return load(options.adamw, fit_of(choices)); },
+               .loss = [&](const Choices& choices) { return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1); },
+               .finish = [&](const Choices& choices) { try_validation(engine, task, options, fit_of(choices)); }});
+  fit_ = fit_of(plan.choices);
+  plan_json_ = plan.json;
+  if (engine.local_rank() == 0) {
+    make_writable_folder(options.output_dir, "--output_dir");
+  }
+  if (engine.rank() == 0) {
+    write_file(options.output_dir / "plan.json", plan.json);
+  }
+  engine.barrier();
+  TORCH_CHECK_WITH(OutOfMemoryError, plan.fits != false, plan.summary, "\n", precision_trades(engine, options));
+  TORCH_CHECK(plan.fits || !dry_run(), plan.summary);
+
+  console.say(plan.summary);
+  for (const auto& [verb, side] : {std::pair{"encodes images", fit_.encode_tile}, std::pair{"decodes pictures", fit_.decode_tile}}) {
+    if (side > 0) {
+      console.say(fmt::format("note: to fit, the VAE {} in tiles of {} pixels, which changes them slightly.", verb, side));
+    }
+  }
+}
+
+Optimizer Fitting::load(const AdamW& adamw, const Fit& fit) {
+  enter_phase(engine_, kGenerating);
+  task_.generate(fit);
+  enter_phase(engine_, kEncoding);
+  task_.encode(fit);
+  enter_phase(engine_, "loading");
+  return task_.start(adamw, fit);
+}
+
+Tensors Fitting::largest_batch(const Fit& fit) const {
+  const std::vector<std::size_t> classes = task_.shape_classes();
+  std::set<std::size_t> seen;
+  Tensors largest;
+  std::int64_t most = -1;
+  for (std::size_t sample = 0; sample < classes.size(); ++sample) {
+    if (!seen.insert(classes[sample]).second) {
+      continue;
+    }
+    Tensors example = task_.example({sample, options_.seed});
+    std::int64_t elements = 0;
+    for (const auto& entry : example) {
+      elements += entry.second.numel();
+    }
+    if (elements > most) {
+      most = elements;
+      largest = std::move(example);
+    }
+  }
+  return stack(std::vector(fit.micro_batch, largest));
+}
+
+Optimizer Fitting::start(const AdamW& adamw) {
+  Optimizer optimizer = load(adamw, fit_);
+  if (engine_.device().is_cpu()) {
+    return optimizer;
+  }
+  // Agreement with the simulator proves nothing of a card's workspaces, or of what else runs on it.
+  console_.say("Trying each phase once.");
+  try_validation(engine_, task_, options_, fit_);
+  if (options_.steps != 0) {
+    enter_phase(engine_, kTrainingPhase);
+    static_cast<void>(Backwards(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));
+    optimizer.zero_grad();
+  }
+  return optimizer;
+}
+
+} // namespace dt::examples

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "dt/engine.h"
+#include "examples/support/console.h"
+#include "examples/training/options.h"
+#include "examples/training/task.h"
+
+namespace dt::examples {
+
+/// Plans a task's run, and starts the task as planned.
+class Fitting {
+ public:
+  /// Collective. Configures the engine anew, prints the plan and writes plan.json. Throws c10::OutOfMemoryError if the
+  /// run does not fit. `earlier_plan` is plan_json() of the run that this one resumes, if any.
+  ///
+  /// In the rehearsal it never returns.
+  Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console, const std::string& earlier_plan);
+
+  [[nodiscard]] const Fit& fit() const { return fit_; }
+  [[nodiscard]] const std::string& plan_json() const { return plan_json_; }
+
+  /// Collective. Takes the task up to step 1. On a card it then tries each later phase once, and changes nothing.
+  [[nodiscard]] Optimizer start(const AdamW& adamw);
+
+ private:
+  [[nodiscard]] Optimizer load(const AdamW& adamw, const Fit& fit);
+  [[nodiscard]] Tensors largest_batch(const Fit& fit) const;
+
+  Engine& engine_;
+  Task& task_;
+  const TrainingOptions& options_;
+  Console& console_;
+  Fit fit_;
+  std::string plan_json_;
+};
+
+} // namespace dt::examples

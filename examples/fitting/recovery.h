@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "dt/engine.h"
+#include "examples/training/task.h"
+
+// What happens when a card has less memory than was planned.
+namespace dt::examples {
+
+/// Runs `work` until the device's memory suffices. Each time that it does not, the weight cache shrinks, and once that
+/// is gone `ask_less` is called, which returns false if it cannot. `work` must be safe to repeat on this rank alone.
+void repeat_until_it_fits(Engine& engine, const std::function<void()>& work, const std::function<bool()>& ask_less = {});
+
+/// Gathers a step's gradients. One rank survives running out of memory, with the same result. Several cannot, since
+/// the others are in the middle of their reductions: they stop, and name the budget that would do.
+class Backwards {
+ public:
+  Backwards(Engine& engine, const Task& task) : engine_(engine), task_(task) {}
+
+  /// Collective. Takes the micro-batches on the CPU, and returns the sum of their losses, on the device.
+  [[nodiscard]] at::Tensor run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer);
+
+ private:
+  [[nodiscard]] at::Tensor run_once(const std::vector<Tensors>& batches, std::int64_t step) const;
+
+  Engine& engine_;
+  const Task& task_;
+  /// Into how many parts each micro-batch has had to be cut.
+  std::int64_t parts_ = 1;
+};
+
+} // namespace dt::examples

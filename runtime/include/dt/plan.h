@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dt/engine.h"
+
+namespace dt {
+
+/// The phase in which optimizer steps are taken. A program names its other phases itself.
+inline constexpr const char* kTrainingPhase = "training";
+
+/// A setting of the program's own that trades time for device memory.
+struct Tradeoff {
+  std::string name;
+  /// From the fastest to the one that needs least.
+  std::vector<std::int64_t> values;
+  /// Those whose memory it lowers.
+  std::vector<std::string> phases;
+  /// It then leaves its first value only if nothing else fits.
+  bool changes_result = false;
+};
+
+/// What a plan asks of the program.
+struct Choices {
+  /// Samples for each rank and call of Engine::backward.
+  std::int64_t micro_batch = 1;
+  /// Whether models are to use dt::recompute.
+  bool recompute = false;
+  /// A value for each Tradeoff, by its name.
+  std::map<std::string, std::int64_t> tradeoffs;
+};
+
+struct PlanRequest {
+  /// Samples for each rank and micro-batch, as the user gave it. A plan keeps its product with
+  /// `gradient_accumulation_steps`.
+  std::int64_t batch_size = 1;
+  /// What the program or its user has fixed.
+  std::optional<std::int64_t> micro_batch;
+  std::optional<bool> recompute;
+  std::vector<Tradeoff> tradeoffs;
+  /// Plan::json of a run that this one continues. Its choices that bear on rounding are kept, if they fit.
+  std::string earlier_plan;
+
+  // The run in short. These are called in the rehearsal alone, and call enter_phase() as the real run will.
+
+  /// All that comes before step 1.
+  std::function<Optimizer(const Choices&)> start;
+  /// The loss of the micro-batch that needs most memory.
+  std::function<at::Tensor(const Choices&)> loss;
+  /// All else that the run does, such as validating. May be empty. Saving is rehearsed by dt, as the phase "saving".
+  std::function<void(const Choices&)> finish;
+};
+
+struct Plan {
+  /// Empty if the run could not be rehearsed. It is then set up to need the least device memory.
+  std::optional<bool> fits;
+  Choices choices;
+  /// For a person: a table of what lives where, and of each phase's peak. If nothing fits, what would.
+  std::string summary;
+  /// For a program; docs/fitting.md has the fields.
+  std::string json;
+};
+
+/// Collective, before the engine has a model. Finds the fastest way to run that fits the device, the host and the
+/// disk, and configures the engine for it. What the engine's Config fixed is kept, but for
+/// `gradient_accumulation_steps`, which changes with the micro-batch.
+///
+/// Rank 0 starts this program again, with the same arguments, as a process in which dt::rehearsing() is true. That
+/// process must come to this same call, from which it never returns.
+[[nodiscard]] Plan plan(Engine& engine, const PlanRequest& request);
+
+/// Says which phase the work that follows belongs to. The device then keeps as many weights as the plan has room for
+/// there. One rank may call it alone. In a rehearsal, that work stands for `times` as much of the real run's.
+void enter_phase(Engine& engine, const std::string& name, double times = 1);
+
+/// After c10::OutOfMemoryError: gives up, for good, some of the device memory that keeps weights in this phase.
+/// Returns false if there was none.
+[[nodiscard]] bool make_room(Engine& engine);
+
+} // namespace dt

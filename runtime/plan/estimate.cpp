@@ -1,0 +1,111 @@
+#include "runtime/plan/estimate.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "simulator/profile.h"
+
+namespace dt::runtime {
+namespace {
+
+/// How much of the work that could hide behind the busiest part's does not.
+constexpr double kImperfectOverlap = 0.1;
+/// Of host memory traffic, adding a gradient to its sum against a whole update.
+constexpr double kAccumulationCost = 10.0 / 26;
+/// Of device memory traffic, for each element that is updated there.
+constexpr double kDeviceUpdateBytes = 40;
+
+double bytes_of(const Bytes& bytes, std::initializer_list<const char*> names) {
+  return static_cast<double>(total(bytes, names));
+}
+
+} // namespace
+
+void Estimator::learn(const Candidate& candidate, const Record& record) {
+  const PhaseRecord& phase = *record.phase(kTrainingPhase);
+  const auto homes = {"frozen weights", "trained weights", "optimizer state", "gradients", "paged weights"};
+  samples_[candidate.activations][candidate.micro_batch] = {
+      .device_bytes = static_cast<double>(phase.device_peak) - bytes_of(phase.on_device, homes),
+      .host_bytes = bytes_of(phase.on_host, {"activations"}),
+      .compute = record.load.compute,
+      .launching = record.load.launching,
+      .upload = record.load.upload};
+
+  frozen_bytes_ = static_cast<double>(record.frozen_bytes);
+  trained_bytes_ = static_cast<double>(record.trained_bytes);
+  trained_elements_ = static_cast<double>(record.trained_elements);
+  paging_bytes_ = bytes_of(phase.on_device, {"paged weights"});
+  state_bytes_ = 0;
+  for (const Bytes* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
+    state_bytes_ += bytes_of(*tier, {"optimizer state"}) * (candidate.stage > 0 ? venue_.ranks : 1);
+  }
+}
+
+// A peak is the largest of several sums that grow linearly, so between two samples this errs on the high side.
+Estimator::Sample Estimator::interpolate(const Candidate& candidate) const {
+  const auto& [small_batch, small] = *samples_.at(candidate.activations).begin();
+  const auto& [large_batch, large] = *samples_.at(candidate.activations).rbegin();
+  const double part = large_batch == small_batch ? 0
+                                                 : static_cast<double>(candidate.micro_batch - small_batch) /
+                                                       static_cast<double>(large_batch - small_batch);
+  return {.device_bytes = std::lerp(small.device_bytes, large.device_bytes, part),
+          .host_bytes = std::lerp(small.host_bytes, large.host_bytes, part),
+          .compute = std::lerp(small.compute, large.compute, part),
+          .launching = small.launching,
+          .upload = small.upload};
+}
+
+Estimate Estimator::estimate(const Candidate& candidate) const {
+  const sim::Profile& card = sim::profile_named(venue_.card);
+  const Sample sample = interpolate(candidate);
+  const bool shared = venue_.ranks > 1;
+  const double slice = candidate.stage > 0 ? 1.0 / venue_.ranks : 1;
+  const bool paged = candidate.weights != Offload::None;
+  const bool gathered = shared && candidate.stage == 3;
+  const bool host_updates = candidate.optimizer != Offload::None;
+  const bool accumulates = candidate.accumulation > 1;
+  const bool sums_locally = shared && candidate.stage < 2 && !host_updates && accumulates;
+
+  const double weights = frozen_bytes_ + trained_bytes_;
+  const double state = state_bytes_ * slice;
+  const double gradients = (accumulates ? 4 * trained_elements_ : trained_bytes_) * slice;
+  double device = sample.device_bytes + (paged || gathered ? paging_bytes_ : 0);
+  device += paged ? 0 : weights / (gathered ? venue_.ranks : 1);
+  device += host_updates ? 0 : state + gradients + (sums_locally ? 4 * trained_elements_ : 0);
+  double host = sample.host_bytes + (host_updates ? gradients : 0) + (candidate.optimizer == Offload::Cpu ? state : 0);
+  host += (paged || host_updates) && candidate.weights != Offload::Nvme ? trained_bytes_ * slice : 0;
+  host = (host * venue_.local_ranks) + static_cast<double>(venue_.host_overhead());
+
+  // What is left over keeps optimizer state off the disk, then frozen weights; and on the device, any weights.
+  double spare = std::max(static_cast<double>(venue_.usable_host_bytes()) - host, 0.0);
+  const double machine_state = candidate.optimizer == Offload::Nvme ? state * venue_.local_ranks : 0;
+  const double state_on_disk = std::max(machine_state - spare, 0.0);
+  spare = std::max(spare - machine_state, 0.0);
+  const double weights_on_disk =
+      std::max(frozen_bytes_ - spare, 0.0) + (candidate.weights == Offload::Nvme ? trained_bytes_ : 0);
+  const double cache = static_cast<double>(venue_.usable_device_bytes()) - device;
+  const double missed = std::clamp(1 - (cache / weights), 0.0, 1.0);
+
+  const double trained_link = trained_bytes_ / card.upload_bytes;
+  const double host_update = trained_elements_ * slice * venue_.local_ranks / card.host_update_elements;
+  const double upload = paged ? sample.upload * missed : 0;
+  const double gathers = gathered || (paged && shared) ? 2 * missed * (paged ? trained_bytes_ : weights) : 0;
+  const auto parts = {sample.compute,
+                      sample.launching,
+                      upload + (sample.host_bytes / card.upload_bytes),
+                      host_updates ? trained_link * slice : 0,
+                      host_updates && accumulates ? host_update * kAccumulationCost : 0,
+                      (gathers / card.upload_bytes) + (shared && !sums_locally ? trained_link : 0),
+                      upload * card.upload_bytes * (weights_on_disk / weights) / card.disk_bytes};
+  double sum = 0;
+  for (const double part : parts) {
+    sum += part;
+  }
+  double seconds = static_cast<double>(candidate.accumulation) * std::lerp(std::max(parts), sum, kImperfectOverlap);
+  seconds += host_updates ? host_update : trained_elements_ * slice * kDeviceUpdateBytes / card.memory_bytes;
+  seconds += (paged || host_updates ? trained_link * slice : 0) + (paged && !host_updates ? trained_link * slice : 0);
+  seconds += ((2 * state_on_disk) + (candidate.weights == Offload::Nvme ? 2 * trained_bytes_ : 0)) / card.disk_bytes;
+  return {static_cast<std::int64_t>(device), static_cast<std::int64_t>(host), seconds};
+}
+
+} // namespace dt::runtime

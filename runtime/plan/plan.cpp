@@ -1,0 +1,153 @@
+#include "dt/plan.h"
+
+#include <fmt/format.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <limits>
+
+#include "dt/errors.h"
+#include "dt/rehearsal.h"
+#include "runtime/access.h"
+#include "runtime/core.h"
+#include "runtime/plan/child.h"
+#include "runtime/plan/report.h"
+
+namespace dt {
+namespace runtime {
+namespace {
+
+/// Between a plan's JSON and its summary, in what the rehearsal answers.
+constexpr char kSeparator = '\f';
+
+std::int64_t free_space(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::path path = std::filesystem::absolute(folder, error);
+  while (!std::filesystem::exists(path, error) && path.has_relative_path()) {
+    path = path.parent_path();
+  }
+  const auto available = std::filesystem::space(path, error).available;
+  return folder.empty() || error ? std::numeric_limits<std::int64_t>::max() : static_cast<std::int64_t>(available);
+}
+
+void check_request(const PlanRequest& request, Core& core) {
+  if (!core.models().empty()) {
+    throw InputError("dt::plan comes before the engine is given any model.");
+  }
+  if (!request.start || !request.loss || request.batch_size < 1) {
+    throw InputError("dt::plan needs a request with `start`, `loss` and a `batch_size` from 1 up.");
+  }
+  if (std::ranges::any_of(request.tradeoffs, [](const Tradeoff& tradeoff) { return tradeoff.values.empty(); })) {
+    throw InputError("dt::plan needs a value for every tradeoff.");
+  }
+  const std::int64_t batch = request.batch_size * core.asked().gradient_accumulation_steps;
+  if (request.micro_batch && (*request.micro_batch < 1 || batch % *request.micro_batch != 0)) {
+    throw InputError(fmt::format("a micro-batch of {} does not divide the {} samples that a rank takes in a step.",
+                                 *request.micro_batch, batch));
+  }
+}
+
+/// The question with those choices of an earlier plan fixed that bear on rounding, where the user left them open.
+std::optional<Question> continuing(Question question) {
+  const auto earlier = from_json(question.request.earlier_plan, question.asked);
+  if (!earlier || earlier->ranks != question.venue.ranks) {
+    return std::nullopt;
+  }
+  const auto& [config, choices, caches] = earlier->setup;
+  Config& asked = question.asked;
+  if (choices.micro_batch * config.gradient_accumulation_steps !=
+      question.request.batch_size * asked.gradient_accumulation_steps) {
+    return std::nullopt;
+  }
+  question.request.micro_batch = question.request.micro_batch.value_or(choices.micro_batch);
+  asked.zero_stage = asked.zero_stage ? asked.zero_stage : config.zero_stage;
+  if (asked.offload_optimizer_device == Offload::Auto &&
+      (config.offload_optimizer_device != Offload::Nvme || !asked.nvme_path.empty())) {
+    asked.offload_optimizer_device = config.offload_optimizer_device;
+    asked.optimizer_host_memory = asked.optimizer_host_memory ? asked.optimizer_host_memory : config.optimizer_host_memory;
+  }
+  for (Tradeoff& tradeoff : question.request.tradeoffs) {
+    if (tradeoff.changes_result && choices.tradeoffs.contains(tradeoff.name)) {
+      tradeoff.values = {choices.tradeoffs.at(tradeoff.name)};
+    }
+  }
+  return question;
+}
+
+[[noreturn]] void answer_the_parent(Engine& engine, const Question& question) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  Access::core(engine).reset();
+  const Stage stage = [&](const std::vector<Trial>& trials) { return rehearse(engine, question.request, trials); };
+  const auto continued = continuing(question);
+  Verdict verdict = search(continued.value_or(question), stage);
+  std::string note;
+  if (continued && !verdict.fits) {
+    verdict = search(question, stage);
+    note = "The earlier run's layout no longer fits, so this one will round differently.\n";
+  }
+  Config& config = verdict.setup.config;
+  config.frozen_host_memory = std::min(config.frozen_host_memory.value_or(0), question.venue.host_bytes);
+  Child::reply(to_json(question, verdict) + kSeparator + note + summarize(question, verdict));
+}
+
+/// A fault of the rehearsal is no reason to refuse a run.
+std::string ask_the_child(const Question& question) {
+  try {
+    return Child::restart(kRehearsalVariable, question.venue.text()).answer();
+  } catch (const std::runtime_error& error) {
+    return to_json(question, {.setup = leanest_setup(question)}) + kSeparator +
+           fmt::format("This run could not be rehearsed, so dt cannot say whether it fits: {}\n"
+                       "It is set up to need the least device memory.",
+                       error.what());
+  }
+}
+
+} // namespace
+} // namespace runtime
+
+Plan plan(Engine& engine, const PlanRequest& request) {
+  std::shared_ptr<runtime::Core>& core = runtime::Access::core(engine);
+  runtime::check_request(request, *core);
+  const runtime::Question question{
+      .venue = rehearsing() ? runtime::Venue::of_rehearsal() : runtime::Venue::survey(core->rank(), core->config()),
+      .asked = core->asked(),
+      .request = request,
+      .free_disk = runtime::free_space(core->asked().nvme_path)};
+  if (rehearsing()) {
+    runtime::answer_the_parent(engine, question);
+  }
+
+  std::string answer = engine.rank() == 0 ? runtime::ask_the_child(question) : "";
+  const runtime::Rank& rank = core->rank();
+  rank.sequencer.together("sharing the plan", [&] { answer = rank.world.all_gather_text(answer).front(); });
+  const std::size_t cut = answer.find(runtime::kSeparator);
+  Plan result{.summary = answer.substr(cut + 1), .json = answer.substr(0, cut)};
+  const auto stored = runtime::from_json(result.json, question.asked);
+  TORCH_INTERNAL_ASSERT(stored, "the rehearsal's plan cannot be read");
+  result.fits = stored->fits;
+  result.choices = stored->setup.choices;
+  if (result.fits == false) {
+    return result;
+  }
+
+  Config config = stored->setup.config;
+  config.host_memory = core->config().host_memory; // What is available changes from moment to moment.
+  core.reset();
+  core = std::make_shared<runtime::Core>(config);
+  if (result.fits) {
+    core->residency().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
+  }
+  return result;
+}
+
+void enter_phase(Engine& engine, const std::string& name, double times) {
+  runtime::Access::core(engine)->residency().enter(name, times);
+}
+
+bool make_room(Engine& engine) {
+  return runtime::Access::core(engine)->residency().make_room();
+}
+
+} // namespace dt

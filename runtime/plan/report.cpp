@@ -1,0 +1,278 @@
+#include "runtime/plan/report.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+
+#include "dt/errors.h"
+#include "offload/ledger.h"
+#include "simulator/profile.h"
+
+namespace dt::runtime {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using offload::format_bytes;
+
+constexpr int kVersion = 1;
+constexpr std::int64_t kMiB = 1 << 20;
+
+const char* name_of(Offload place) {
+  if (place == Offload::Nvme) {
+    return "nvme";
+  }
+  return place == Offload::Cpu ? "cpu" : "none";
+}
+
+/// The pager hides reading behind other work where it can, but a phase takes at least the disk's own time.
+double seconds_of(const Venue& venue, const PhaseRecord& phase) {
+  return std::max(phase.seconds, phase.disk_bytes * venue.local_ranks / sim::profile_named(venue.card).disk_bytes);
+}
+
+std::string bottleneck(const Venue& venue, const Verdict& verdict) {
+  const Record& record = verdict.record;
+  const Config& config = verdict.setup.config;
+  const sim::Profile& card = sim::profile_named(venue.card);
+  const double micro_batches = config.gradient_accumulation_steps;
+  const double updated = static_cast<double>(record.trained_elements) / (config.zero_stage > 0 ? venue.ranks : 1);
+  const std::map<double, const char*> parts{
+      {record.load.compute * micro_batches, "arithmetic"},
+      {record.load.launching * micro_batches, "launching kernels"},
+      {record.load.upload * micro_batches, "the link to the device"},
+      {record.load.download * micro_batches, "the link from the device"},
+      {record.load.collective * micro_batches, "communication between ranks"},
+      {config.offload_optimizer_device == Offload::None ? 0 : updated / card.host_update_elements, "the host's update"},
+      {record.phase(kTrainingPhase)->disk_bytes * venue.local_ranks / card.disk_bytes, "the disk"}};
+  return parts.rbegin()->second;
+}
+
+/// Rounded up to three digits' worth of MiB, so that the figure as printed is enough.
+std::int64_t rounded_up(std::int64_t bytes) {
+  const std::int64_t step = bytes > 1024 * kMiB ? 128 * kMiB : kMiB;
+  return (bytes + step - 1) / step * step;
+}
+
+std::string as_flag(std::int64_t bytes) {
+  return bytes > 1024 * kMiB ? fmt::format("{}GiB", static_cast<double>(bytes) / (1024.0 * kMiB))
+                             : fmt::format("{}MiB", bytes / kMiB);
+}
+
+/// The budgets with which the verdict's setup would fit. A process's own size differs a little from run to run.
+Needs least_budgets(const Venue& venue, const Record& record) {
+  const Needs needs = needs_of(venue, record);
+  Venue larger = venue;
+  larger.device_bytes = std::max(venue.device_bytes, rounded_up(venue.device_bytes_for(needs.device)));
+  const std::int64_t reserve = larger.host_bytes - larger.usable_host_bytes();
+  return {rounded_up(venue.device_bytes_for(needs.device)),
+          rounded_up(needs.host + reserve + (16 * kMiB * venue.local_ranks)), needs.disk};
+}
+
+Json choices_of(const Setup& setup) {
+  const Config& config = setup.config;
+  const auto size = [](std::optional<std::int64_t> bytes) { return bytes ? Json(*bytes) : Json(); };
+  return {{"zero_stage", config.zero_stage.value_or(3)},
+          {"offload_optimizer_device", name_of(config.offload_optimizer_device)},
+          {"offload_param_device", name_of(config.offload_param_device)},
+          {"offload_activation_device", name_of(config.offload_activation_device)},
+          {"frozen_host_memory", size(config.frozen_host_memory)},
+          {"optimizer_host_memory", size(config.optimizer_host_memory)},
+          {"gradient_accumulation_steps", config.gradient_accumulation_steps},
+          {"micro_batch", setup.choices.micro_batch},
+          {"recompute", setup.choices.recompute},
+          {"tradeoffs", setup.choices.tradeoffs},
+          {"weight_cache", setup.caches}};
+}
+
+std::string list_homes(const Bytes& bytes) {
+  std::multimap<std::int64_t, std::string, std::greater<>> largest_first;
+  for (const auto& [name, size] : bytes) {
+    if (size > total(bytes) / 200) {
+      largest_first.emplace(size, name + " " + format_bytes(size));
+    }
+  }
+  std::vector<std::string> items;
+  for (const auto& entry : largest_first) {
+    items.push_back(entry.second);
+  }
+  return items.empty() ? "nothing" : fmt::to_string(fmt::join(items, ", "));
+}
+
+std::string describe_setup(const Question& question, const Setup& setup) {
+  const Config& config = setup.config;
+  std::string text = fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps, setup.choices.micro_batch);
+  if (question.venue.ranks > 1) {
+    text += fmt::format(" on each of {} ranks, ZeRO stage {}", question.venue.ranks, config.zero_stage.value_or(3));
+  }
+  text += setup.choices.recompute ? ", activations recomputed" : ", activations kept";
+  text += config.offload_activation_device == Offload::Cpu ? " from the host\n" : "\n";
+  return text;
+}
+
+std::string tabulate(const Question& question, const Verdict& verdict) {
+  const Venue& venue = question.venue;
+  const PhaseRecord& step = *verdict.record.phase(kTrainingPhase);
+  std::string text = describe_setup(question, verdict.setup);
+  Bytes on_device = step.on_device;
+  on_device["activations"] += step.device_peak - total(step.on_device);
+  Bytes on_host = step.on_host;
+  for (const auto& [name, size] : venue.on_cpu() ? on_device : Bytes()) {
+    on_host[name] += size;
+  }
+  text += venue.on_cpu() ? "" : "  Device:  " + list_homes(on_device) + "\n";
+  text += "  Host:    " + list_homes(on_host) + "\n";
+  text += total(verdict.record.on_disk) > 0 ? "  Disk:    " + list_homes(verdict.record.on_disk) + "\n" : "";
+
+  const auto row = [&](const std::string& name, const std::string& device, const std::string& host,
+                       const std::string& disk, const std::string& seconds) {
+    text += fmt::format("  {:<14}", name) + (venue.on_cpu() ? "" : fmt::format("{:>11}", device));
+    text += fmt::format("{:>11}", host);
+    text += verdict.fits ? fmt::format("{:>14}", disk) : "";
+    text += verdict.fits && !venue.on_cpu() ? fmt::format("{:>10}\n", seconds) : "\n";
+  };
+  row("Phase", "Device", "Host", "Disk traffic", "Seconds");
+  for (const PhaseRecord& phase : verdict.record.phases) {
+    const Needs needs = needs_of(venue, phase);
+    row(phase.name, format_bytes(needs.device), format_bytes(needs.host),
+        phase.disk_bytes > 0 ? format_bytes(std::llround(phase.disk_bytes)) : "-",
+        phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(venue, phase)) : "-");
+  }
+  text += fmt::format("  {:<14}", "Usable") + (venue.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(venue.usable_device_bytes())));
+  text += fmt::format("{:>11}\n", format_bytes(std::max<std::int64_t>(venue.usable_host_bytes(), 0)));
+  if (!venue.on_cpu()) {
+    text += fmt::format("  In reserve for CUDA's context, workspaces and fragmentation: {} of the device's {}, {} of the host's {}.\n",
+                        format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
+                        format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
+  }
+  return text;
+}
+
+std::string advise(const Question& question, const Verdict& verdict) {
+  const Venue& venue = question.venue;
+  const Config& asked = question.asked;
+  const Needs needs = needs_of(venue, verdict.record);
+  const Needs least = least_budgets(venue, verdict.record);
+  const bool device_short = needs.device > venue.usable_device_bytes();
+  const bool disk_short = needs.disk > question.free_disk;
+  const bool host_short = needs.host > venue.usable_host_bytes() || (!device_short && !disk_short);
+
+  std::vector<std::string> wants;
+  std::vector<std::string> remedies;
+  if (device_short) {
+    wants.push_back("--device_memory " + as_flag(least.device));
+    for (const auto& [flag, place] : {std::pair{"--offload_optimizer_device", asked.offload_optimizer_device},
+                                      std::pair{"--offload_param_device", asked.offload_param_device}}) {
+      if (place == Offload::None) {
+        remedies.push_back(std::string(flag) + " cpu");
+      }
+    }
+  }
+  if (host_short) {
+    wants.push_back("--host_memory " + as_flag(least.host));
+    if (asked.nvme_path.empty()) {
+      remedies.emplace_back("--nvme_path DIR, to keep state on disk");
+    }
+    if (asked.zero_stage == 0 && venue.ranks > 1) {
+      remedies.emplace_back("--zero_stage 3");
+    }
+  }
+  if (disk_short) {
+    wants.push_back(fmt::format("{} free in {}, which has {}", format_bytes(needs.disk), asked.nvme_path,
+                                format_bytes(question.free_disk)));
+  }
+  std::string text = fmt::format("The least that would do is {}.", fmt::join(wants, " and "));
+  return remedies.empty() ? text : text + fmt::format(" Or, with the same result, pass {}.", fmt::join(remedies, " or "));
+}
+
+} // namespace
+
+std::string to_json(const Question& question, const Verdict& verdict) {
+  const Venue& venue = question.venue;
+  const Record& record = verdict.record;
+  Json json{{"version", kVersion},       {"fits", nullptr},
+            {"peak_device_bytes", nullptr}, {"peak_host_bytes", nullptr},
+            {"disk_bytes_per_step", nullptr}, {"ranks", venue.ranks},
+            {"choices", choices_of(verdict.setup)}};
+  if (record.phases.empty()) {
+    return json.dump(2) + "\n";
+  }
+  const auto on_card = [&](const auto& value) { return venue.on_cpu() ? Json() : Json(value); };
+  const Needs needs = needs_of(venue, record);
+  const PhaseRecord& step = *record.phase(kTrainingPhase);
+  json["fits"] = verdict.fits;
+  json["peak_device_bytes"] = on_card(needs.device);
+  json["peak_host_bytes"] = needs.host;
+  if (verdict.fits) {
+    json["disk_bytes_per_step"] = std::llround(step.disk_bytes) * venue.local_ranks;
+    json["seconds_per_step"] = on_card(seconds_of(venue, step));
+    json["bottleneck"] = on_card(bottleneck(venue, verdict));
+  } else {
+    const Needs least = least_budgets(venue, record);
+    json["least_device_memory"] = least.device;
+    json["least_host_memory"] = least.host;
+  }
+  json["card"] = on_card(venue.card);
+  json["device_memory"] = on_card(venue.device_bytes);
+  json["device_reserve_bytes"] = on_card(venue.device_bytes - venue.usable_device_bytes());
+  json["host_memory"] = venue.host_bytes;
+  json["host_reserve_bytes"] = venue.host_bytes - venue.usable_host_bytes();
+  json["homes"] = {{"device", step.on_device}, {"host", step.on_host}, {"disk", record.on_disk}};
+  for (const PhaseRecord& phase : record.phases) {
+    const Needs own = needs_of(venue, phase);
+    json["phases"][phase.name] = {{"peak_device_bytes", on_card(own.device)}, {"peak_host_bytes", own.host}};
+    if (verdict.fits) {
+      json["phases"][phase.name]["disk_bytes"] = std::llround(phase.disk_bytes) * venue.local_ranks;
+      json["phases"][phase.name]["seconds"] = on_card(seconds_of(venue, phase));
+    }
+  }
+  return json.dump(2) + "\n";
+}
+
+std::string summarize(const Question& question, const Verdict& verdict) {
+  if (!verdict.fits) {
+    return "This run does not fit, even like this:\n" + tabulate(question, verdict) + advise(question, verdict);
+  }
+  std::string text = "This run fits:\n" + tabulate(question, verdict);
+  if (!question.venue.on_cpu()) {
+    text += fmt::format("  Seconds are modelled on the profile {}; training's are one step's. The bottleneck is {}.\n",
+                        question.venue.card, bottleneck(question.venue, verdict));
+  }
+  text.pop_back();
+  return text;
+}
+
+std::optional<StoredPlan> from_json(const std::string& text, const Config& asked) try {
+  const Json json = Json::parse(text);
+  if (json.at("version") != kVersion) {
+    return std::nullopt;
+  }
+  const Json& choices = json.at("choices");
+  StoredPlan plan{.ranks = json.at("ranks"), .setup = {.config = asked}};
+  if (!json.at("fits").is_null()) {
+    plan.fits = json.at("fits").get<bool>();
+  }
+  Config& config = plan.setup.config;
+  config.zero_stage = choices.at("zero_stage").get<int>();
+  config.gradient_accumulation_steps = choices.at("gradient_accumulation_steps");
+  for (const char* name : {"offload_optimizer_device", "offload_param_device", "offload_activation_device"}) {
+    config.set(name, choices.at(name).get<std::string>());
+  }
+  const auto size = [&](const char* name) {
+    return choices.at(name).is_null() ? std::nullopt : std::optional(choices.at(name).get<std::int64_t>());
+  };
+  config.frozen_host_memory = size("frozen_host_memory");
+  config.optimizer_host_memory = size("optimizer_host_memory");
+  config.validate();
+  plan.setup.choices = {choices.at("micro_batch"), choices.at("recompute"), choices.at("tradeoffs").get<Bytes>()};
+  plan.setup.caches = choices.at("weight_cache").get<Bytes>();
+  return plan;
+} catch (const Json::exception&) {
+  return std::nullopt;
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
+} // namespace dt::runtime

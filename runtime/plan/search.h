@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "runtime/plan/trial.h"
+#include "runtime/plan/venue.h"
+
+namespace dt::runtime {
+
+/// What a rehearsed run takes, beside what the Venue keeps in reserve.
+struct Needs {
+  /// For each rank.
+  std::int64_t device = 0;
+  /// For each machine.
+  std::int64_t host = 0;
+  /// Under `nvme_path`, for each machine.
+  std::int64_t disk = 0;
+};
+
+[[nodiscard]] Needs needs_of(const Venue& venue, const PhaseRecord& phase);
+[[nodiscard]] Needs needs_of(const Venue& venue, const Record& record);
+
+struct Verdict {
+  bool fits = false;
+  /// If nothing fits, the one that comes nearest.
+  Setup setup;
+  Record record;
+};
+
+struct Question {
+  Venue venue;
+  /// As the user gave it.
+  Config asked;
+  /// Its functions are not called.
+  PlanRequest request;
+  std::int64_t free_disk = 0;
+};
+
+using Stage = std::function<std::vector<Record>(const std::vector<Trial>&)>;
+
+/// The fastest setup that `stage` shows to fit. Throws std::runtime_error if a rehearsal fails for another reason.
+[[nodiscard]] Verdict search(const Question& question, const Stage& stage);
+
+/// The setup that needs the least device memory, of those that the question allows.
+[[nodiscard]] Setup leanest_setup(const Question& question);
+
+} // namespace dt::runtime

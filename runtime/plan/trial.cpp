@@ -1,0 +1,223 @@
+#include "runtime/plan/trial.h"
+
+#include <sched.h>
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <deque>
+
+#include "runtime/access.h"
+#include "runtime/core.h"
+#include "runtime/plan/child.h"
+#include "simulator/simulator.h"
+#include "simulator/timing.h"
+
+namespace dt::runtime {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, on_device, on_host, uploaded, disk_bytes, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
+                                   trained_elements)
+
+namespace {
+
+using offload::Tier;
+
+/// Runs a trial on the engine's new core, and books what happens to the phase in which it does.
+class Recorder {
+ public:
+  Recorder(Engine& engine, const PlanRequest& request, const Trial& trial, Record& record)
+      : engine_(engine), core_(*Access::core(engine)), request_(request), trial_(trial), record_(record) {
+    core_.residency().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
+                             [this](const std::string& name, double times) { begin(name, times); });
+    last_ = read_meters();
+  }
+
+  void run() {
+    const Choices& choices = trial_.setup.choices;
+    Optimizer optimizer = request_.start(choices);
+    count_models();
+    if (trial_.script.steps == Script::Steps::One) {
+      step(optimizer, 1, 0);
+    } else if (trial_.script.steps == Script::Steps::Steady) {
+      step(optimizer, 1, 0); // Teaches the pager the order, and leaves an update for the next to wait for.
+      step(optimizer, std::min(accumulation(), 2), 1);
+    }
+    if (trial_.script.finish && request_.finish) {
+      request_.finish(choices);
+    }
+    enter_phase(engine_, "saving", 0);
+    if (largest_trained_.defined()) { // Saving reads one tensor at a time.
+      static_cast<void>(core_.values(largest_trained_, at::kFloat));
+    }
+    begin({}, 0);
+  }
+
+ private:
+  struct Meters {
+    double time = 0;
+    std::int64_t disk_bytes = 0;
+    sim::Counters counters;
+  };
+
+  [[nodiscard]] int accumulation() const { return core_.config().gradient_accumulation_steps; }
+
+  /// `times` is 1 for the step that is timed. Its last micro-batch stands for all but the first.
+  void step(Optimizer& optimizer, int micro_batches, double times) {
+    for (int index = 0; index < micro_batches; ++index) {
+      enter_phase(engine_, kTrainingPhase, times * (index == 0 ? 1 : accumulation() - 1));
+      const Meters before = last_;
+      engine_.backward(request_.loss(trial_.setup.choices));
+      record_.load = load_between(before.counters, read_meters().counters);
+    }
+    enter_phase(engine_, kTrainingPhase, times);
+    static_cast<void>(optimizer.step_now());
+  }
+
+  [[nodiscard]] Meters read_meters() const {
+    const Rank& rank = core_.rank();
+    offload::Fence(rank.device.current()).await();
+    const auto traffic = rank.memory.ledger().traffic();
+    return {sim::host_time(), traffic.read + traffic.written, sim::counters()};
+  }
+
+  [[nodiscard]] Load load_between(sim::Counters before, sim::Counters after) const {
+    const offload::Device& device = core_.rank().device;
+    const auto busy = [&](const c10::Stream& stream) {
+      return after.busy_seconds[stream.id()] - before.busy_seconds[stream.id()];
+    };
+    return {.compute = busy(device.current()),
+            .launching = static_cast<double>(after.kernels - before.kernels) * sim::options().profile.launch_seconds,
+            .upload = busy(device.upload()),
+            .download = busy(device.download()),
+            .collective = busy(device.collective())};
+  }
+
+  /// Closes the stretch of work before it.
+  void begin(const std::string& name, double times) {
+    const Meters now = read_meters();
+    const std::int64_t peak = core_.residency().take_peak().value_or(0);
+    auto& ledger = core_.rank().memory.ledger();
+    const auto on_device = ledger.take_peak(Tier::Device);
+    const auto on_host = ledger.take_peak(Tier::Host);
+    const auto on_disk = ledger.take_peak(Tier::Disk);
+    if (!name_.empty()) {
+      PhaseRecord& phase = open_phase();
+      phase.device_peak = std::max(phase.device_peak, peak);
+      keep_larger(phase.on_device, on_device.holdings);
+      keep_larger(phase.on_host, on_host.holdings);
+      phase.uploaded += now.counters.uploaded_bytes - last_.counters.uploaded_bytes;
+      phase.disk_bytes += times_ * static_cast<double>(now.disk_bytes - last_.disk_bytes);
+      phase.seconds += times_ * (now.time - last_.time);
+    }
+    if (name == kTrainingPhase || record_.on_disk.empty()) {
+      record_.on_disk = ledger.holdings(Tier::Disk);
+    }
+    if (name != name_) { // The last phase's cache is not this one's.
+      core_.residency().shrink();
+      static_cast<void>(core_.residency().take_peak());
+      static_cast<void>(ledger.take_peak(Tier::Device));
+    }
+    name_ = name;
+    times_ = times;
+    last_ = read_meters();
+  }
+
+  static void keep_larger(Bytes& kept, const Bytes& other) {
+    if (total(other) > total(kept)) {
+      kept = other;
+    }
+  }
+
+  PhaseRecord& open_phase() {
+    const auto found = std::ranges::find(record_.phases, name_, &PhaseRecord::name);
+    return found != record_.phases.end() ? *found : record_.phases.emplace_back(PhaseRecord{.name = name_});
+  }
+
+  void count_models() {
+    for (Model& model : core_.models()) {
+      for (const Bucket& bucket : model.buckets()) {
+        (bucket.masters != nullptr ? record_.trained_bytes : record_.frozen_bytes) += bucket.bytes();
+        record_.trained_elements += bucket.masters != nullptr ? bucket.numel : 0;
+        for (const Parameter& parameter : bucket.parameters) {
+          if (bucket.masters != nullptr && (!largest_trained_.defined() || parameter.range.size() > largest_trained_.numel())) {
+            largest_trained_ = parameter.tensor;
+          }
+        }
+      }
+    }
+  }
+
+  Engine& engine_;
+  Core& core_;
+  const PlanRequest& request_;
+  const Trial& trial_;
+  Record& record_;
+  at::Tensor largest_trained_;
+  std::string name_;
+  double times_ = 0;
+  Meters last_;
+};
+
+/// Never tidies up: the process ends next.
+std::string run_trial(Engine& engine, const PlanRequest& request, const Trial& trial) {
+  Record record;
+  try {
+    Access::core(engine) = std::make_shared<Core>(trial.setup.config);
+    Recorder(engine, request, trial, record).run();
+  } catch (const c10::OutOfMemoryError& error) {
+    record.failure = error.what_without_backtrace();
+    record.out_of_memory = true;
+  } catch (const c10::Error& error) {
+    record.failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    record.failure = error.what();
+  }
+  return nlohmann::json(record).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::size_t core_count() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+} // namespace
+
+const PhaseRecord* Record::phase(const std::string& name) const {
+  const auto found = std::ranges::find(phases, name, &PhaseRecord::name);
+  return found == phases.end() ? nullptr : &*found;
+}
+
+std::int64_t total(const Bytes& bytes) {
+  std::int64_t sum = 0;
+  for (const auto& entry : bytes) {
+    sum += entry.second;
+  }
+  return sum;
+}
+
+std::int64_t total(const Bytes& bytes, std::initializer_list<const char*> names) {
+  std::int64_t sum = 0;
+  for (const char* name : names) {
+    sum += bytes.contains(name) ? bytes.at(name) : 0;
+  }
+  return sum;
+}
+
+std::vector<Record> rehearse(Engine& engine, const PlanRequest& request, const std::vector<Trial>& trials) {
+  std::vector<Record> records;
+  std::deque<Child> running;
+  while (records.size() < trials.size()) {
+    const std::size_t next = records.size() + running.size();
+    if (next < trials.size() && running.size() < core_count()) {
+      running.push_back(Child::copy([&] { return run_trial(engine, request, trials[next]); }));
+    } else {
+      records.push_back(nlohmann::json::parse(running.front().answer()).get<Record>());
+      running.pop_front();
+    }
+  }
+  return records;
+}
+
+} // namespace dt::runtime

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "dt/plan.h"
+
+namespace dt::runtime {
+
+using Bytes = std::map<std::string, std::int64_t>;
+
+/// One way to run.
+struct Setup {
+  /// With nothing left to dt.
+  Config config;
+  Choices choices;
+  /// Device memory that keeps weights, by phase.
+  Bytes caches;
+};
+
+/// How much of a run is rehearsed. Whatever comes before step 1 always is.
+struct Script {
+  enum class Steps : std::uint8_t {
+    None,
+    /// One micro-batch and the update, which shows the memory.
+    One,
+    /// Enough to show the time and the traffic of a steady step.
+    Steady
+  };
+  Steps steps = Steps::One;
+  bool finish = true;
+};
+
+struct Trial {
+  Setup setup;
+  Script script;
+};
+
+/// All figures are for one rank.
+struct PhaseRecord {
+  std::string name;
+  std::int64_t device_peak = 0;
+  /// What the engine held, by name, when it held most.
+  Bytes on_device;
+  Bytes on_host;
+  /// As rehearsed.
+  std::int64_t uploaded = 0;
+  /// Of the real run, or for training of one step.
+  double disk_bytes = 0;
+  double seconds = 0;
+};
+
+/// Modelled seconds for which each part is at work.
+struct Load {
+  double compute = 0;
+  /// Of the host, to launch kernels.
+  double launching = 0;
+  double upload = 0;
+  double download = 0;
+  double collective = 0;
+};
+
+/// What a trial showed.
+struct Record {
+  /// Why it stopped, if it did.
+  std::string failure;
+  bool out_of_memory = false;
+
+  std::vector<PhaseRecord> phases;
+  Bytes on_disk;
+  /// Of the last micro-batch.
+  Load load;
+  /// Of whole models, whoever holds them.
+  std::int64_t frozen_bytes = 0;
+  std::int64_t trained_bytes = 0;
+  std::int64_t trained_elements = 0;
+
+  /// Null if it was not rehearsed.
+  [[nodiscard]] const PhaseRecord* phase(const std::string& name) const;
+};
+
+[[nodiscard]] std::int64_t total(const Bytes& bytes);
+[[nodiscard]] std::int64_t total(const Bytes& bytes, std::initializer_list<const char*> names);
+
+/// Rehearses each trial in a copy of this process, several at once. The engine must have no core, and the process no
+/// other thread.
+[[nodiscard]] std::vector<Record> rehearse(Engine& engine, const PlanRequest& request, const std::vector<Trial>& trials);
+
+} // namespace dt::runtime

@@ -1,0 +1,124 @@
+#include "runtime/plan/venue.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <fstream>
+#include <cmath>
+#include <sstream>
+
+#include "dt/errors.h"
+#include "runtime/rank.h"
+#include "simulator/profile.h"
+
+namespace dt::runtime {
+namespace {
+
+constexpr std::int64_t kGiB = std::int64_t{1} << 30;
+constexpr std::int64_t kUnlimited = std::int64_t{1} << 50;
+/// What a card loses outside LibTorch's allocator: the context, kernels, cuBLAS's handles and NCCL's buffers.
+constexpr std::int64_t kContext = std::int64_t{1152} << 20;
+/// Of the rest, for cuDNN's workspaces and for fragmentation.
+constexpr std::int64_t kSlackDivisor = 16;
+/// The code of the kernels that a step runs, batches that are read ahead, and what the heap keeps.
+constexpr std::int64_t kWorkingMemory = std::int64_t{128} << 20;
+
+std::int64_t resident_bytes() {
+  std::int64_t size = 0;
+  std::int64_t pages = 0;
+  std::ifstream("/proc/self/statm") >> size >> pages;
+  return pages * ::sysconf(_SC_PAGESIZE);
+}
+
+/// Only the compute capability bears on memory. The rates decide among plans that fit.
+std::string nearest_card(const offload::Backend& backend) {
+  if (!backend.device.is_cpu() && backend.compute_capability < 80) {
+    return "t4";
+  }
+  const std::int64_t bytes = backend.budget.value_or(0);
+  if (bytes > 32 * kGiB) {
+    return "a100-80gb";
+  }
+  return bytes > 16 * kGiB ? "rtx-4090" : "rtx-3060";
+}
+
+} // namespace
+
+Venue Venue::survey(const Rank& rank, const Config& resolved) {
+  comm::World& world = rank.world;
+  const std::int64_t process = resident_bytes();
+  // Negated where the least is wanted.
+  std::array<double, 3> worst{-static_cast<double>(resolved.device_memory.value_or(kUnlimited)),
+                              -static_cast<double>(resolved.host_memory.value_or(kUnlimited)) / world.local_size(),
+                              static_cast<double>(process)};
+  rank.sequencer.together("planning", [&] { world.all_reduce(worst, comm::Combine::Max); });
+  return {.ranks = world.size(),
+          .local_ranks = world.local_size(),
+          .device = resolved.device,
+          .card = resolved.card.empty() ? nearest_card(rank.device.backend()) : resolved.card,
+          .device_bytes = static_cast<std::int64_t>(-worst[0]),
+          .host_bytes = std::llround(-worst[1] * world.local_size()),
+          .process_bytes = static_cast<std::int64_t>(worst[2])};
+}
+
+std::string Venue::text() const {
+  return fmt::format("{} {} {} {} {} {} {}", ranks, local_ranks, static_cast<int>(device), card, device_bytes,
+                     host_bytes, process_bytes);
+}
+
+Venue Venue::of_rehearsal() {
+  const char* text = std::getenv(kRehearsalVariable);
+  std::istringstream words(text != nullptr ? text : "");
+  Venue venue;
+  int device = 0;
+  if (!(words >> venue.ranks >> venue.local_ranks >> device >> venue.card >> venue.device_bytes >> venue.host_bytes >>
+        venue.process_bytes)) {
+    throw InputError(fmt::format("{} is for dt's own use. Remove it from the environment.", kRehearsalVariable));
+  }
+  venue.device = static_cast<DeviceKind>(device);
+  return venue;
+}
+
+std::int64_t Venue::usable_device_bytes() const {
+  if (on_cpu()) {
+    return device_bytes;
+  }
+  // A real card's budget has lost the context already. A simulated one of under 1 GiB stands for no real card.
+  const std::int64_t context =
+      device == DeviceKind::Sim ? std::clamp<std::int64_t>((device_bytes - kGiB) / 4 * 3, 0, kContext) : 0;
+  return (device_bytes - context) / kSlackDivisor * (kSlackDivisor - 1);
+}
+
+std::int64_t Venue::device_bytes_for(std::int64_t usable) const {
+  std::int64_t enough = kUnlimited;
+  for (std::int64_t step = kUnlimited / 2; step > 0; step /= 2) {
+    Venue smaller = *this;
+    smaller.device_bytes = enough - step;
+    enough -= smaller.usable_device_bytes() >= usable ? step : 0;
+  }
+  return enough;
+}
+
+std::int64_t Venue::usable_host_bytes() const {
+  const bool cuda = device == DeviceKind::Cuda || (device == DeviceKind::Sim && device_bytes > kGiB);
+  return host_bytes - (cuda ? local_ranks * kGiB : 0);
+}
+
+std::int64_t Venue::host_overhead() const {
+  return (process_bytes + kWorkingMemory) * local_ranks;
+}
+
+void check_card(const std::string& name) {
+  try {
+    if (!name.empty()) {
+      static_cast<void>(sim::profile_named(name));
+    }
+  } catch (const std::invalid_argument& error) {
+    throw InputError(fmt::format("--card: {}. For another card, pass the nearest, and its --device_memory.", error.what()));
+  }
+}
+
+} // namespace dt::runtime

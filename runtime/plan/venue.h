@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "dt/config.h"
+
+namespace dt::runtime {
+
+struct Rank;
+
+/// The variable that marks the rehearsing process, and holds its Venue.
+inline constexpr const char* kRehearsalVariable = "DT_REHEARSAL";
+
+/// What a run has to fit into. Where ranks or machines differ, it is the least of any.
+struct Venue {
+  int ranks = 1;
+  int local_ranks = 1;
+  DeviceKind device = DeviceKind::Cpu;
+  /// The profile that times are modelled on.
+  std::string card;
+  /// For each rank: the simulated card's size, or the budget on a real one or on the CPU.
+  std::int64_t device_bytes = 0;
+  /// For each machine.
+  std::int64_t host_bytes = 0;
+  /// What each rank's process holds before it has a model.
+  std::int64_t process_bytes = 0;
+
+  /// Collective.
+  [[nodiscard]] static Venue survey(const Rank& rank, const Config& resolved);
+  [[nodiscard]] static Venue of_rehearsal();
+  [[nodiscard]] std::string text() const;
+
+  [[nodiscard]] bool on_cpu() const { return device == DeviceKind::Cpu; }
+  /// What is left for tensors once CUDA's context, workspaces and fragmentation have had their reserve.
+  [[nodiscard]] std::int64_t usable_device_bytes() const;
+  /// The least `device_bytes` of which this much is usable.
+  [[nodiscard]] std::int64_t device_bytes_for(std::int64_t usable) const;
+  /// What is left once CUDA's libraries, which load their kernels on first use, have had their reserve.
+  [[nodiscard]] std::int64_t usable_host_bytes() const;
+  /// What a machine's processes hold while they train, beside what their engines count.
+  [[nodiscard]] std::int64_t host_overhead() const;
+};
+
+/// Throws InputError unless the name is empty, or that of a simulated card.
+void check_card(const std::string& name);
+
+} // namespace dt::runtime
