@@ -11,20 +11,26 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
 #include <cstring>
 #include <fstream>
 #include <stdexcept>
 #include <string_view>
 #include <system_error>
+#include <thread>
 #include <utility>
 #include <vector>
+
+#include "dt/run.h"
 
 namespace dt::runtime {
 namespace {
 
 /// Where a restarted process finds the file for its answer. Above what programs and their shells use.
 constexpr int kAnswerDescriptor = 213;
+constexpr std::chrono::milliseconds kNap(4);
+constexpr std::chrono::minutes kPatience(15);
 
 int checked(int result, const char* what) {
   if (result < 0) {
@@ -151,7 +157,12 @@ void Child::reply(const std::string& text) {
 
 std::string Child::answer() {
   int status = 0;
-  while (::waitpid(process_, &status, 0) < 0 && errno == EINTR) {
+  for (auto waited = std::chrono::milliseconds(0); ::waitpid(process_, &status, WNOHANG) == 0; waited += kNap) {
+    if (waited > kPatience) {
+      throw std::runtime_error(fmt::format("it had not ended after {} minutes", kPatience.count()));
+    }
+    report_progress();
+    std::this_thread::sleep_for(kNap);
   }
   process_ = -1;
   std::string text = contents(answer_);
