@@ -43,9 +43,24 @@ void check(const AdamW& options) {
 
 TrainedSet::TrainedSet(const Rank& rank, Pager& pager, Reducer& reducer, std::vector<AdamW> groups,
                        std::unique_ptr<StateTier> tier)
-    : rank_(rank), pager_(pager), reducer_(reducer), groups_(std::move(groups)), tier_(std::move(tier)) {}
+    : rank_(rank),
+      pager_(pager),
+      reducer_(reducer),
+      groups_(std::move(groups)),
+      state_type_(groups_.front().state),
+      tier_(std::move(tier)) {
+  check_state_types(groups_);
+}
 
-TrainedSet::~TrainedSet() = default;
+TrainedSet::~TrainedSet() {
+  await_saved();
+}
+
+void TrainedSet::await_saved() const {
+  if (saving_.valid()) {
+    saving_.wait();
+  }
+}
 
 void TrainedSet::add(Bucket& bucket, const std::vector<std::size_t>& groups, bool accumulate_locally) {
   buckets_.push_back({.bucket = bucket, .window = window_, .state = tier_->make_state(bucket)});
@@ -81,6 +96,7 @@ double TrainedSet::own_sum_of_squares() {
 StepResult TrainedSet::step() {
   const c10::NoGradGuard no_grad;
   std::ranges::for_each(groups_, check);
+  check_state_unchanged(groups_, state_type_);
   std::vector<TrainedBucket*> stepping;
   for (TrainedBucket& trained : buckets_) {
     check_attached(trained.bucket);
@@ -127,7 +143,8 @@ StepResult TrainedSet::step() {
   const double clip = max_grad_norm_ ? std::min(*max_grad_norm_ / (norm + kClipEpsilon), 1.0) : 1.0;
   for (std::size_t index = 0; index < changes.size(); ++index) {
     TrainedBucket& trained = *stepping[index];
-    trained.state->update({advance(trained), clip / window_.loss_scale, readers, std::move(changes[index])});
+    trained.state->update(
+        {advance(trained), clip / window_.loss_scale, readers, std::move(changes[index]), trained.bucket.saved});
   }
   zero_grad();
   return {.grad_norm = norm, .skipped = !std::isfinite(norm)};

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <future>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -26,7 +27,6 @@ class TrainedSet {
  public:
   TrainedSet(const Rank& rank, Pager& pager, Reducer& reducer, std::vector<AdamW> groups,
              std::unique_ptr<StateTier> tier);
-  /// Waits until no checkpoint reads the state.
   ~TrainedSet();
   TrainedSet(const TrainedSet&) = delete;
   TrainedSet& operator=(const TrainedSet&) = delete;
@@ -37,6 +37,9 @@ class TrainedSet {
   /// Keeps the names under which a checkpoint holds the models' tensors.
   void remember(const std::vector<TrainedModel>& models);
   [[nodiscard]] const std::vector<NamedModel>& models() const { return models_; }
+  /// Where valid, the end of the last checkpoint that was begun. The destructor waits for it.
+  [[nodiscard]] std::shared_future<void>& saving() { return saving_; }
+  void await_saved() const;
 
   /// Collective. The update itself may still be running when it returns.
   [[nodiscard]] StepResult step();
@@ -57,8 +60,10 @@ class TrainedSet {
   Pager& pager_;
   Reducer& reducer_;
   std::vector<AdamW> groups_;
+  StateType state_type_;
   std::vector<NamedModel> models_;
   std::optional<double> max_grad_norm_;
+  std::shared_future<void> saving_;
   Window window_;
   int hopeless_steps_ = 0;
   std::unique_ptr<StateTier> tier_;

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/core.h"
+
+// What of an engine a checkpoint holds, under keys that say nothing of buckets or of the ranks' shares.
+namespace dt::runtime::checkpoint {
+
+/// One parameter's masters, or one of the optimizer's arrays for it. Ranges count the bucket's elements.
+struct Array {
+  std::string key;
+  at::ScalarType dtype = at::kFloat;
+  std::vector<std::int64_t> shape;
+  OptimizerState* state = nullptr;
+  /// Without it, the masters.
+  std::optional<std::size_t> index;
+  std::int64_t block = 1;
+  Range parameter;
+
+  /// The entries that stand for the parameter's weights within `range`, which starts at a block.
+  [[nodiscard]] Range entries_in(Range range) const;
+  [[nodiscard]] at::Tensor read(Range entries) const;
+  void write(Range entries, const at::Tensor& values) const;
+};
+
+struct HeldParameter {
+  TrainedBucket::Member* member = nullptr;
+  /// The masters come first.
+  std::vector<Array> arrays;
+};
+
+struct HeldBucket {
+  Bucket* bucket = nullptr;
+  std::vector<HeldParameter> parameters;
+};
+
+struct Contents {
+  explicit Contents(Core& core);
+
+  /// In the order in which the next update takes them.
+  std::vector<HeldBucket> buckets;
+  std::map<std::string, std::string> aliases;
+  /// Named by their model's place and their own name.
+  std::vector<NamedTensor> buffers;
+  /// This rank's defaults, by key.
+  std::map<std::string, at::Generator> generators;
+
+ private:
+  void add(TrainedSet& set, std::size_t optimizer);
+};
+
+inline constexpr const char* kWeightsPrefix = "weights/";
+inline constexpr const char* kSharedPrefix = "shared/";
+[[nodiscard]] std::string model_place(std::size_t optimizer, std::size_t model);
+[[nodiscard]] std::string buffers_prefix(int rank);
+[[nodiscard]] std::string own_prefix(int rank);
+
+} // namespace dt::runtime::checkpoint
