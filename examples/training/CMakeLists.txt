@@ -6,4 +6,9 @@ target_sources(dt_trainers PRIVATE
   lr_schedule.cpp
   metrics.cpp
   options.cpp
+  output_folder.cpp
+  reports.cpp
+  run_record.cpp
+  sample_names.cpp
+  signals.cpp
   sample_order.cpp)

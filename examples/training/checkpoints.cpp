@@ -1,6 +1,51 @@
 #include "examples/training/checkpoints.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "dt/rehearsal.h"
+#include "examples/support/files.h"
+
 namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kRecordName = "run";
+/// The lines so far travel with the checkpoint, so that they match it wherever it is resumed.
+constexpr const char* kMetricsName = "metrics.jsonl";
+
+CheckpointingOptions read_options(const Flags& flags) {
+  CheckpointingOptions options{.steps = flags.integer("checkpointing_steps", 1)};
+  if (flags.has("checkpoints_total_limit")) {
+    options.total_limit = flags.integer("checkpoints_total_limit", 1);
+  }
+  if (!flags.text("resume_from_checkpoint").empty()) { // Scripts pass "$RESUME", which may be empty.
+    const fs::path path = flags.path("resume_from_checkpoint");
+    options.resume_from = path.has_filename() ? path : path.parent_path();
+  }
+  return options;
+}
+
+std::string span_of(const std::vector<std::int64_t>& steps) {
+  return steps.size() == 1 ? fmt::format("checkpoint-{}", steps.front())
+                           : fmt::format("checkpoint-{} to checkpoint-{}", steps.front(), steps.back());
+}
+
+/// As one word of a shell's command.
+std::string shell_word(const fs::path& path) {
+  std::string word = "'";
+  for (const char letter : path.string()) {
+    word += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  }
+  return word + "'";
+}
+
+} // namespace
 
 void describe_checkpoint_flags(boost::program_options::options_description& all) {
   FlagGroup("Checkpoints")
@@ -10,7 +55,162 @@ void describe_checkpoint_flags(boost::program_options::options_description& all)
       .add_to(all);
 }
 
-Checkpoints::Checkpoints(Engine& /*engine*/, Flags& flags, Console& /*console*/)
-    : options_{.steps = flags.integer("checkpointing_steps", 1)} {}
+Checkpoints::Checkpoints(Engine& engine, Flags& flags, Console& console)
+    : engine_(engine),
+      console_(console),
+      options_(read_options(flags)),
+      cache_dir_(flags.has("cache_dir") ? flags.path("cache_dir") : flags.path("output_dir") / "cache"),
+      folder_(engine, flags.path("output_dir"), console) {
+  if (rehearsing() || options_.resume_from.empty()) {
+    return;
+  }
+  if (anywhere(engine_, is_folder(folder_.path()))) {
+    claim(); // A run that is still going might remove the checkpoint, or add a later one.
+  }
+  if (options_.resume_from == "latest") {
+    open_latest();
+  } else {
+    open_named();
+  }
+  if (resumed_) {
+    flags.set_default("seed", static_cast<std::int64_t>(resumed_->seed));
+  }
+}
+
+void Checkpoints::open(const fs::path& path) {
+  opened_ = Checkpoint::open(engine_, path);
+  const auto record = opened_->shared().find(kRecordName);
+  resumed_ = RunRecord::from_json(record != opened_->shared().end() ? record->second : "", path.string());
+  source_ = path;
+}
+
+void Checkpoints::open_latest() {
+  const std::vector<std::int64_t> steps = folder_.checkpoint_steps();
+  if (steps.empty()) {
+    console_.say(
+        fmt::format("{} holds no checkpoint, so training starts from the beginning.", folder_.path().string()));
+    return;
+  }
+  for (const std::int64_t step : std::views::reverse(steps)) {
+    try {
+      open(folder_.checkpoint(step));
+      return;
+    } catch (const DamagedCheckpoint& damage) {
+      console_.say(fmt::format("warning: {} It is passed over.", damage.what()));
+    }
+  }
+  throw InputError(
+      fmt::format("{} holds {}, but no checkpoint there is sound. Restore one from a copy, or leave out "
+                  "--resume_from_checkpoint to start from the beginning.",
+                  folder_.path().string(), span_of(steps)));
+}
+
+// diffusers' scripts look in --output_dir for the last part of whatever is given, so that is the last resort.
+void Checkpoints::open_named() {
+  const fs::path& given = options_.resume_from;
+  const fs::path inside = folder_.path() / given.filename();
+  for (const fs::path& path : given.has_parent_path() ? std::vector{given, inside} : std::vector{inside, given}) {
+    if (anywhere(engine_, is_folder(path))) {
+      open(path);
+      return;
+    }
+  }
+  const std::vector<std::int64_t> steps = folder_.checkpoint_steps();
+  Flags::refuse("resume_from_checkpoint",
+                fmt::format("names {}, which is no folder. {} holds {}. Give a checkpoint's path or name, or latest.",
+                            given.string(), folder_.path().string(), steps.empty() ? "none" : span_of(steps)));
+}
+
+void Checkpoints::claim() {
+  if (!rehearsing() && !dry_run()) {
+    folder_.claim();
+  }
+}
+
+void Checkpoints::begin(Optimizer& optimizer, bool trains) {
+  std::string metrics;
+  if (opened_) {
+    restore(optimizer);
+    const auto saved = opened_->shared().find(kMetricsName);
+    metrics = saved != opened_->shared().end() ? saved->second : "";
+    opened_.reset(); // Its open files would keep their space on the disk after it is removed.
+  }
+  folder_.sweep();
+  const bool only_exports = resumed_ && !trains;
+  if (!only_exports) {
+    supersede();
+  }
+  if (engine_.rank() == 0 && !(only_exports && is_file(folder_.metrics()))) {
+    write_file(folder_.metrics(), metrics);
+  }
+}
+
+void Checkpoints::restore(Optimizer& optimizer) {
+  std::vector<AdamW> settings;
+  for (std::size_t group = 0; group < optimizer.group_count(); ++group) {
+    settings.push_back(optimizer.options(group));
+  }
+  opened_->restore(engine_);
+  for (std::size_t group = 0; group < settings.size(); ++group) {
+    optimizer.options(group) = settings[group];
+  }
+  console_.say(fmt::format("Resumed from {}, after step {}.", source_.string(), resumed_->step));
+}
+
+// Checkpoints that this run does not descend from must not be overwritten, nor count as its latest.
+void Checkpoints::supersede() {
+  std::error_code ignored;
+  const bool continues =
+      anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(source_).parent_path(), folder_.path(), ignored));
+  std::vector<std::int64_t> steps = folder_.checkpoint_steps();
+  std::erase_if(steps, [&](std::int64_t step) { return continues && step <= resumed_->step; });
+  if (!steps.empty()) {
+    const fs::path target = folder_.set_aside(steps);
+    console_.say(
+        fmt::format("warning: this run does not continue from {}, now in {}. Remove that when you need it no "
+                    "more, or stop and pass --resume_from_checkpoint {}.",
+                    span_of(steps), target.string(), shell_word(target / folder_.checkpoint(steps.back()).filename())));
+  }
+}
+
+void Checkpoints::save(const RunRecord& record) {
+  finish();
+  CheckpointOptions options{.shared = {{kRecordName, record.to_json()}}};
+  if (engine_.rank() == 0 && is_file(folder_.metrics())) {
+    options.shared[kMetricsName] = read_file(folder_.metrics());
+  }
+  if (options_.total_limit) {
+    const std::vector<std::int64_t> steps = folder_.checkpoint_steps();
+    const std::int64_t older = std::ranges::lower_bound(steps, record.step) - steps.begin();
+    for (std::int64_t index = 0; index < older + 1 - *options_.total_limit; ++index) {
+      options.replaces.push_back(folder_.checkpoint(steps[index]));
+    }
+  }
+  pending_ = save_checkpoint(engine_, folder_.checkpoint(record.step), options);
+  pending_step_ = record.step;
+}
+
+void Checkpoints::poll() {
+  if (pending_ && !anywhere(engine_, !pending_->ready())) {
+    finish();
+  }
+}
+
+void Checkpoints::finish() {
+  if (pending_) {
+    std::exchange(pending_, std::nullopt)->wait();
+    console_.say("Saved " + folder_.checkpoint(pending_step_).string());
+    if (!std::exchange(advised_, true)) {
+      console_.say(export_advice(pending_step_));
+    }
+  }
+}
+
+std::string Checkpoints::export_advice(std::int64_t step) const {
+  return fmt::format(
+      "To get its weights as diffusers loads them, add to this run's command: --resume_from_checkpoint {} "
+      "--max_train_steps 0 --cache_dir {} --output_dir NEW_FOLDER",
+      shell_word(folder_.checkpoint(step)), shell_word(cache_dir_));
+}
 
 } // namespace dt::examples

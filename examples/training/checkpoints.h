@@ -5,9 +5,11 @@
 #include <optional>
 #include <string>
 
-#include "dt/engine.h"
+#include "dt/checkpoint.h"
 #include "examples/support/console.h"
 #include "examples/training/flags.h"
+#include "examples/training/output_folder.h"
+#include "examples/training/run_record.h"
 
 namespace dt::examples {
 
@@ -20,15 +22,54 @@ struct CheckpointingOptions {
 
 void describe_checkpoint_flags(boost::program_options::options_description& all);
 
-/// A run's hold on its output folder, and the checkpoints in it.
+/// A run's hold on its output folder, and the checkpoints in it. All but the getters is collective.
 class Checkpoints {
  public:
-  /// Collective. Make it once --output_dir and --seed have their defaults, and before either is read: it opens the
-  /// checkpoint to resume from, whose seed becomes the default.
+  /// Make it once --output_dir and --seed have their defaults, and before either is read: it opens the checkpoint to
+  /// resume from, whose seed becomes the default.
   Checkpoints(Engine& engine, Flags& flags, Console& console);
+  Checkpoints(Engine& engine, const std::filesystem::path& output_dir, Console& console)
+      : engine_(engine), console_(console), options_{.steps = 500}, folder_(engine, output_dir, console) {}
+
+  /// Of the checkpoint that is resumed.
+  [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }
+  [[nodiscard]] const OutputFolder& folder() const { return folder_; }
+  [[nodiscard]] bool due(std::int64_t step) const { return step % options_.steps == 0; }
+
+  /// Takes the output folder, before anything is written to it.
+  void claim();
+  /// Loads the checkpoint, if there is one, and makes the folder's checkpoints and metrics those of this run. The
+  /// optimizer's settings stay as the flags made them. `trains` says whether any step will follow.
+  void begin(Optimizer& optimizer, bool trains);
+
+  /// Starts to write a checkpoint, once the last is complete.
+  void save(const RunRecord& record);
+  /// Reports the checkpoint that was being written, if it is complete.
+  void poll();
+  /// Waits until no checkpoint is being written.
+  void finish();
 
  private:
+  void open_latest();
+  void open_named();
+  void open(const std::filesystem::path& path);
+  void restore(Optimizer& optimizer);
+  void supersede();
+  [[nodiscard]] std::string export_advice(std::int64_t step) const;
+
+  Engine& engine_;
+  Console& console_;
   CheckpointingOptions options_;
+  std::filesystem::path cache_dir_;
+  OutputFolder folder_;
+
+  std::filesystem::path source_;
+  std::optional<Checkpoint> opened_; // Until it is loaded.
+  std::optional<RunRecord> resumed_;
+
+  std::optional<PendingCheckpoint> pending_; // After the folder, so that it ends while the lock is held.
+  std::int64_t pending_step_ = 0;
+  bool advised_ = false;
 };
 
 } // namespace dt::examples

@@ -2,161 +2,236 @@
 
 #include <ATen/Context.h>
 #include <fmt/format.h>
-#include <sys/resource.h>
 
+#include <algorithm>
+
+#include "dt/errors.h"
+#include "dt/plan.h"
+#include "dt/rehearsal.h"
+#include "examples/fitting/fitting.h"
 #include "examples/fitting/steps.h"
 #include "examples/fitting/validation.h"
 #include "examples/support/files.h"
-#include "examples/training/metrics.h"
+#include "examples/training/reports.h"
+#include "examples/training/sample_names.h"
+#include "examples/training/signals.h"
 
 namespace dt::examples {
 namespace {
 
-std::string describe(const Engine& engine) {
-  const Config& config = engine.config();
-  const auto place = [](Offload offload) {
-    return offload == Offload::Cpu ? "offloaded to the host" : "not offloaded";
-  };
-  const char* device = "the simulated device";
-  if (config.device != DeviceKind::Sim) {
-    device = engine.device().is_cuda() ? "CUDA" : "the CPU";
-  }
-  const char* precision = "fp32";
-  if (config.mixed_precision != Precision::Fp32) {
-    precision = config.mixed_precision == Precision::Bf16 ? "bf16" : "fp16";
-  }
-  return fmt::format("Running {} rank{} on {} in {}: ZeRO stage {}, optimizer {}, parameters {}.", engine.world_size(),
-                     engine.world_size() == 1 ? "" : "s", device, precision, config.zero_stage.value_or(0),
-                     place(config.offload_optimizer_device), place(config.offload_param_device));
-}
-
-/// The device's peak over the step; on the CPU, this process's peak so far.
-std::string describe_memory(const StepMetrics& metrics) {
-  if (metrics.peak_device_bytes) {
-    return "device " + format_bytes(*metrics.peak_device_bytes);
-  }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return "memory " + format_bytes(usage.ru_maxrss * 1024);
-}
+/// How many steps in a row the engine skips before it gives up.
+constexpr std::int64_t kHopelessSteps = 10;
 
 class Loop {
  public:
-  Loop(Engine& engine, Task& task, const TrainingOptions& options, Console& console)
+  Loop(Engine& engine, Task& task, const TrainingOptions& options, Checkpoints& checkpoints, Console& console)
       : engine_(engine),
         task_(task),
         options_(options),
+        checkpoints_(checkpoints),
         console_(console),
-        accumulation_(engine.config().gradient_accumulation_steps),
-        global_batch_(options.batch_size * engine.world_size() * accumulation_),
-        order_(task.shape_classes(), global_batch_, options.seed),
+        record_{.seed = options.seed,
+                .global_batch = options.batch_size * engine.world_size() * engine.config().gradient_accumulation_steps,
+                .samples = std::ssize(task.shape_classes())},
+        order_(task.shape_classes(), record_.global_batch, options.seed),
         steps_(options.steps.value_or(options.epochs * order_.steps_per_epoch())),
-        validates_(!task.validation_prompts().empty()),
-        fit_{.micro_batch = options.batch_size, .recompute = options.recompute} {}
+        validates_(!task.validation_prompts().empty()) {}
 
   std::optional<std::filesystem::path> run() {
-    if (engine_.rank() == 0) {
-      make_writable_folder(options_.output_dir, "--output_dir");
-      metrics_.emplace(options_.output_dir / "metrics.jsonl");
-    }
-    engine_.barrier(); // So that a bad --output_dir is not reported as a bad cache inside it.
+    checkpoints_.claim();
     announce();
+    Fitting fitting(engine_, task_, options_, console_, checkpoints_.resumed() ? checkpoints_.resumed()->plan : "");
+    if (dry_run()) {
+      return std::nullopt;
+    }
+    console_.say(describe_engine(engine_));
+    fit_ = fitting.fit();
+    record_.plan = fitting.plan_json();
     if (options_.allow_tf32) {
       at::globalContext().setAllowTF32CuBLAS(true);
     }
     AdamW adamw = options_.adamw;
-    adamw.lr *= options_.scale_lr ? static_cast<double>(global_batch_) : 1;
-    task_.generate(fit_);
-    task_.encode(fit_);
-    Optimizer optimizer = task_.start(adamw, fit_);
-    optimizer.set_max_grad_norm(options_.max_grad_norm);
-    for (std::size_t group = 0; group < optimizer.group_count(); ++group) {
-      peak_rates_.push_back(optimizer.options(group).lr);
-    }
+    adamw.lr *= options_.scale_lr ? static_cast<double>(record_.global_batch) : 1;
+    Optimizer optimizer = fitting.start(adamw);
+    begin(optimizer);
 
+    signals_.delay_stops();
     run_steps(optimizer);
-
-    // Saved first, so that nothing that goes wrong in validation costs the result.
-    if (engine_.rank() == 0) {
-      task_.save(options_.output_dir);
-    }
-    engine_.barrier();
-    console_.say("Saved the result in " + options_.output_dir.string());
-    return validates_ ? std::optional(validate(engine_, task_, options_, fit_, steps_)) : std::nullopt;
+    save_result();
+    const auto sheet = validates_ ? std::optional(draw_pictures()) : std::nullopt;
+    reports_->finish();
+    return sheet;
   }
 
  private:
   void announce() {
-    console_.say(describe(engine_));
     console_.say(fmt::format("Samples: {}. Steps: {}, of {} each (ranks {} x batch {} x accumulation {}). Seed: {}.",
-                             task_.shape_classes().size(), steps_, global_batch_, engine_.world_size(),
-                             options_.batch_size, accumulation_, options_.seed));
+                             record_.samples, steps_, record_.global_batch, engine_.world_size(), options_.batch_size,
+                             engine_.config().gradient_accumulation_steps, options_.seed));
     if (options_.allow_tf32 && !engine_.device().is_cuda()) {
       console_.say("note: --allow_tf32 has no effect: only CUDA has TF32.");
     }
   }
 
-  void run_steps(Optimizer& optimizer) {
-    Steps steps(engine_, task_, order_, fit_, {.first = 1, .last = steps_}, options_.loader_threads);
-    if (options_.validate_untrained && steps_ > 0) {
-      show_pictures(0);
+  /// Takes up where the checkpoint left off, if there is one.
+  void begin(Optimizer& optimizer) {
+    optimizer.set_max_grad_norm(options_.max_grad_norm);
+    for (std::size_t group = 0; group < optimizer.group_count(); ++group) {
+      peak_rates_.push_back(optimizer.options(group).lr);
     }
-    Progress progress(console_, "Training", steps_, "step");
-    for (std::int64_t step = 1; step <= steps_; ++step) {
-      for (std::size_t group = 0; group < peak_rates_.size(); ++group) {
-        optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], updates_, steps_);
+    for (std::int64_t done = 0; done < steps_; done = std::max<std::int64_t>(2 * done, 1)) {
+      record_.rates.push_back(options_.schedule.rate(peak_rates_.front(), done, steps_));
+    }
+    record_.data_digest = digest_of_samples(task_);
+    const std::optional<RunRecord>& saved = checkpoints_.resumed();
+    if (saved) {
+      record_.step = saved->step;
+      record_.updates = saved->updates;
+    }
+    checkpoints_.begin(optimizer, record_.step < steps_);
+    if (saved && record_.step >= steps_) {
+      console_.say("No step is left to take, so the result is the checkpoint's weights.");
+    } else if (saved) {
+      for (const std::string& change : record_.changes_from(*saved)) {
+        console_.say("note: " + change);
       }
-      const auto [metrics, skipped] = steps.take(optimizer);
-      count_update(step, skipped);
-      task_.after_step(step);
-      if (metrics_) {
-        metrics_->append(metrics);
+    }
+    reports_.emplace(engine_, options_, checkpoints_.folder(), console_, record_.step);
+  }
+
+  void run_steps(Optimizer& optimizer) {
+    if (record_.step >= steps_) {
+      return;
+    }
+    Steps steps(engine_, task_, order_, fit_, {.first = record_.step + 1, .last = steps_}, options_.loader_threads);
+    // A run that was stopped at this checkpoint may not have got to its pictures.
+    if (validation_due() && (record_.step == 0 || !has_pictures())) {
+      show_pictures();
+    }
+    Progress progress(console_, "Training", steps_, "step", record_.step);
+    while (record_.step < steps_) {
+      reports_->step(take_step(steps, optimizer), progress);
+      task_.after_step(record_.step);
+      const Signals::Request request = signals_.agree(engine_);
+      if (request.save || checkpoints_.due(record_.step)) {
+        checkpoints_.save(record_);
       }
-      progress.update(step, fmt::format("loss {:.4f}  {}", metrics.loss, describe_memory(metrics)));
-      if (step % options_.validation_steps == 0 && step < steps_) {
-        show_pictures(step);
+      if (record_.step == steps_) {
+        break;
       }
+      stop_for(request.stop);
+      checkpoints_.poll();
+      if (validation_due()) {
+        checkpoints_.finish(); // Nothing that goes wrong in validation may cost the checkpoint.
+        show_pictures();
+      }
+    }
+    if (record_.updates == 0 && engine_.dtype() != at::kHalf) {
+      give_up("the gradient was not finite on any step. Look for NaN or infinity in the model and the data.");
     }
   }
 
   /// A skipped step counts as a step, but does not advance the schedule.
-  void count_update(std::int64_t step, bool skipped) {
-    if (!skipped) {
-      ++updates_;
-      return;
+  StepMetrics take_step(Steps& steps, Optimizer& optimizer) {
+    for (std::size_t group = 0; group < peak_rates_.size(); ++group) {
+      optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], record_.updates, steps_);
     }
-    const bool scaled = engine_.dtype() == at::kHalf;
-    console_.say(fmt::format("Step {} changed nothing: its gradient was not finite.{}", step,
-                             scaled ? " In fp16 that is how the loss scale is found." : ""));
+    const std::int64_t step = ++record_.step;
+    try {
+      const auto [metrics, skipped] = steps.take(optimizer);
+      record_.updates += skipped ? 0 : 1;
+      if (skipped) {
+        console_.say(fmt::format("Step {} changed nothing: its gradient was not finite. {}.", step,
+                                 engine_.dtype() == at::kHalf ? "In fp16 that is how the loss scale is found"
+                                                              : "It took " + samples_from(step, 8)));
+      }
+      return metrics;
+    } catch (const NonFiniteGradient& error) {
+      give_up(error.what());
+    }
   }
 
-  void show_pictures(std::int64_t step) {
-    if (validates_) {
-      console_.say(
-          fmt::format("Pictures after step {}: {}", step, validate(engine_, task_, options_, fit_, step).string()));
+  [[noreturn]] void give_up(const std::string& cause) {
+    checkpoints_.finish();
+    const std::int64_t first = std::max<std::int64_t>(record_.step - kHopelessSteps + 1, 1);
+    throw NonFiniteGradient(
+        fmt::format("{}\nSteps {} to {} took {}", cause, first, record_.step, samples_from(first, 40)));
+  }
+
+  [[nodiscard]] std::string samples_from(std::int64_t first, std::size_t most) {
+    return name_samples(task_, order_, record_.global_batch, first, record_.step, most);
+  }
+
+  void stop_for(int signal) {
+    if (signal != 0) {
+      checkpoints_.finish();
+      throw Interrupted(signal,
+                        fmt::format("stopped by {} after step {}. To go on, add --resume_from_checkpoint latest.",
+                                    signal == SIGINT ? "SIGINT" : "SIGTERM", record_.step));
     }
+  }
+
+  /// Before the last validation, so that nothing that goes wrong there costs the result.
+  void save_result() {
+    enter_phase(engine_, "saving");
+    if (engine_.rank() == 0) {
+      task_.save(options_.output_dir);
+    }
+    engine_.barrier();
+    console_.say("Saved the result in " + options_.output_dir.string());
+    checkpoints_.finish();
+    signals_.allow_stops();
+    if (const int signal = signals_.agree(engine_).stop; signal != 0) {
+      throw Interrupted(signal, "stopped by a signal, after the result was saved.");
+    }
+  }
+
+  [[nodiscard]] bool validation_due() const {
+    if (record_.step == 0 || !validates_) {
+      return validates_ && options_.validate_untrained;
+    }
+    if (const auto every = options_.validation_epochs) {
+      const std::int64_t epoch = order_.steps_per_epoch();
+      return record_.step % epoch == 0 && ((record_.step / epoch) - 1) % *every == 0;
+    }
+    return record_.step % options_.validation_steps == 0;
+  }
+
+  [[nodiscard]] bool has_pictures() const {
+    return anywhere(engine_,
+                    is_file(options_.output_dir / "validation" / fmt::format("step-{}", record_.step) / "sheet.png"));
+  }
+
+  std::filesystem::path draw_pictures() {
+    std::filesystem::path sheet = validate(engine_, task_, options_, fit_, record_.step);
+    reports_->pictures(record_.step, sheet);
+    return sheet;
+  }
+
+  void show_pictures() {
+    console_.say(fmt::format("Pictures after step {}: {}", record_.step, draw_pictures().string()));
   }
 
   Engine& engine_;
   Task& task_;
   const TrainingOptions& options_;
+  Checkpoints& checkpoints_;
   Console& console_;
-  std::int64_t accumulation_;
-  std::int64_t global_batch_;
+  Signals signals_;
+  RunRecord record_;
   SampleOrder order_;
   std::int64_t steps_;
   bool validates_;
   Fit fit_;
-  std::optional<MetricsFile> metrics_; // On rank 0.
   std::vector<double> peak_rates_;
-  std::int64_t updates_ = 0;
+  std::optional<Reports> reports_;
 };
 
 } // namespace
 
 std::optional<std::filesystem::path> train(Engine& engine, Task& task, const TrainingOptions& options,
-                                           Console& console) {
-  return Loop(engine, task, options, console).run();
+                                           Checkpoints& checkpoints, Console& console) {
+  return Loop(engine, task, options, checkpoints, console).run();
 }
 
 } // namespace dt::examples

@@ -11,13 +11,14 @@
 
 namespace dt::examples {
 
-/// Collective. Starts the task, trains, saves and validates. Returns the path of the last validation sheet.
+/// Collective. Starts the task, resumes, trains, saves and validates. Returns the path of the last validation sheet.
+/// Throws Interrupted if a signal stops it.
 [[nodiscard]] std::optional<std::filesystem::path> train(Engine& engine, Task& task, const TrainingOptions& options,
-                                                         Console& console);
+                                                         Checkpoints& checkpoints, Console& console);
 [[nodiscard]] inline std::optional<std::filesystem::path> train(Engine& engine, Task& task,
-                                                                const TrainingOptions& options,
-                                                                Checkpoints& /*checkpoints*/, Console& console) {
-  return train(engine, task, options, console);
+                                                                const TrainingOptions& options, Console& console) {
+  Checkpoints checkpoints(engine, options.output_dir, console);
+  return train(engine, task, options, checkpoints, console);
 }
 
 } // namespace dt::examples

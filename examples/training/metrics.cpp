@@ -18,7 +18,7 @@ std::string json_number(double value) {
 
 } // namespace
 
-MetricsFile::MetricsFile(std::filesystem::path path) : path_(std::move(path)), file_(path_) {
+MetricsFile::MetricsFile(std::filesystem::path path) : path_(std::move(path)), file_(path_, std::ios::app) {
   if (!file_) {
     throw InputError(fmt::format("cannot write {}: {}. Choose another --output_dir.", path_.string(),
                                  std::generic_category().message(errno)));

@@ -16,7 +16,7 @@ struct StepMetrics {
   std::optional<std::int64_t> peak_device_bytes;
 };
 
-/// A JSON Lines file, begun anew, that is up to date after every step.
+/// A JSON Lines file that is continued, and is up to date after every step.
 class MetricsFile {
  public:
   explicit MetricsFile(std::filesystem::path path);

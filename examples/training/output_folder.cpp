@@ -1,0 +1,185 @@
+#include "examples/training/output_folder.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <set>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "dt/errors.h"
+#include "examples/support/files.h"
+
+namespace dt::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr const char* kLockName = ".lock";
+constexpr std::string_view kCheckpointPrefix = "checkpoint-";
+/// A run that was just killed holds its lock until the kernel has freed its memory.
+constexpr auto kLockPatience = 3s;
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator first(folder, error);
+  if (error && is_folder(folder)) { // Taking it for empty would start the run again.
+    throw InputError(fmt::format("cannot list {}: {}. Choose another --output_dir.", folder.string(), error.message()));
+  }
+  return {first, fs::directory_iterator()};
+}
+
+std::set<std::int64_t> numbers_after(std::string_view prefix, const fs::path& folder) {
+  std::set<std::int64_t> numbers;
+  for (const fs::path& entry : entries_of(folder)) {
+    const std::string name = entry.filename();
+    std::uint32_t number = 0;
+    if (name.starts_with(prefix)) {
+      std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
+      if (name == fmt::format("{}{}", prefix, number)) {
+        numbers.insert(number);
+      }
+    }
+  }
+  return numbers;
+}
+
+std::int64_t largest(Engine& engine, std::int64_t own) {
+  return static_cast<std::int64_t>(engine.all_reduce({static_cast<double>(own)}, Reduction::Max)[0]);
+}
+
+/// A run that ends removes its lock file, and another may have opened that file just before.
+bool still_has_name(int descriptor, const fs::path& file) {
+  struct stat opened{};
+  struct stat named{};
+  return ::fstat(descriptor, &opened) == 0 && ::stat(file.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+}
+
+std::string describe_this_process() {
+  std::array<char, 256> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  return fmt::format("process {} on {}", ::getpid(), host.data());
+}
+
+} // namespace
+
+OutputFolder::OutputFolder(Engine& engine, fs::path path, Console& console)
+    : engine_(engine), path_(std::move(path)), console_(console) {}
+
+OutputFolder::~OutputFolder() {
+  if (lock_ >= 0) {
+    ::unlink((path_ / kLockName).c_str());
+    ::close(lock_);
+  }
+}
+
+fs::path OutputFolder::checkpoint(std::int64_t step) const {
+  return path_ / fmt::format("{}{}", kCheckpointPrefix, step);
+}
+
+void OutputFolder::claim() {
+  if (std::exchange(claimed_, true)) {
+    return;
+  }
+  if (engine_.rank() == 0) {
+    make_writable_folder(path_, "--output_dir");
+    lock();
+  }
+  engine_.barrier();
+}
+
+// The kernel releases an flock when its process ends, however that happens, so a file that is left means nothing.
+void OutputFolder::lock() {
+  const fs::path file = path_ / kLockName;
+  const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
+  while (true) {
+    const int descriptor = ::open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    const int code = descriptor >= 0 && ::flock(descriptor, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    if (code == 0 && still_has_name(descriptor, file)) {
+      lock_ = descriptor;
+      const std::string holder = describe_this_process();
+      // Only another run's message needs it, so a full disk does not matter here.
+      [[maybe_unused]] const bool noted =
+          ::ftruncate(lock_, 0) == 0 && ::write(lock_, holder.data(), holder.size()) > 0;
+      return;
+    }
+    std::array<char, 300> holder{};
+    if (descriptor >= 0) {
+      [[maybe_unused]] const auto length = ::read(descriptor, holder.data(), holder.size() - 1);
+      ::close(descriptor);
+    }
+    if (code != 0 && code != EWOULDBLOCK) {
+      console_.say(fmt::format("note: {} cannot be locked ({}), so nothing keeps a second run out of it.",
+                               path_.string(), std::generic_category().message(code)));
+      return;
+    }
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw InputError(fmt::format("another run{} is using {}. Wait for it to end, or choose another --output_dir.",
+                                   holder[0] != '\0' ? fmt::format(", {},", holder.data()) : "", path_.string()));
+    }
+    std::this_thread::sleep_for(50ms);
+  }
+}
+
+std::vector<std::int64_t> OutputFolder::checkpoint_steps() const {
+  std::set<std::int64_t> own = numbers_after(kCheckpointPrefix, path_);
+  std::vector<std::int64_t> steps;
+  for (std::int64_t step = 0; (step = largest(engine_, own.empty() ? -1 : *own.rbegin())) >= 0; own.erase(step)) {
+    steps.push_back(step);
+  }
+  return {steps.rbegin(), steps.rend()};
+}
+
+fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps) const {
+  constexpr std::string_view kPrefix = "superseded-";
+  const std::set<std::int64_t> taken = numbers_after(kPrefix, path_);
+  fs::path target = path_ / fmt::format("{}{}", kPrefix, largest(engine_, taken.empty() ? 0 : *taken.rbegin()) + 1);
+  if (engine_.rank() == 0) {
+    fs::create_directories(target);
+    if (is_file(metrics())) {
+      fs::copy_file(metrics(), target / metrics().filename());
+    }
+  }
+  // The oldest go first, so that a run that is killed here still finds the newest. Every rank tries, since each
+  // machine may have a folder of its own; where they share one, the first succeeds.
+  for (const std::int64_t step : steps) {
+    std::error_code error;
+    if (fs::exists(fs::symlink_status(checkpoint(step)))) {
+      fs::create_directories(target);
+      fs::rename(checkpoint(step), target / checkpoint(step).filename(), error);
+    }
+    if (error && error != std::errc::no_such_file_or_directory) {
+      throw InputError(fmt::format("cannot move {} out of this run's way: {}. Choose another --output_dir.",
+                                   checkpoint(step).string(), error.message()));
+    }
+  }
+  engine_.barrier();
+  return target;
+}
+
+void OutputFolder::sweep() const {
+  for (const fs::path& entry : engine_.local_rank() == 0 ? entries_of(path_) : std::vector<fs::path>()) {
+    const std::string name = entry.filename();
+    if (name.starts_with(fmt::format(".{}", kCheckpointPrefix)) && name.find(".partial-") != std::string::npos) {
+      std::error_code ignored; // Another machine may be removing it too.
+      fs::remove_all(entry, ignored);
+    }
+  }
+  engine_.barrier();
+}
+
+bool anywhere(Engine& engine, bool holds) {
+  return largest(engine, holds ? 1 : 0) > 0;
+}
+
+} // namespace dt::examples

@@ -1,0 +1,82 @@
+#include "examples/training/reports.h"
+
+#include <fmt/format.h>
+#include <sys/resource.h>
+
+#include <chrono>
+#include <future>
+
+namespace dt::examples {
+namespace {
+
+/// The device's peak over the step; on the CPU, this process's peak so far.
+std::string describe_memory(const StepMetrics& metrics) {
+  if (metrics.peak_device_bytes) {
+    return "device " + format_bytes(*metrics.peak_device_bytes);
+  }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return "memory " + format_bytes(usage.ru_maxrss * 1024);
+}
+
+} // namespace
+
+Reports::Reports(Engine& engine, const TrainingOptions& options, const OutputFolder& folder, Console& console,
+                 std::int64_t steps_done)
+    : engine_(engine), console_(console) {
+  if (engine.rank() == 0) {
+    metrics_.emplace(folder.metrics());
+    services_.emplace(options.services, folder.path(), steps_done,
+                      [this](const std::string& line) { console_.say(line); });
+  }
+}
+
+void Reports::step(const StepMetrics& metrics, Progress& progress) {
+  if (engine_.rank() == 0) {
+    metrics_->append(metrics);
+    services_->log(metrics.step, {{"loss", metrics.loss}, {"lr", metrics.lr}, {"grad_norm", metrics.grad_norm}});
+  }
+  progress.update(metrics.step, fmt::format("loss {:.4f}  {}", metrics.loss, describe_memory(metrics)));
+}
+
+void Reports::pictures(std::int64_t step, const std::filesystem::path& sheet) {
+  if (services_) {
+    services_->log_pictures(step, sheet.parent_path());
+  }
+}
+
+// An upload may take longer than a rank waits for another, so rank 0 keeps answering meanwhile.
+void Reports::finish() {
+  using namespace std::chrono_literals;
+  std::future<void> finishing = std::async(std::launch::async, [this] {
+    if (services_) {
+      services_->finish();
+    }
+  });
+  while (anywhere(engine_, finishing.wait_for(1s) != std::future_status::ready)) {
+  }
+  finishing.get();
+}
+
+std::string describe_engine(const Engine& engine) {
+  const Config& config = engine.config();
+  const auto place = [](Offload offload) {
+    if (offload == Offload::Nvme) {
+      return "offloaded to disk";
+    }
+    return offload == Offload::Cpu ? "offloaded to the host" : "not offloaded";
+  };
+  const char* device = "the simulated device";
+  if (config.device != DeviceKind::Sim) {
+    device = engine.device().is_cuda() ? "CUDA" : "the CPU";
+  }
+  const char* precision = "fp32";
+  if (config.mixed_precision != Precision::Fp32) {
+    precision = config.mixed_precision == Precision::Bf16 ? "bf16" : "fp16";
+  }
+  return fmt::format("Running {} rank{} on {} in {}: ZeRO stage {}, optimizer {}, parameters {}.", engine.world_size(),
+                     engine.world_size() == 1 ? "" : "s", device, precision, config.zero_stage.value_or(0),
+                     place(config.offload_optimizer_device), place(config.offload_param_device));
+}
+
+} // namespace dt::examples

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "dt/engine.h"
+#include "examples/services/services.h"
+#include "examples/support/console.h"
+#include "examples/training/metrics.h"
+#include "examples/training/options.h"
+#include "examples/training/output_folder.h"
+
+namespace dt::examples {
+
+/// Tells of a run's course: in metrics.jsonl, on the progress bar, and to the trackers. Every rank makes the calls.
+class Reports {
+ public:
+  Reports(Engine& engine, const TrainingOptions& options, const OutputFolder& folder, Console& console,
+          std::int64_t steps_done);
+
+  void step(const StepMetrics& metrics, Progress& progress);
+  void pictures(std::int64_t step, const std::filesystem::path& sheet);
+  /// Collective. Closes the trackers, and uploads the result.
+  void finish();
+
+ private:
+  Engine& engine_;
+  Console& console_;
+  // On rank 0.
+  std::optional<MetricsFile> metrics_;
+  std::optional<Services> services_;
+};
+
+/// One sentence on its ranks, device and placement.
+[[nodiscard]] std::string describe_engine(const Engine& engine);
+
+} // namespace dt::examples

@@ -1,0 +1,68 @@
+#include "examples/training/run_record.h"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
+
+#include "dt/errors.h"
+
+namespace dt::examples {
+namespace {
+
+constexpr int kFormat = 1;
+
+} // namespace
+
+std::string RunRecord::to_json() const {
+  return nlohmann::json{{"format", kFormat},
+                        {"step", step},
+                        {"updates", updates},
+                        {"seed", seed},
+                        {"global_batch", global_batch},
+                        {"samples", samples},
+                        {"data_digest", data_digest},
+                        {"rates", rates},
+                        {"plan", plan}}
+      .dump();
+}
+
+RunRecord RunRecord::from_json(const std::string& text, const std::string& origin) {
+  try {
+    const auto json = nlohmann::json::parse(text);
+    if (json.at("format") != kFormat) {
+      throw InputError(origin + " was written by a later release of dt. Update dt.");
+    }
+    return {json.at("step"),    json.at("updates"),     json.at("seed"),  json.at("global_batch"),
+            json.at("samples"), json.at("data_digest"), json.at("rates"), json.at("plan")};
+  } catch (const nlohmann::json::exception&) {
+    throw InputError(origin + " was not written by a built-in trainer. Resume it with the program that wrote it.");
+  }
+}
+
+std::vector<std::string> RunRecord::changes_from(const RunRecord& saved) const {
+  constexpr const char* kOtherSamples = "The steps count on, but take other samples than that run would have.";
+  std::vector<std::string> lines;
+  if (seed != saved.seed) {
+    lines.push_back(fmt::format("--seed is {}, and was {}. {}", seed, saved.seed, kOtherSamples));
+  }
+  if (global_batch != saved.global_batch) {
+    lines.push_back(fmt::format("the global batch (ranks x batch size x accumulation) is {}, and was {}. {}",
+                                global_batch, saved.global_batch, kOtherSamples));
+  }
+  if (data_digest != saved.data_digest) {
+    lines.push_back(fmt::format("the data set has changed: it has {} samples, and had {}{}. {}", samples, saved.samples,
+                                samples == saved.samples ? " of other names or shapes" : "", kOtherSamples));
+  }
+  const auto close = [](double left, double right) { return std::abs(left - right) <= 1e-9 * std::abs(right); };
+  const auto [now, then] = std::ranges::mismatch(rates, saved.rates, close);
+  if (now != rates.end() && then != saved.rates.end()) {
+    lines.push_back(fmt::format(
+        "the learning rate, its schedule or the schedule's length has changed. The new one applies, {} updates in.",
+        saved.updates));
+  }
+  return lines;
+}
+
+} // namespace dt::examples

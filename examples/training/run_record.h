@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace dt::examples {
+
+/// Where a run stands, and what decided its course. With the engine's state, it is all that resuming needs: the samples
+/// and the noise of a step follow from the seed, the step, the global batch and the data set.
+struct RunRecord {
+  std::int64_t step = 0;
+  /// The steps that were not skipped, which is the schedule's position.
+  std::int64_t updates = 0;
+  std::uint64_t seed = 0;
+  std::int64_t global_batch = 0;
+  std::int64_t samples = 0;
+  /// Of the samples' names and shapes.
+  std::string data_digest;
+  /// The first group's learning rate at updates 0, 1, 2, 4, 8 and so on.
+  std::vector<double> rates;
+  /// The planner's choices.
+  std::string plan;
+
+  [[nodiscard]] std::string to_json() const;
+  /// Throws InputError, which starts with `origin`.
+  [[nodiscard]] static RunRecord from_json(const std::string& text, const std::string& origin);
+
+  /// A line for each thing that makes this run differ from the one that it continues.
+  [[nodiscard]] std::vector<std::string> changes_from(const RunRecord& saved) const;
+};
+
+} // namespace dt::examples
