@@ -5,3 +5,7 @@ dt_target(bench_host_adamw)
 add_executable(bench_overlap overlap.cpp)
 target_link_libraries(bench_overlap PRIVATE dt dt_simulator)
 dt_target(bench_overlap PCH)
+
+add_executable(bench_disk disk.cpp)
+target_link_libraries(bench_disk PRIVATE dt)
+dt_target(bench_disk PCH)

@@ -81,4 +81,8 @@ std::optional<std::int64_t> Device::take_peak() const {
   return peak;
 }
 
+std::int64_t Device::refusals() const {
+  return id().is_cpu() ? 0 : c10::getDeviceAllocator(id().type())->getDeviceStats(id().index()).num_ooms;
+}
+
 } // namespace dt::offload

@@ -104,7 +104,8 @@ std::string Memory::explain(Tier tier) const {
                      ledger_.describe(tier), options_.remedy(tier, ledger_));
 }
 
-void Memory::refuse(Tier tier, const std::string& name, std::int64_t bytes) const {
+void Memory::refuse(Tier tier, const std::string& name, std::int64_t bytes) {
+  ++refusals_;
   C10_THROW_ERROR(OutOfMemoryError,
                   fmt::format("{}: cannot allocate {} {} for {}: {}", options_.who, format_bytes(bytes),
                               tier == Tier::Host ? "of host memory" : "on " + device_.id().str(), name, explain(tier)));

@@ -50,6 +50,10 @@ class Memory {
   [[nodiscard]] bool hollow() const { return device_.backend().hollow; }
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   [[nodiscard]] Ledger& ledger() { return ledger_; }
+  [[nodiscard]] const std::string& who() const { return options_.who; }
+  [[nodiscard]] std::int64_t host_budget() const { return options_.host_budget; }
+  /// How often memory has been refused, here or by LibTorch's allocator.
+  [[nodiscard]] std::int64_t refusals() const { return refusals_ + device_.refusals(); }
   /// Who holds the tier's memory, and what the user can change.
   [[nodiscard]] std::string explain(Tier tier) const;
 
@@ -60,12 +64,13 @@ class Memory {
     int sharers = 1;
   };
   at::Tensor map(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping);
-  [[noreturn]] void refuse(Tier tier, const std::string& name, std::int64_t bytes) const;
+  [[noreturn]] void refuse(Tier tier, const std::string& name, std::int64_t bytes);
 
   const Device& device_;
   MemoryOptions options_;
   Ledger ledger_;
   std::atomic<bool> pinning_refused_ = false;
+  std::atomic<std::int64_t> refusals_ = 0;
 };
 
 /// The start of a byte tensor, as `numel` elements of another type.

@@ -1,5 +1,6 @@
 #include "offload/timeline.h"
 
+#include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -7,7 +8,8 @@
 namespace dt::offload {
 namespace {
 
-constexpr std::array kLaneNames{"compute", "upload", "download", "collective", "host worker", "host waits"};
+constexpr std::array kLaneNames{"compute",     "upload",     "download",   "collective",
+                                "host worker", "host waits", "disk reads", "disk writes"};
 
 /// LibTorch renamed the flag.
 template <typename Flag = c10::EventFlag>
@@ -71,7 +73,10 @@ std::string Timeline::stop(int rank) {
   };
   add("M", "process_name", 0, {{"args", {{"name", "rank " + std::to_string(rank)}}}});
   for (std::size_t lane = 0; lane < kLaneNames.size(); ++lane) {
-    add("M", "thread_name", lane, {{"args", {{"name", kLaneNames.at(lane)}}}});
+    const auto row = static_cast<Lane>(lane);
+    if (row < Lane::DiskRead || std::ranges::find(records, row, &Record::lane) != records.end()) {
+      add("M", "thread_name", lane, {{"args", {{"name", kLaneNames.at(lane)}}}});
+    }
   }
   for (const Record& record : records) {
     const auto lane = static_cast<std::size_t>(record.lane);

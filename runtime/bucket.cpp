@@ -1,7 +1,10 @@
 #include "runtime/bucket.h"
 
 #include <ATen/ops/bitwise_or.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+
+#include "runtime/packing.h"
 
 namespace dt::runtime {
 
@@ -40,21 +43,28 @@ at::Tensor Bucket::read(Range range) const {
   if (masters != nullptr) {
     return masters->read(range);
   }
+  if (backing) {
+    at::Tensor values = at::empty({range.size()}, dtype);
+    backing->read(range, values);
+    return values;
+  }
   return part(original(), range).to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true);
 }
 
-void Bucket::write(const Parameter& parameter, const at::Tensor& values) {
+void Bucket::write(const Parameter& parameter, const at::Tensor& values, std::int64_t first) {
   const auto change = gate.close();
-  const Range range = parameter.range.intersect(owned);
-  if (range.empty()) {
-    return;
-  }
-  const at::Tensor own = values.narrow(0, range.begin - parameter.range.begin, range.size());
-  if (masters != nullptr) {
-    masters->write(range, own.to(at::kFloat).contiguous());
-  } else {
-    part(original(), range).copy_(own);
-  }
+  pack(*this, parameter, first, values, [&](Range whole, const at::Tensor& packed) {
+    const Range range = whole.intersect(owned);
+    if (range.empty()) {
+      return;
+    }
+    const at::Tensor own = packed.narrow(0, range.begin - whole.begin, range.size());
+    if (masters != nullptr) {
+      masters->write(range, own.to(at::kFloat).contiguous());
+    } else {
+      part(original(), range).copy_(own);
+    }
+  });
 }
 
 void round_masters(const at::Tensor& weights, const at::Tensor& masters, const at::Tensor& scratch) {

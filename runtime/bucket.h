@@ -20,7 +20,11 @@ using partition::Range;
 
 struct Parameter {
   at::Tensor tensor;
+  /// Its elements of the bucket.
   Range range;
+  /// Those of the bucket as operators see it. The same, but see Note [Weights in fp8].
+  Range place;
+  bool fp8 = false;
   c10::intrusive_ptr<PagedStorage> storage;
 };
 
@@ -61,6 +65,18 @@ class Masters {
   ~Masters() = default;
 };
 
+/// A home on a disk.
+class Backing {
+ public:
+  Backing() = default;
+  virtual ~Backing() = default;
+  Backing(const Backing&) = delete;
+  Backing& operator=(const Backing&) = delete;
+
+  /// Fills a flat CPU tensor of the bucket's type with its share, or with one parameter. Any thread may call it.
+  virtual void read(Range range, const at::Tensor& into) const = 0;
+};
+
 /// Parameters of one type that travel as one flat run, and the home of this rank's share of them.
 struct Bucket {
   int id = 0;
@@ -68,6 +84,9 @@ struct Bucket {
   std::string name;
   at::ScalarType dtype = at::kFloat;
   std::int64_t numel = 0;
+  /// As operators see it. The same, but see Note [Weights in fp8].
+  at::ScalarType paged_type = at::kFloat;
+  std::int64_t paged_numel = 0;
   std::vector<Parameter> parameters;
 
   /// What this rank's home holds: its slice, or the whole.
@@ -76,6 +95,8 @@ struct Bucket {
   Range owned;
   /// The share in host memory. Where there is one, it is the original.
   at::Tensor host;
+  /// The share on a disk, in place of `host`.
+  std::shared_ptr<const Backing> backing;
   /// The share on the device: the original, or else a copy of `host` as of `device_version`.
   at::Tensor device;
   std::int64_t device_version = -1;
@@ -95,6 +116,14 @@ struct Bucket {
 
   [[nodiscard]] bool sliced() const { return share.size() != numel; }
   [[nodiscard]] std::int64_t bytes() const { return numel * static_cast<std::int64_t>(c10::elementSize(dtype)); }
+  [[nodiscard]] std::int64_t share_bytes() const {
+    return share.size() * static_cast<std::int64_t>(c10::elementSize(dtype));
+  }
+  [[nodiscard]] std::int64_t paged_bytes() const {
+    return paged_numel * static_cast<std::int64_t>(c10::elementSize(paged_type));
+  }
+  [[nodiscard]] bool has_fp8() const { return dtype != paged_type; }
+  /// Undefined where the home is on a disk.
   [[nodiscard]] const at::Tensor& original() const { return host.defined() ? host : device; }
   /// The part of a share-sized tensor that holds `range`.
   [[nodiscard]] at::Tensor part(const at::Tensor& of_share, Range range) const {
@@ -105,8 +134,9 @@ struct Bucket {
   [[nodiscard]] at::ScalarType value_type() const { return masters != nullptr ? at::kFloat : dtype; }
   /// A CPU copy of part of the share, once any update has ended.
   [[nodiscard]] at::Tensor read(Range range) const;
-  /// Stores what this rank owns of a parameter's flat CPU `values`. Nothing may be using the home.
-  void write(const Parameter& parameter, const at::Tensor& values);
+  /// Stores what this rank owns of a parameter's flat CPU `values`: all, or whole blocks from element `first` on.
+  /// Nothing may be using the home, and it is not a model's file.
+  void write(const Parameter& parameter, const at::Tensor& values, std::int64_t first = 0);
 };
 
 /// The weights that fp32 masters stand for, rounded as the host update rounds them. `scratch` is like `masters`.

@@ -4,14 +4,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 #include <exception>
+#include <optional>
 #include <unordered_set>
 #include <utility>
 
 #include "dt/errors.h"
+#include "dt/run.h"
 #include "runtime/base/memory_note.h"
 #include "runtime/module_tensors.h"
 #include "runtime/setup.h"
+#include "runtime/state/disk_state.h"
 
 namespace dt::runtime {
 
@@ -26,22 +30,24 @@ Core::Core(const Config& config)
       communicator_(comm::connect(world_, device_.id())),
       timeline_(device_),
       worker_(device_.clock()),
-      rank_{
-          world_,
-          *communicator_,
-          sequencer_.emplace(world_, partition::Sequencer::Callbacks{[this](std::int64_t key) { courier_.serve(key); },
-                                                                     [this] { communicator_->check(); }}),
-          device_,
-          memory_,
-          worker_,
-          timeline_},
-      courier_(rank_),
+      rank_{world_,
+            *communicator_,
+            sequencer_.emplace(world_,
+                               partition::Sequencer::Callbacks{[this](std::int64_t key) { courier_.serve(key); },
+                                                               [this] { communicator_->check(); }},
+                               std::chrono::seconds(config_.stall_timeout)),
+            device_,
+            memory_,
+            worker_,
+            timeline_},
+      courier_(rank_, policy_.bucket_size),
       pager_(rank_, courier_, policy_.bucket_size),
       residency_(rank_, pager_, config_.weight_cache),
       reducer_(rank_, config_.gradient_accumulation_steps),
       flow_(rank_, reducer_),
       loss_scale_(config_.mixed_precision == Precision::Fp16),
-      trace_(rank_, config_.trace) {
+      trace_(rank_, config_.trace),
+      activations_(rank_, config_.offload_activation_device) {
   // A new thread's device is the first card, where LibTorch would open a context for every rank.
   const auto adopt_device = [this] { device_.make_current(); };
   worker_.post(adopt_device);
@@ -111,7 +117,11 @@ TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::
   }
   Survey found = survey(models, groups, dtype());
   come_to_rest();
-  Model& model = models_.emplace_back(rank_, std::move(found), policy_, next_bucket_id_);
+  std::int64_t frozen_before = 0;
+  for (const Model& other : models_) {
+    frozen_before += other.frozen_on_host();
+  }
+  Model& model = models_.emplace_back(rank_, std::move(found), policy_, next_bucket_id_, frozen_before);
   next_bucket_id_ += static_cast<int>(model.buckets().size());
   TrainedSet* set = nullptr;
   try {
@@ -140,8 +150,7 @@ TrainedSet& Core::train(Model& model, const std::vector<ParameterGroup>& groups)
   for (const Bucket& bucket : model.buckets()) {
     if (!model.groups_of(bucket).empty()) {
       options.largest_share = std::max(options.largest_share, bucket.share.size());
-      options.largest_share_bytes =
-          std::max(options.largest_share_bytes, static_cast<std::int64_t>(bucket.original().nbytes()));
+      options.largest_share_bytes = std::max(options.largest_share_bytes, bucket.share_bytes());
     }
   }
   std::vector<AdamW> settings;
@@ -149,13 +158,18 @@ TrainedSet& Core::train(Model& model, const std::vector<ParameterGroup>& groups)
   for (const ParameterGroup& group : groups) {
     settings.push_back(group.options);
   }
+  const auto disk = policy_.uses_disk ? std::optional(DiskState(rank_, policy_)) : std::nullopt;
   std::list<TrainedSet> pending;
-  TrainedSet& set = pending.emplace_back(rank_, pager_, reducer_, std::move(settings),
-                                         (policy_.update_on_host ? host_tier : device_tier)(rank_, options));
+  TrainedSet& set = pending.emplace_back(
+      rank_, pager_, reducer_, std::move(settings),
+      disk ? disk->tier(options) : (policy_.update_on_host ? host_tier : device_tier)(rank_, options));
   for (Bucket& bucket : model.buckets()) {
     if (const auto members = model.groups_of(bucket); !members.empty()) {
       set.add(bucket, members, policy_.accumulate_locally);
     }
+  }
+  if (disk) {
+    disk->take_room(model.buckets());
   }
   sets_.splice(sets_.end(), pending);
   return set;
@@ -204,6 +218,7 @@ void Core::backward(const at::Tensor& loss) {
 std::optional<StepResult> Core::step(TrainedSet& set, int least_micro_batches) {
   if (set.window().micro_batches < least_micro_batches) {
     set.window().resting = true;
+    attempts_at_rest_ = attempts();
     return std::nullopt;
   }
   const double scale = set.window().loss_scale;
@@ -216,21 +231,46 @@ std::optional<StepResult> Core::step(TrainedSet& set, int least_micro_batches) {
 }
 
 void Core::zero_grad(TrainedSet& set) {
-  if (set.window().resting || set.window().micro_batches == 0) {
+  if (set.window().resting) {
     return;
   }
-  reducer_.drain();
-  worker_.finish_all(); // It may still be reading gradients that the next backward overwrites.
-  set.zero_grad();
+  if (set.window().micro_batches > 0) {
+    reducer_.drain();
+    worker_.finish_all(); // It may still be reading gradients that the next backward overwrites.
+  }
+  set.zero_grad(); // A backward that failed may have marked parameters before it was counted.
+}
+
+std::int64_t Core::attempts() const {
+  return pager_.uses() + memory_.refusals();
+}
+
+// Work that began after a resting step() and ends in trim() has been given up, and its window with it. With several
+// ranks that cannot be known alike on all.
+void Core::give_up_work() {
+  if (world_.size() == 1 && attempts() != attempts_at_rest_) {
+    for (TrainedSet& set : sets_) {
+      set.window().resting = false;
+    }
+  }
 }
 
 at::Tensor Core::values(const at::Tensor& tensor, at::ScalarType dtype) {
+  report_progress();
   const c10::NoGradGuard no_grad;
+  const PagedStorage* storage = PagedStorage::of(tensor);
+  const bool managed = storage != nullptr && storage->source == &pager_;
   if (memory_.hollow()) {
+    // What a real read holds on the way: the tensor as its home has it, and its bucket where ranks gather that.
+    const Bucket* bucket = managed ? storage->bucket : nullptr;
+    const at::ScalarType home_type = managed && bucket->masters != nullptr ? at::kFloat : tensor.scalar_type();
+    const std::int64_t elements =
+        (home_type != dtype ? tensor.numel() : 0) + (managed && bucket->sliced() ? bucket->paged_numel : 0);
+    const auto passing = memory_.ledger().add(offload::Tier::Host, "weights being saved",
+                                              elements * static_cast<std::int64_t>(c10::elementSize(home_type)));
     return memory_.on_host("weights being saved", tensor.numel(), dtype, offload::Pinned::No).view(tensor.sizes());
   }
-  const PagedStorage* storage = PagedStorage::of(tensor);
-  if (storage == nullptr || storage->source != &pager_) {
+  if (!managed) {
     return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
   }
   return courier_.values(*storage->bucket, storage->parameter).view(tensor.sizes()).to(dtype);

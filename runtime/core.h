@@ -16,6 +16,7 @@
 #include "runtime/rank.h"
 #include "runtime/reducer.h"
 #include "runtime/residency.h"
+#include "runtime/state/host_activations.h"
 #include "runtime/trace_file.h"
 #include "runtime/trained_set.h"
 
@@ -46,6 +47,8 @@ class Core {
   void backward(const at::Tensor& loss);
   [[nodiscard]] std::optional<StepResult> step(TrainedSet& set, int least_micro_batches);
   void zero_grad(TrainedSet& set);
+  /// Lets zero_grad() discard a window that a failed micro-batch has left unfinished.
+  void give_up_work();
 
   /// Collective. Afterwards no rank's transfer or update is in flight here, and none will start before the next joint
   /// task.
@@ -57,6 +60,8 @@ class Core {
  private:
   TrainedSet& train(Model& model, const std::vector<ParameterGroup>& groups);
   void resize_buffers();
+  /// Grows whenever a managed weight is used or memory is refused.
+  [[nodiscard]] std::int64_t attempts() const;
 
   int exceptions_at_start_;
   Config asked_;
@@ -81,7 +86,9 @@ class Core {
   GradientFlow flow_;
   LossScale loss_scale_;
   TraceFile trace_;
+  HostActivations activations_;
   offload::HostWorker::Job last_update_ = 0;
+  std::int64_t attempts_at_rest_ = 0;
 };
 
 } // namespace dt::runtime

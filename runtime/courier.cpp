@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <span>
 #include <utility>
+#include <vector>
+
+#include "runtime/packing.h"
 
 namespace dt::runtime {
 namespace {
@@ -22,39 +25,74 @@ std::int64_t values_key(const Bucket& bucket) {
 
 void Courier::add(Bucket& bucket) {
   const std::scoped_lock lock(mutex_);
-  if (bucket.sliced()) {
-    sliced_.emplace(bucket.id, &bucket);
-  }
+  buckets_.emplace(bucket.id, &bucket);
 }
 
 void Courier::remove(const Bucket& bucket) {
+  stager_.reserve({});
   const std::scoped_lock lock(mutex_);
-  sliced_.erase(bucket.id);
+  buckets_.erase(bucket.id);
   gathered_ = {};
 }
 
 void Courier::reserve() {
-  std::int64_t largest = 0;
-  for (const auto& [id, bucket] : sliced_) {
-    largest = std::max(largest, bucket->bytes());
+  std::int64_t largest_gather = 0;
+  std::int64_t largest_landing = 0;
+  std::vector<const Bucket*> on_disk;
+  for (const auto& [id, bucket] : buckets_) {
+    largest_gather = std::max(largest_gather, bucket->sliced() ? bucket->bytes() : 0);
+    largest_landing = std::max(largest_landing, bucket->has_fp8() && !bucket->device.defined() ? bucket->bytes() : 0);
+    if (bucket->backing) {
+      on_disk.push_back(bucket);
+    }
   }
-  at::Tensor spare = largest > 0 ? rank_.memory.on_device("transfer buffers", largest, at::kByte) : at::Tensor();
+  const auto take = [&](std::int64_t bytes) {
+    return bytes > 0 ? rank_.memory.on_device("transfer buffers", bytes, at::kByte) : at::Tensor();
+  };
+  stager_.reserve(on_disk);
+  landing_ = take(largest_landing);
+  at::Tensor spare = take(largest_gather);
   rank_.sequencer.together("sizing its buffers", [&] { std::swap(spare_, spare); });
 }
 
 partition::Sequencer::Ticket Courier::fetch(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards,
                                             offload::Fence& ready) {
   if (!bucket.sliced()) {
-    ready = send_weights(bucket, whole, guards);
+    ready = deliver(bucket, whole, guards);
     return nullptr;
   }
   return rank_.sequencer.ask(weights_key(bucket), [&, asked_at = rank_.device.clock().now()] {
     rank_.device.clock().reach(asked_at);
-    ready = send_weights(bucket, whole, guards);
+    ready = deliver(bucket, whole, guards);
   });
 }
 
-offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) const {
+offload::Fence Courier::deliver(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) {
+  if (!bucket.has_fp8()) {
+    return send_weights(bucket, whole, std::move(guards));
+  }
+  at::Tensor bytes = bucket.device.defined() ? bucket.device : landing_;
+  if (bucket.sliced()) {
+    bytes = spare_;
+    guards.push_back(spare_free_);
+  }
+  bytes = bytes.narrow(0, 0, bucket.numel);
+  send_weights(bucket, bytes, std::move(guards));
+
+  // On the stream that brought it, which has waited for the guards.
+  const c10::Stream& stream = bucket.sliced() ? rank_.device.collective() : rank_.device.upload();
+  const c10::StreamGuard on_stream(stream);
+  const auto span = rank_.timeline.span(bucket.sliced() ? offload::Lane::Collective : offload::Lane::Upload,
+                                        "widen " + bucket.name, stream);
+  widen(bucket, bytes, whole);
+  offload::Fence widened(stream);
+  if (bucket.sliced()) {
+    spare_free_ = widened;
+  }
+  return widened;
+}
+
+offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) {
   const c10::Stream& upload = rank_.device.upload();
   const Gate::Change change = bucket.gate.pass();
   rank_.device.clock().reach(change.done_at);
@@ -70,7 +108,9 @@ offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, of
   }
   const at::Tensor& source = bucket.device.defined() ? bucket.device : bucket.host;
   const at::Tensor own = whole.narrow(0, bucket.share.begin, bucket.share.size());
-  if (own.data_ptr() != source.data_ptr()) {
+  if (bucket.backing) {
+    stager_.upload(bucket, own);
+  } else if (own.data_ptr() != source.data_ptr()) {
     own.copy_(source, /*non_blocking=*/true);
   }
   span.reset();
@@ -87,9 +127,10 @@ offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, of
 }
 
 at::Tensor Courier::values(Bucket& bucket, std::size_t parameter) {
-  const Range range = bucket.parameters.at(parameter).range;
+  const Parameter& wanted = bucket.parameters.at(parameter);
+  const Range range = wanted.range;
   if (!bucket.sliced()) {
-    return bucket.read(range);
+    return unpacked(bucket, wanted, bucket.read(range));
   }
   if (gathered_.bucket != bucket.id || gathered_.version != bucket.gate.version()) {
     gathered_ = {};
@@ -100,7 +141,7 @@ at::Tensor Courier::values(Bucket& bucket, std::size_t parameter) {
   if (parameter + 1 == bucket.parameters.size()) {
     gathered_ = {};
   }
-  return result;
+  return unpacked(bucket, wanted, result);
 }
 
 at::Tensor Courier::gather_values(const Bucket& bucket) const {
@@ -112,7 +153,7 @@ at::Tensor Courier::gather_values(const Bucket& bucket) const {
 
 void Courier::serve(std::int64_t key) {
   std::unique_lock lock(mutex_);
-  Bucket& bucket = *sliced_.at(static_cast<int>(key / 2));
+  Bucket& bucket = *buckets_.at(static_cast<int>(key / 2));
   lock.unlock();
   if (key == values_key(bucket)) {
     static_cast<void>(gather_values(bucket));

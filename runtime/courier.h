@@ -8,21 +8,25 @@
 
 #include "runtime/bucket.h"
 #include "runtime/rank.h"
+#include "runtime/stager.h"
 
 namespace dt::runtime {
 
 /// Carries buckets from their homes, which may be spread over the ranks: weights to the device, values to the host.
 class Courier {
  public:
-  explicit Courier(const Rank& rank) : rank_(rank) {}
+  Courier(const Rank& rank, std::int64_t bucket_size) : rank_(rank), stager_(rank, bucket_size) {}
+
+  [[nodiscard]] Stager& stager() { return stager_; }
 
   void add(Bucket& bucket);
+  /// The device must be idle, and reserve() comes next.
   void remove(const Bucket& bucket);
-  /// Joint. Sizes the buffer for gathers that only other ranks asked for. The device must be idle.
+  /// Joint. Sizes the buffers through which the buckets travel. The device must be idle.
   void reserve();
 
-  /// Starts to fill `whole`, on the device, once `guards` have passed. When the ticket is done, `ready` marks the end.
-  /// All three must live until then.
+  /// Starts to fill `whole`, the bucket as operators see it, once `guards` have passed. When the ticket is done,
+  /// `ready` marks the end. All three must live until then.
   [[nodiscard]] partition::Sequencer::Ticket fetch(Bucket& bucket, const at::Tensor& whole,
                                                    const offload::Fences& guards, offload::Fence& ready);
 
@@ -33,14 +37,18 @@ class Courier {
   void serve(std::int64_t key);
 
  private:
-  offload::Fence send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) const;
+  offload::Fence deliver(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
+  offload::Fence send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
   [[nodiscard]] at::Tensor gather_values(const Bucket& bucket) const;
 
   Rank rank_;
   std::mutex mutex_;
-  std::map<int, Bucket*> sliced_;
+  std::map<int, Bucket*> buckets_;
+  Stager stager_;
+  /// Where a bucket in fp8 arrives from the host. The upload stream alone uses it.
+  at::Tensor landing_;
 
-  // The sequencer's thread alone uses these.
+  // The sequencer's thread alone uses these, for gathers in fp8 and those that only other ranks asked for.
   at::Tensor spare_;
   offload::Fence spare_free_;
 

@@ -108,6 +108,7 @@ void Engine::barrier() {
 }
 
 void Engine::trim() {
+  core_->give_up_work();
   core_->residency().shrink();
 }
 

@@ -39,12 +39,23 @@ void GradientFlow::backward(const at::Tensor& loss, double loss_scale) {
     if (loss.requires_grad()) { // A rank may have skipped every trained layer.
       loss.backward();
     }
-  } catch (...) {
     running_ = false;
+    finish();
+  } catch (...) {
+    abandon();
     throw;
   }
+}
+
+// What has been submitted stays in its window until zero_grad(). The rest goes now, since memory may be what ran out.
+void GradientFlow::abandon() {
+  const std::scoped_lock lock(mutex_);
   running_ = false;
-  finish();
+  order_.clear();
+  for (Lane& lane : lanes_) {
+    lane.held.clear();
+    lane.trained.window.resting = false;
+  }
 }
 
 void GradientFlow::plan(const at::Tensor& loss) {

@@ -50,6 +50,7 @@ class GradientFlow {
   void spill();
   void submit(Lane& lane);
   void finish();
+  void abandon();
 
   Rank rank_;
   Reducer& reducer_;

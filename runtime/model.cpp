@@ -8,8 +8,22 @@
 #include <map>
 #include <utility>
 
+#include "dt/run.h"
+#include "runtime/base/file.h"
+#include "runtime/base/safetensors.h"
+#include "runtime/model_files.h"
+#include "runtime/packing.h"
+#include "runtime/spread.h"
+
 namespace dt::runtime {
 namespace {
+
+/// Loading holds this many elements of a file at a time.
+constexpr std::int64_t kLoadedAtOnce = std::int64_t{1} << 20;
+/// What rounding an element to fp8 holds: it and its magnitude in fp32, and its code.
+constexpr std::int64_t kQuantisingBytes = 9;
+/// The most host memory that a trained parameter takes: fp16, with accumulation.
+constexpr std::int64_t kMostTrainedBytes = 18;
 
 std::string signature(const Survey& survey) {
   std::int64_t elements = 0;
@@ -23,9 +37,13 @@ std::string signature(const Survey& survey) {
 
 } // namespace
 
-Model::Model(const Rank& rank, Survey survey, const Policy& policy, int first_id) : rank_(rank) {
+Model::Model(const Rank& rank, Survey survey, const Policy& policy, int first_id, std::int64_t frozen_before)
+    : rank_(rank) {
   rank_.sequencer.together("taking over " + signature(survey));
   lay_out(std::move(survey.parameters), policy, first_id);
+  if (policy.frozen.on_host) {
+    offload_frozen(policy, frozen_before);
+  }
   take_homes(policy);
   buffers_ = std::move(survey.buffers);
 }
@@ -68,21 +86,29 @@ void Model::lay_out(std::vector<Incoming> parameters, const Policy& policy, int 
       Bucket& bucket = buckets_.emplace_back();
       bucket.id = first_id + static_cast<int>(incoming_.size());
       bucket.name = members[layout.first_parameter].name;
-      bucket.dtype = dtype;
-      bucket.numel = layout.numel;
-      bucket.owned = bucket.share = partition::slice_of(layout.numel, rank_.world.rank() % ranks, ranks);
+      bucket.dtype = bucket.paged_type = dtype;
+      bucket.numel = bucket.paged_numel = layout.numel;
       std::vector<Incoming>& given = incoming_.emplace_back();
       for (const Range& range : layout.parameters) {
-        given.push_back(std::move(members[layout.first_parameter + given.size()]));
-        bucket.parameters.push_back({given.back().tensor, range});
+        const Incoming& member = given.emplace_back(std::move(members[layout.first_parameter + given.size()]));
+        bucket.parameters.push_back(
+            {member.tensor, range, range, !trained && member.store_as_fp8 && suits_fp8(member.tensor)});
       }
+      if (std::ranges::any_of(bucket.parameters, &Parameter::fp8)) {
+        lay_out_bytes(bucket, ranks);
+      }
+      bucket.owned = bucket.share = partition::slice_of(bucket.numel, rank_.world.rank() % ranks, ranks);
     }
   }
 }
 
+const std::vector<Incoming>& Model::given_for(const Bucket& bucket) const {
+  return incoming_.at(bucket.id - buckets_.front().id);
+}
+
 std::vector<std::size_t> Model::groups_of(const Bucket& bucket) const {
   std::vector<std::size_t> groups;
-  for (const Incoming& parameter : incoming_.at(bucket.id - buckets_.front().id)) {
+  for (const Incoming& parameter : given_for(bucket)) {
     if (parameter.group) {
       groups.push_back(*parameter.group);
     }
@@ -92,35 +118,85 @@ std::vector<std::size_t> Model::groups_of(const Bucket& bucket) const {
 
 void Model::take_homes(const Policy& policy) {
   offload::Memory& memory = rank_.memory;
-  const comm::World& world = rank_.world;
-  std::int64_t frozen_bytes = 0;
-  for (const Bucket& bucket : buckets_) {
-    frozen_bytes += groups_of(bucket).empty() ? offload::Memory::whole_pages(bucket.bytes()) : 0;
-  }
-  const bool wanted = policy.frozen.on_host && frozen_bytes > 0;
-  const auto file = wanted && !memory.hollow() ? share_on_machine(frozen_bytes) : std::nullopt;
-  const bool shared = file || (wanted && memory.hollow() && world.local_size() > 1);
-
-  std::int64_t file_offset = 0;
   for (Bucket& bucket : buckets_) {
     const bool frozen = groups_of(bucket).empty();
     const Homes& homes = frozen ? policy.frozen : policy.trained;
     const char* name = frozen ? "frozen weights" : "trained weights";
-    if (frozen && shared) {
-      bucket.host = memory.shared(name, bucket.numel, bucket.dtype, file, file_offset, world.local_size());
-      bucket.owned = partition::slice_of(bucket.numel, world.local_rank(), world.local_size());
-      file_offset += offload::Memory::whole_pages(bucket.bytes());
-    } else if (homes.on_host) {
+    if (homes.on_host && !frozen) {
       bucket.host = memory.on_host(name, bucket.share.size(), bucket.dtype, offload::Pinned::Yes);
     }
-    if (homes.permanent) {
+    const bool permanent = homes.permanent && !bucket.has_fp8(); // A place for its wide form would undo the saving.
+    if (permanent) {
       bucket.permanent = memory.on_device(name, bucket.numel, bucket.dtype).zero_();
     }
     if (homes.on_device) {
-      bucket.device = homes.permanent ? bucket.permanent.narrow(0, bucket.share.begin, bucket.share.size())
-                                      : memory.on_device(name, bucket.share.size(), bucket.dtype).zero_();
+      bucket.device = permanent ? bucket.permanent.narrow(0, bucket.share.begin, bucket.share.size())
+                                : memory.on_device(name, bucket.share.size(), bucket.dtype).zero_();
     }
   }
+}
+
+// A quarter of the budget is left for what the ledger does not see, and for models that are still to come.
+std::int64_t Model::spare_host_memory() const {
+  std::int64_t spare = (rank_.memory.host_budget() / 4 * 3) - rank_.memory.ledger().total(offload::Tier::Host);
+  for (const Bucket& bucket : buckets_) {
+    spare -= groups_of(bucket).empty() ? 0 : bucket.share.size() * kMostTrainedBytes;
+  }
+  return spare * rank_.world.local_size();
+}
+
+void Model::offload_frozen(const Policy& policy, std::int64_t frozen_before) {
+  offload::Memory& memory = rank_.memory;
+  comm::World& world = rank_.world;
+  ModelFiles files(rank_, policy.bucket_size);
+  const auto in_file = [&](const Incoming& parameter) { return ModelFiles::holds(parameter, memory.hollow()); };
+  std::vector<Bucket*> frozen;
+  std::int64_t total = 0;
+  // For each bucket whether it has no file, and then the room, negated: ranks that share homes must choose alike.
+  std::vector<double> facts;
+  for (Bucket& bucket : buckets_) {
+    if (groups_of(bucket).empty()) {
+      frozen.push_back(&bucket);
+      total += offload::Memory::whole_pages(bucket.bytes());
+      facts.push_back(std::ranges::all_of(given_for(bucket), in_file) ? 0 : 1);
+    }
+  }
+  if (frozen.empty()) {
+    return;
+  }
+  facts.push_back(-static_cast<double>(
+      policy.frozen_host_memory ? std::min(*policy.frozen_host_memory - frozen_before, total * world.local_size())
+                                : spare_host_memory()));
+  rank_.sequencer.together("placing frozen weights", [&] { world.all_reduce(facts, comm::Combine::Max); });
+  const auto file = memory.hollow() ? std::nullopt : share_on_machine(total);
+  const bool shared = file || (memory.hollow() && world.local_size() > 1);
+  const int copies = shared ? 1 : world.local_size();
+
+  auto room = static_cast<std::int64_t>(-facts.back()) / copies;
+  std::vector<std::int64_t> sizes;
+  for (std::size_t index = 0; index < frozen.size(); ++index) {
+    const std::int64_t bytes = offload::Memory::whole_pages(frozen[index]->bytes());
+    sizes.push_back(facts[index] > 0 ? 0 : bytes);
+    room -= bytes - sizes.back();
+  }
+  const std::vector<bool> keep = keep_evenly(sizes, room);
+
+  std::int64_t offset = 0;
+  for (std::size_t index = 0; index < frozen.size(); ++index) {
+    Bucket& bucket = *frozen[index];
+    if (!keep[index]) {
+      bucket.backing = files.back(bucket, given_for(bucket));
+      continue;
+    }
+    if (shared) {
+      bucket.host = memory.shared("frozen weights", bucket.numel, bucket.dtype, file, offset, world.local_size());
+      bucket.owned = partition::slice_of(bucket.numel, world.local_rank(), world.local_size());
+    } else {
+      bucket.host = memory.on_host("frozen weights", bucket.numel, bucket.dtype, offload::Pinned::Yes);
+    }
+    offset += offload::Memory::whole_pages(bucket.bytes());
+  }
+  frozen_on_host_ = offset * copies;
 }
 
 std::optional<offload::SharedFile> Model::share_on_machine(std::int64_t bytes) const {
@@ -158,6 +234,39 @@ at::Tensor Model::values_of(const Incoming& incoming) const {
   return values;
 }
 
+void Model::fill(Bucket& bucket, const Parameter& parameter, const Incoming& incoming) const {
+  const bool stays_in_file = bucket.backing && !incoming.group;
+  if (stays_in_file || (incoming.stored && parameter.range.intersect(bucket.owned).empty())) {
+    return;
+  }
+  report_progress();
+  const bool in_pieces = ModelFiles::holds(incoming, rank_.memory.hollow());
+  const std::int64_t numel = parameter.place.size();
+  const std::int64_t at_once = in_pieces ? std::min(numel, kLoadedAtOnce) : numel;
+  // Counted, but not refused: the module is half taken over by now.
+  const auto width = static_cast<std::int64_t>(
+      c10::elementSize(incoming.stored ? incoming.stored->dtype : incoming.tensor.scalar_type()));
+  const std::int64_t converted = parameter.fp8 ? kQuantisingBytes : (incoming.group && width != 4 ? 4 : 0);
+  const auto passing =
+      rank_.memory.ledger().add(offload::Tier::Host, "weights being loaded", at_once * (width + converted));
+  if (rank_.memory.hollow()) {
+    return;
+  }
+  if (!in_pieces) {
+    bucket.write(parameter, values_of(incoming).reshape({-1}));
+    return;
+  }
+  // Mapping the tensor would count all of it as this process's memory, and end it if the file were cut meanwhile.
+  const FileRange* source = file_range_of(*incoming.stored);
+  const at::Tensor buffer = at::empty({at_once}, source->dtype);
+  for (std::int64_t first = 0; first < numel; first += kLoadedAtOnce) {
+    const at::Tensor piece = buffer.slice(0, 0, numel - first);
+    source->file->read(source->offset + (first * piece.element_size()), static_cast<std::int64_t>(piece.nbytes()),
+                       piece.data_ptr());
+    bucket.write(parameter, piece, first);
+  }
+}
+
 void Model::load(PageSource& source) {
   const c10::NoGradGuard no_grad;
   for (std::size_t number = 0; number < buckets_.size(); ++number) {
@@ -165,14 +274,11 @@ void Model::load(PageSource& source) {
     for (std::size_t index = 0; index < bucket.parameters.size(); ++index) {
       Incoming& incoming = incoming_[number][index];
       Parameter& parameter = bucket.parameters[index];
-      const bool needless = incoming.stored && parameter.range.intersect(bucket.owned).empty();
-      if (!rank_.memory.hollow()) {
-        bucket.write(parameter, needless ? at::Tensor() : values_of(incoming).reshape({-1}));
-      }
+      fill(bucket, parameter, incoming);
       incoming.stored.reset();
 
       parameter.tensor.mutable_grad().reset();
-      parameter.storage = PagedStorage::install(parameter.tensor, bucket.dtype, rank_.device.id());
+      parameter.storage = PagedStorage::install(parameter.tensor, bucket.paged_type, rank_.device.id());
       parameter.storage->source = &source;
       parameter.storage->bucket = &bucket;
       parameter.storage->parameter = index;

@@ -17,7 +17,8 @@ namespace dt::runtime {
 class Model {
  public:
   /// Collective. Lays the parameters out and takes their memory, but leaves the tensors as they are.
-  Model(const Rank& rank, Survey survey, const Policy& policy, int first_id);
+  /// `frozen_before` is the sum of frozen_on_host() over the engine's other models.
+  Model(const Rank& rank, Survey survey, const Policy& policy, int first_id, std::int64_t frozen_before);
   /// Leaves the parameters empty, and the buffers on the CPU. Nothing may be using the buckets.
   ~Model();
   Model(const Model&) = delete;
@@ -26,14 +27,20 @@ class Model {
   [[nodiscard]] std::deque<Bucket>& buckets() { return buckets_; }
   /// The group of each of a bucket's parameters; empty for a frozen one.
   [[nodiscard]] std::vector<std::size_t> groups_of(const Bucket& bucket) const;
+  /// Bytes of this machine's memory that hold its frozen weights.
+  [[nodiscard]] std::int64_t frozen_on_host() const { return frozen_on_host_; }
 
   /// Collective. Fills the homes, a tensor at a time, and puts `source` behind the parameters in place of their data.
   void load(PageSource& source);
 
  private:
   void lay_out(std::vector<Incoming> parameters, const Policy& policy, int first_id);
+  [[nodiscard]] const std::vector<Incoming>& given_for(const Bucket& bucket) const;
   void take_homes(const Policy& policy);
+  void offload_frozen(const Policy& policy, std::int64_t frozen_before);
+  [[nodiscard]] std::int64_t spare_host_memory() const;
   [[nodiscard]] std::optional<offload::SharedFile> share_on_machine(std::int64_t bytes) const;
+  void fill(Bucket& bucket, const Parameter& parameter, const Incoming& incoming) const;
   [[nodiscard]] at::Tensor values_of(const Incoming& incoming) const;
 
   Rank rank_;
@@ -41,6 +48,7 @@ class Model {
   /// For each bucket, its parameters as they were given.
   std::vector<std::vector<Incoming>> incoming_;
   std::vector<Incoming> buffers_;
+  std::int64_t frozen_on_host_ = 0;
 };
 
 } // namespace dt::runtime

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "dt/errors.h"
+#include "dt/run.h"
 
 namespace dt::runtime {
 namespace {
@@ -17,14 +18,16 @@ constexpr std::int64_t kAnyTime = -2;
 /// For the buckets that are about to be used, which nothing but a fault displaces.
 constexpr std::int64_t kRightAway = -1;
 constexpr std::size_t kLongestLookahead = 64;
+/// Further, since only a few of the buckets may be on a disk.
+constexpr std::size_t kLongestReadAhead = 256;
 /// Beyond any forecast. Such buckets leave first, the least recently wanted before the others.
 constexpr std::int64_t kNotForeseen = std::int64_t{1} << 40;
 
 /// The room that a bucket takes in a slab: up to a 64th more than its size, so that buckets that differ only by a bias
 /// fit each other's places.
 std::int64_t footprint(const Bucket& bucket) {
-  const auto step = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bucket.bytes())) / 64);
-  return (bucket.bytes() + step - 1) / step * step;
+  const auto step = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bucket.paged_bytes())) / 64);
+  return (bucket.paged_bytes() + step - 1) / step * step;
 }
 
 } // namespace
@@ -44,8 +47,10 @@ void Pager::remove(Bucket& bucket) {
 }
 
 void Pager::acquire(Bucket& bucket) {
+  report_progress();
   const std::scoped_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
+  ++uses_;
   // An operator's nested calls repeat its buckets, and say nothing new about the order.
   const bool news = residence.holders == 0 && std::exchange(last_recorded_, bucket.id) != bucket.id;
   if (news) {
@@ -81,10 +86,14 @@ void Pager::bring(Residence& residence, bool news) {
     TORCH_INTERNAL_ASSERT(placed, "a new slab has no room");
   }
   if (residence.state == State::Placed) {
+    if (bucket.backing) { // The launch may have to wait for the disk, which then has more to go on with.
+      read_ahead(residence);
+    }
     launch(residence);
   }
   if (news) {
     prefetch(bucket.id);
+    read_ahead(residence);
   }
   if (residence.state == State::Arriving) {
     arrive(residence);
@@ -103,16 +112,18 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
   std::unique_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
   residence.written = true;
+  leave_files(bucket);
   if (rank_.memory.hollow()) {
     return;
   }
-  const at::Tensor weights = residence.whole.narrow(0, written.range.begin, written.range.size()).cpu();
+  const at::Tensor weights = residence.whole.narrow(0, written.place.begin, written.place.size()).cpu();
   lock.unlock();
 
   // Past this point every rank has its copy, so none gathers half-written homes.
   rank_.sequencer.together("a write to a parameter");
   rank_.device.synchronize();
-  at::Tensor values = weights.to(bucket.value_type(), /*non_blocking=*/false, /*copy=*/true);
+  at::Tensor values =
+      weights.to(bucket.masters != nullptr ? at::kFloat : bucket.paged_type, /*non_blocking=*/false, /*copy=*/true);
   if (const Range own = written.range.intersect(bucket.owned); bucket.masters != nullptr && !own.empty()) {
     const at::Tensor masters = bucket.read(own);
     const at::Tensor part = values.narrow(0, own.begin - written.range.begin, own.size());
@@ -120,6 +131,16 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
   }
   bucket.write(written, values);
   rank_.sequencer.together("the end of a write to a parameter");
+}
+
+// A model's own files are never written, so the bucket moves to host memory for good.
+void Pager::leave_files(Bucket& bucket) const {
+  if (bucket.backing && bucket.masters == nullptr) {
+    const at::Tensor home = rank_.memory.on_host("frozen weights", bucket.numel, bucket.dtype, offload::Pinned::Yes);
+    bucket.backing->read(bucket.share, home);
+    bucket.host = home;
+    bucket.backing.reset();
+  }
 }
 
 bool Pager::place(Residence& residence, std::int64_t displaces_after) {
@@ -152,7 +173,7 @@ bool Pager::place(Residence& residence, std::int64_t displaces_after) {
   residence.slab = slab;
   residence.offset = window.offset;
   residence.guards = slab->take(bucket.id, window.offset, footprint(bucket));
-  residence.whole = slab->bytes(window.offset, bucket.bytes()).view(bucket.dtype);
+  residence.whole = slab->bytes(window.offset, bucket.paged_bytes()).view(bucket.paged_type);
   residence.state = State::Placed;
   return true;
 }
@@ -173,7 +194,7 @@ void Pager::arrive(Residence& residence) {
   rank_.sequencer.wait(residence.ticket);
   auto* base = static_cast<std::byte*>(residence.whole.data_ptr());
   for (const Parameter& parameter : residence.bucket->parameters) {
-    parameter.storage->point_at(base + (parameter.range.begin * residence.whole.element_size()));
+    parameter.storage->point_at(base + (parameter.place.begin * residence.whole.element_size()));
   }
   residence.state = State::Present;
 }
@@ -224,32 +245,41 @@ void Pager::mark_step() {
   last_recorded_ = kStepMark;
 }
 
+template <typename Visit>
+void Pager::foresee(int current, std::size_t events, const Visit& visit) {
+  bool past_step = false;
+  const std::span<const int> future = forecast_.future();
+  // Without a forecast, the best guess is the order of registration.
+  for (std::size_t ahead = 0; ahead < events && (future.empty() || ahead < future.size()); ++ahead) {
+    const int id = future.empty() ? current + 1 + static_cast<int>(ahead) : future[ahead];
+    past_step = past_step || id == kStepMark;
+    const auto found = residences_.find(id);
+    const bool wanted = found != residences_.end() && !(past_step && found->second.bucket->masters != nullptr);
+    if (wanted && !visit(found->second, ahead)) {
+      return;
+    }
+  }
+}
+
 // The next `lookahead_bytes_` are fetched whatever has to leave. Beyond them the link is kept busy only where that
 // displaces buckets needed later than the fetched one's use after next: so it is in forward and backward, which undo
 // each other's order. In a loop that only runs forward, it would turn every hit into a miss.
 std::vector<Pager::Expected> Pager::upcoming(int current) {
   std::vector<Expected> result;
   std::int64_t bytes = 0;
-  bool past_step = false;
-  const std::span<const int> future = forecast_.future();
-  // Without a forecast, the best guess is the order of registration.
-  for (std::size_t ahead = 0; ahead < kLongestLookahead && (future.empty() || ahead < future.size()); ++ahead) {
-    const int id = future.empty() ? current + 1 + static_cast<int>(ahead) : future[ahead];
-    past_step = past_step || id == kStepMark;
-    const auto found = residences_.find(id);
-    if (found == residences_.end() || found->second.last_wanted == tick_ ||
-        (past_step && found->second.bucket->masters != nullptr)) {
-      continue;
+  foresee(current, kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
+    if (residence.last_wanted == tick_) {
+      return true;
     }
-    Residence& residence = found->second;
-    bytes += residence.bucket->bytes();
+    bytes += residence.bucket->paged_bytes();
     if (bytes <= lookahead_bytes_ || result.empty()) {
       residence.last_wanted = tick_;
       result.push_back({&residence, kRightAway});
-    } else if (!future.empty()) {
-      result.push_back({&residence, forecast_.distance(id, ahead + 1).value_or(kNotForeseen)});
+    } else if (!forecast_.future().empty()) {
+      result.push_back({&residence, forecast_.distance(residence.bucket->id, ahead + 1).value_or(kNotForeseen)});
     }
-  }
+    return true;
+  });
   return result;
 }
 
@@ -260,10 +290,33 @@ void Pager::prefetch(int current) {
       break;
     }
     const Bucket& bucket = *residence->bucket;
-    if (residence->state == State::Placed && (bucket.sliced() || bucket.gate.is_open(rank_.device.clock().now()))) {
+    if (residence->state == State::Placed &&
+        (bucket.backing ? courier_.stager().is_ready(bucket)
+                        : bucket.sliced() || bucket.gate.is_open(rank_.device.clock().now()))) {
       launch(*residence);
     }
   }
+}
+
+void Pager::read_ahead(const Residence& current) {
+  Stager& stager = courier_.stager();
+  std::int64_t room = stager.capacity();
+  if (room == 0) {
+    return;
+  }
+  std::vector<Stager::Wish> wishes;
+  const auto wish = [&](const Residence& residence, std::size_t /*ahead*/) {
+    const Bucket* bucket = residence.bucket;
+    if (bucket->backing && residence.state != State::Present &&
+        std::ranges::find(wishes, bucket, &Stager::Wish::bucket) == wishes.end()) {
+      wishes.push_back({bucket, residence.state == State::Arriving});
+      room -= residence.state == State::Arriving ? 0 : bucket->share_bytes();
+    }
+    return room > 0;
+  };
+  wish(current, 0);
+  foresee(current.bucket->id, kLongestReadAhead, wish);
+  stager.expect(wishes);
 }
 
 std::int64_t Pager::paged_bytes() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -33,6 +34,8 @@ class Pager final : public PageSource {
   void evict_all();
   /// Notes that an optimizer steps here. Trained weights are not fetched across such a point.
   void mark_step();
+  /// Counts the calls of acquire().
+  [[nodiscard]] std::int64_t uses() const { return uses_; }
 
   /// Goes back to the least room in which transfers still overlap arithmetic. Waits for the device.
   void shrink();
@@ -42,7 +45,7 @@ class Pager final : public PageSource {
  private:
   enum class State : std::uint8_t {
     Absent,
-    /// It has its place, but an update is still changing its home.
+    /// It has its place, but an update is still changing its home, or it is still being read from a disk.
     Placed,
     Arriving,
     Present,
@@ -77,8 +80,13 @@ class Pager final : public PageSource {
   void launch(Residence& residence);
   void arrive(Residence& residence);
   void evict(Residence& residence);
+  /// Shows the buckets of the next `events`, with their places among them, until `visit` returns false.
+  template <typename Visit>
+  void foresee(int current, std::size_t events, const Visit& visit);
   [[nodiscard]] std::vector<Expected> upcoming(int current);
   void prefetch(int current);
+  void read_ahead(const Residence& current);
+  void leave_files(Bucket& bucket) const;
   void add_slab(const char* name, std::int64_t bytes);
   [[nodiscard]] std::int64_t paged_bytes() const;
 
@@ -93,6 +101,7 @@ class Pager final : public PageSource {
   Forecast forecast_;
   int last_recorded_ = -1;
   std::int64_t tick_ = 0;
+  std::atomic<std::int64_t> uses_ = 0;
   /// From the first operator on one bucket to the first on the next.
   offload::Timeline::Span computing_;
 };

@@ -1,5 +1,9 @@
 #include "runtime/policy.h"
 
+#include <limits>
+
+#include "dt/errors.h"
+
 namespace dt::runtime {
 namespace {
 
@@ -16,13 +20,26 @@ Config resolve_placement(Config config) {
       *offload = Offload::Cpu;
     }
   }
+  if (config.offload_activation_device == Offload::Auto) {
+    config.offload_activation_device = Offload::None;
+  }
   return config;
 }
 
 Policy policy_for(const Config& resolved, int ranks) {
   const int stage = ranks > 1 ? resolved.zero_stage.value_or(0) : 0; // One rank has nothing to share out.
-  const bool weights_offloaded = resolved.offload_param_device == Offload::Cpu;
-  const bool update_on_host = resolved.offload_optimizer_device == Offload::Cpu;
+  const bool weights_offloaded = resolved.offload_param_device != Offload::None;
+  const bool update_on_host = resolved.offload_optimizer_device != Offload::None;
+  const bool weights_on_disk = resolved.offload_param_device == Offload::Nvme;
+  const bool state_on_disk = resolved.offload_optimizer_device == Offload::Nvme;
+  if ((weights_on_disk || state_on_disk) && resolved.nvme_path.empty()) {
+    throw InputError("offloading to nvme needs a folder. Pass --nvme_path, on a fast local disk, or offload to cpu.");
+  }
+  if (weights_on_disk && !update_on_host) {
+    throw InputError(
+        "weights on a disk are updated on the host. With --offload_param_device nvme, pass --offload_optimizer_device "
+        "cpu or nvme.");
+  }
   const bool permanent = !weights_offloaded && stage < 3;
   return {// Offloaded frozen weights exist once for each machine, and so need no gather.
           .frozen = {.sliced = stage == 3 && !weights_offloaded,
@@ -30,12 +47,17 @@ Policy policy_for(const Config& resolved, int ranks) {
                      .on_device = !weights_offloaded,
                      .permanent = permanent},
           .trained = {.sliced = stage >= 1,
-                      .on_host = weights_offloaded || update_on_host,
+                      .on_host = (weights_offloaded || update_on_host) && !weights_on_disk,
                       .on_device = !weights_offloaded && !(permanent && update_on_host),
                       .permanent = permanent},
           .update_on_host = update_on_host,
           .accumulate_locally = ranks > 1 && stage < 2 && !update_on_host && resolved.gradient_accumulation_steps > 1,
-          .bucket_size = resolved.bucket_size.value_or(kBucketSize)};
+          .bucket_size = resolved.bucket_size.value_or(kBucketSize),
+          .frozen_host_memory = weights_on_disk ? resolved.frozen_host_memory.value_or(0) : resolved.frozen_host_memory,
+          .uses_disk = weights_on_disk || state_on_disk,
+          .state_host_memory =
+              state_on_disk ? resolved.optimizer_host_memory.value_or(0) : std::numeric_limits<std::int64_t>::max(),
+          .nvme_path = resolved.nvme_path};
 }
 
 } // namespace dt::runtime

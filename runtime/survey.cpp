@@ -116,6 +116,7 @@ Survey survey(const std::vector<TrainedModel>& models, const std::vector<Paramet
     enlist(buffers_of(module), options, dtype, result.buffers, buffer_index);
     for (std::size_t index = first; index < result.parameters.size(); ++index) {
       require_values(result.parameters[index], options);
+      result.parameters[index].store_as_fp8 = options.store_as_fp8;
     }
   }
   assign_groups(groups, result.parameters, parameter_index);

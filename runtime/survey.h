@@ -20,6 +20,8 @@ struct Incoming {
   std::optional<StoredTensor> stored;
   /// Without it, frozen.
   std::optional<std::size_t> group;
+  /// Its model asks for that, which holds if it is a large frozen matrix.
+  bool store_as_fp8 = false;
 };
 
 struct Survey {

@@ -1,0 +1,462 @@
+// Homes on a disk and weights in fp8, each beside the plain run; and going on after memory ran out.
+
+#include <dt/empty.h>
+#include <dt/errors.h>
+#include <gmock/gmock.h>
+#include <malloc.h>
+#include <sys/resource.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include "offload/scratch_file.h"
+#include "runtime/spread.h"
+#include "simulator/timing.h"
+#include "tests/runtime/models.h"
+
+namespace dt::testing {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::ThrowsMessage;
+
+constexpr std::int64_t kKiB = 1 << 10;
+constexpr std::int64_t kMiB = 1 << 20;
+
+std::int64_t figure(const char* file, const std::string& key) {
+  std::ifstream text(file);
+  std::int64_t value = -1;
+  for (std::string word; text >> word && !(word == key && text >> value);) {
+  }
+  return value;
+}
+
+/// Trains `model` under `frozen`, and returns the losses and then the masters.
+at::Tensor train(Engine& engine, Stack& frozen, Stack& model, Optimizer& optimizer, int micro_batches = 3) {
+  std::vector<at::Tensor> results;
+  for (int batch = 0; batch < micro_batches; ++batch) {
+    const at::Tensor loss = frozen.forward(model.forward(model.input(batch + (100 * rank())))).square().mean();
+    engine.backward(loss);
+    optimizer.step();
+    results.push_back(loss.detach().view(1).cpu().to(at::kFloat));
+  }
+  results.push_back(flat(model, &engine));
+  return at::cat(results);
+}
+
+class Disk : public ::testing::Test {
+ protected:
+  Disk() {
+    std::string name = fs::temp_directory_path() / "dt-disk-XXXXXX";
+    folder_ = mkdtemp(name.data());
+  }
+  ~Disk() override { fs::remove_all(folder_); }
+
+  ModelOptions saved(const Stack& model, const std::string& name = "model", at::ScalarType dtype = at::kFloat) {
+    Weights weights;
+    for (const auto& item : model.named_parameters()) {
+      weights.set(item.key(), StoredTensor::of(item.value().detach().to(dtype)));
+    }
+    weights.save(folder_ / (name + ".safetensors"));
+    return {.weights = Weights::open(folder_ / (name + ".safetensors"))};
+  }
+
+  static Config in_files() {
+    Config config = paging_config();
+    config.frozen_host_memory = 0;
+    return config;
+  }
+
+  [[nodiscard]] Config on_nvme(Config config = paging_config()) const {
+    config.offload_optimizer_device = Offload::Nvme;
+    config.nvme_path = folder_ / "nvme";
+    return config;
+  }
+
+  fs::path folder_;
+};
+
+TEST_F(Disk, FrozenWeightsInTheirFilesTrainAlike) {
+  const ModelOptions options = saved(Stack(24, 100)); // Each matrix takes several reads, and the ring a third of them.
+  for (const auto& [device, precision] : {std::pair(accelerator(), Precision::Fp32),
+                                          {accelerator(), Precision::Bf16},
+                                          {DeviceKind::Cpu, Precision::Bf16}}) {
+    Config config = paging_config();
+    config.device = device;
+    config.mixed_precision = precision;
+    config.bucket_size = 40 * kKiB;
+    at::Tensor plain;
+    for (const std::int64_t allowed : {kMiB * 16, kMiB / 4, kMiB * 0}) {
+      SCOPED_TRACE(describe(config) + " within " + std::to_string(allowed));
+      config.frozen_host_memory = allowed;
+      Engine engine(config);
+      Stack frozen(24, 100, 1);
+      Stack model(1, 100);
+      engine.manage(frozen, options);
+      Optimizer optimizer = engine.prepare(model, {});
+      const at::Tensor result = train(engine, frozen, model, optimizer);
+      MemoryReport report = engine.memory();
+      EXPECT_EQ(report.disk.empty(), !plain.defined());
+      EXPECT_LE(report.host["frozen weights"] * ranks(), allowed);
+      EXPECT_TRUE(!plain.defined() || report.host["frozen weights"] * ranks() >= allowed * 3 / 4);
+      plain = plain.defined() ? plain : result;
+      EXPECT_TRUE(result.equal(plain));
+      EXPECT_TRUE(flat(frozen, &engine).equal(flat(Stack(24, 100)).to(engine.dtype()).to(at::kFloat)));
+    }
+  }
+}
+
+TEST_F(Disk, ASteadyPassNeitherReadsNorWaitsOnItsOwnThread) {
+  if (accelerator() != DeviceKind::Sim) {
+    GTEST_SKIP() << "needs the simulated device";
+  }
+  Config config = in_files();
+  config.bucket_size = 20 * kKiB;
+  Engine engine(config);
+  Stack frozen(30, 64);
+  engine.manage(frozen, saved(frozen));
+  const at::Tensor input = frozen.input();
+  frozen.forward(input);
+  sim::reset_counters();
+  const std::int64_t own = figure("/proc/thread-self/io", "rchar:");
+  frozen.forward(input);
+  EXPECT_LT(figure("/proc/thread-self/io", "rchar:") - own, kKiB);
+  sim::Counters counters = sim::counters();
+  EXPECT_GT(counters.uploaded_bytes, 20 * 64 * 64 * 4);
+  EXPECT_EQ(counters.registrations + counters.pageable_copies + counters.host_waits[std::this_thread::get_id()], 0);
+}
+
+TEST_F(Disk, TheAllowanceIsForAllLiveModels) {
+  Config config = paging_config();
+  config.frozen_host_memory = 12 * 8 * kKiB; // A layer takes two pages.
+  Engine engine(config);
+  std::array<Stack, 3> models;
+  const ModelOptions options = saved(models[0]);
+  const auto on_host = [&] { return engine.memory().host["frozen weights"] * ranks() / (8 * kKiB); };
+  engine.manage(models[0], options);
+  EXPECT_EQ(on_host(), 10);
+  engine.manage(models[1], options);
+  EXPECT_EQ(on_host(), 12);
+  models[1].loss(); // Reads are under way at the release.
+  engine.release(models[0]);
+  engine.manage(models[2], options);
+  EXPECT_EQ(on_host(), 12);
+  EXPECT_TRUE(models[1].loss().equal(models[2].loss()));
+  engine.release(models[1]);
+  EXPECT_THAT(engine.memory().disk, IsEmpty());
+  EXPECT_FALSE(engine.memory().host.contains("disk buffers"));
+}
+
+TEST_F(Disk, AModelLargerThanTheHostBudgetRunsAndSavesWithinIt) {
+  const ModelOptions options = saved(Stack(256, 256)); // 64 MiB.
+  const double expected = Stack(256, 256).loss().item<double>();
+  Config config = paging_config();
+  config.bucket_size = 260 * kKiB;
+  config.host_memory = 16 * kMiB * ranks();
+  Engine engine(config);
+  const auto use = [&](int depth) {
+    std::optional<Stack> frozen;
+    {
+      const BuildEmpty empty;
+      frozen.emplace(depth, 256);
+    }
+    engine.manage(*frozen, options);
+    const double loss = frozen->loss().item<double>();
+    engine.weights(*frozen).save(folder_ / "copy.safetensors");
+    engine.release(*frozen);
+    return loss;
+  };
+  use(2); // What the libraries take once is not counted.
+  malloc_trim(0);
+  std::ofstream("/proc/self/clear_refs") << "5";
+  const std::int64_t before = figure("/proc/self/status", "VmHWM:");
+  EXPECT_NEAR(use(256), expected, expected * 1e-3);
+  EXPECT_LT((figure("/proc/self/status", "VmHWM:") - before) * kKiB, *config.host_memory + (8 * kMiB));
+}
+
+TEST_F(Disk, AFileMayGoButNotChange) {
+  const fs::path path = folder_ / "model.safetensors";
+  const std::vector<std::function<void()>> changes{[&] { fs::remove(path); }, [&] { saved(Stack(40, 32, 5)); },
+                                                   [&] { fs::resize_file(path, fs::file_size(path) / 2); },
+                                                   [&] { std::fstream(path).seekp(-9, std::ios::end) << "changed"; }};
+  for (std::size_t index = 0; index < changes.size(); ++index) {
+    Engine engine(in_files());
+    Stack frozen(40);
+    ModelOptions options = saved(frozen);
+    fs::last_write_time(path, fs::last_write_time(path) - std::chrono::seconds(5)); // Clocks of files are coarse.
+    engine.manage(frozen, std::exchange(options, {}));
+    const at::Tensor before = frozen.loss();
+    changes[index]();
+    if (index < 2) {
+      EXPECT_TRUE(frozen.loss().equal(before));
+    } else {
+      EXPECT_THAT([&] { frozen.loss(); }, ThrowsMessage<InputError>(HasSubstr(path.string() + " was changed")));
+    }
+  }
+}
+
+TEST_F(Disk, WritesReachParametersOnAnyDiskButNeverTheModelsFile) {
+  const auto edit = [](Stack& model) {
+    const torch::NoGradGuard no_grad;
+    model.layers[3]->weight[2].fill_(0.25);
+    model.layers[7]->bias.mul_(2);
+  };
+  Stack plain(20);
+  const ModelOptions options = saved(plain);
+  edit(plain);
+  Config config = on_nvme();
+  config.offload_param_device = Offload::Nvme;
+  Engine engine(config);
+  std::array<Stack, 2> models{Stack(20), Stack(20)};
+  engine.manage(models[0], options);
+  const Optimizer optimizer = engine.prepare(models[1], {}, options);
+  for (Stack& model : models) {
+    model.loss();
+    edit(model);
+    EXPECT_NEAR(model.loss().item<double>(), plain.loss().item<double>(), 1e-5);
+    EXPECT_TRUE(flat(model, &engine).equal(flat(plain)));
+  }
+  EXPECT_TRUE(options.weights->at("3.weight").read().equal(Stack(20).layers[3]->weight));
+}
+
+TEST_F(Disk, TheTierGivesTheHostsBits) {
+  struct Case {
+    StateType type;
+    Precision precision;
+    DeviceKind device;
+    int stage;
+    int accumulation;
+    int depth;
+    std::int64_t width; // At 750, even half of a matrix takes two windows.
+  };
+  for (const auto& [type, precision, device, stage, accumulation, depth, width] :
+       {Case{StateType::Fp32, Precision::Bf16, accelerator(), 3, 1, 12, 50},
+        Case{StateType::Fp32, Precision::Fp32, DeviceKind::Cpu, 0, 2, 6, 50},
+        Case{StateType::Fp32, Precision::Fp16, accelerator(), 2, 1, 6, 50},
+        Case{StateType::EightBit, Precision::Bf16, accelerator(), 3, 2, 6, 50},
+        Case{StateType::EightBitSr, Precision::Bf16, accelerator(), 3, 1, 3, 750}}) {
+    Config host = paging_config();
+    host.mixed_precision = precision;
+    host.device = device;
+    host.zero_stage = stage;
+    host.gradient_accumulation_steps = accumulation;
+    SCOPED_TRACE(describe(host));
+    MemoryReport report;
+    const auto run = [&](const Config& config) {
+      Engine engine(config);
+      Stack frozen(1, width);
+      Stack model(depth, width);
+      engine.manage(frozen);
+      Optimizer optimizer = engine.prepare(model, {.state = type});
+      optimizer.set_max_grad_norm(0.1);
+      at::Tensor result = train(engine, frozen, model, optimizer, 3 * accumulation);
+      report = engine.memory();
+      EXPECT_TRUE(!fs::exists(folder_ / "nvme") || fs::is_empty(folder_ / "nvme"));
+      return result;
+    };
+    const at::Tensor plain = run(host);
+    const std::int64_t state = report.host["optimizer state"];
+    EXPECT_FALSE(plain.slice(0, 3 * accumulation).equal(flat(Stack(depth, width))));
+
+    Config config = on_nvme(host);
+    EXPECT_TRUE(run(config).equal(plain));
+    EXPECT_EQ(report.disk["optimizer state"], state);
+    EXPECT_FALSE(report.host.contains("optimizer state"));
+
+    config.offload_param_device = Offload::Nvme;
+    config.optimizer_host_memory = state * ranks() / 2;
+    EXPECT_TRUE(run(config).equal(plain));
+    EXPECT_THAT(report.host["optimizer state"], AllOf(::testing::Gt(state / 4), ::testing::Le(state / 2)));
+    EXPECT_TRUE(report.disk.contains("trained weights") && !report.host.contains("trained weights"));
+  }
+}
+
+TEST_F(Disk, ADiskThatWillNotDoIsRefusedBeforeTraining) {
+  Config config = on_nvme();
+  Stack model;
+  const auto prepare = [&] { static_cast<void>(Engine(config).prepare(model, {})); };
+  config.nvme_path.clear();
+  EXPECT_THAT(prepare, ThrowsMessage<InputError>(HasSubstr("--nvme_path")));
+  std::ofstream(folder_ / "file").put('x');
+  config.nvme_path = folder_ / "file";
+  Engine engine(config);
+  EXPECT_THAT([&] { static_cast<void>(engine.prepare(model, {})); },
+              ThrowsMessage<InputError>(HasSubstr("cannot make a file in " + config.nvme_path)));
+
+  fs::remove(config.nvme_path);
+  rlimit before{};
+  getrlimit(RLIMIT_FSIZE, &before);
+  const rlimit small{kKiB, before.rlim_max};
+  std::string message;
+  setrlimit(RLIMIT_FSIZE, &small);
+  try {
+    static_cast<void>(engine.prepare(model, {}));
+  } catch (const c10::OutOfMemoryError& error) {
+    message = error.what_without_backtrace();
+  }
+  setrlimit(RLIMIT_FSIZE, &before);
+  EXPECT_THAT(message, AllOf(HasSubstr("ulimit -f"), HasSubstr("optimizer state"), HasSubstr("--nvme_path")));
+  EXPECT_THAT(engine.memory().disk, IsEmpty());
+  EXPECT_TRUE(flat(model).equal(flat(Stack())));
+}
+
+TEST_F(Disk, AScratchFileHoldsAnyRangeOrOnlyCountsWhenHollow) {
+  const offload::Device device({});
+  offload::Memory memory(device, {.host_budget = kMiB});
+  const auto exbibyte = std::int64_t{1} << 60;
+  EXPECT_THAT([&] { offload::ScratchFile(memory, device.clock(), {folder_, {{"state", exbibyte}}}); },
+              ThrowsMessage<c10::OutOfMemoryError>(HasSubstr(" free.")));
+
+  offload::ScratchFile file(memory, device.clock(), {folder_, {{"state", 100'000}}});
+  const at::Tensor expected = at::zeros({100'000}, at::kByte);
+  torch::manual_seed(1);
+  for (int round = 0; round < 30; ++round) {
+    const auto offset = at::randint(50'000, {}).item<std::int64_t>();
+    const at::Tensor part = expected.narrow(0, offset, at::randint(round % 2 == 0 ? 50 : 50'000, {}).item<int>());
+    file.write(std::array{offload::ScratchFile::Extent{offset, part.random_()}});
+    const at::Tensor found = at::empty({100'000 - round}, at::kByte);
+    file.read(std::array{offload::ScratchFile::Extent{round, found}});
+    ASSERT_TRUE(found.equal(expected.slice(0, round)));
+  }
+
+  const offload::Device hollow({.hollow = true});
+  offload::Memory nothing(hollow, {.host_budget = 300'000 * kMiB});
+  offload::ScratchFile absent(nothing, hollow.clock(), {folder_ / "absent", {{"state", exbibyte}}});
+  absent.write(std::array{
+      offload::ScratchFile::Extent{0, nothing.on_host("arena", 200'000 * kMiB, at::kByte, offload::Pinned::No)}});
+  EXPECT_FALSE(fs::exists(folder_ / "absent"));
+  EXPECT_EQ(nothing.ledger().traffic().written, 200'000 * kMiB);
+  EXPECT_EQ(nothing.ledger().take_peak(offload::Tier::Host).holdings["arena"], 200'000 * kMiB);
+  EXPECT_LT(nothing.ledger().take_peak(offload::Tier::Host).total, kMiB);
+}
+
+TEST_F(Disk, WhatLeavesMemoryIsSpreadEvenly) {
+  const std::vector<std::int64_t> sizes(9, 10);
+  EXPECT_THAT(runtime::keep_evenly(sizes, 60), ::testing::ElementsAre(1, 0, 1, 1, 0, 1, 1, 0, 1));
+  EXPECT_THAT(runtime::keep_evenly(sizes, 90), ::testing::Each(true));
+  EXPECT_THAT(runtime::keep_evenly(sizes, 9), ::testing::Each(false));
+}
+
+/// Rounds the matrices as docs/memory.md says, a block at a time.
+void round_to_fp8(Stack& model) {
+  const torch::NoGradGuard no_grad;
+  for (torch::nn::Linear& layer : model.layers) {
+    for (const at::Tensor& block : layer->weight.view(-1).split(256)) {
+      const double scale = std::exp2(std::ceil(std::log2(block.abs().max().item<double>() / 448)));
+      block.copy_(block.div(scale).to(at::kFloat8_e4m3fn).to(at::kFloat).mul(scale));
+    }
+  }
+}
+
+TEST_F(Disk, Fp8IsTheSameInEveryPlacementAndHalvesTheWeights) {
+  constexpr int kDepth = 9;
+  constexpr std::int64_t kWidth = 190; // The last block is not whole.
+  Stack rounded(kDepth, kWidth);
+  const ModelOptions exact = saved(rounded, "exact");
+  round_to_fp8(rounded);
+  EXPECT_THAT(largest_difference(flat(rounded), flat(Stack(kDepth, kWidth))) * std::sqrt(kWidth),
+              AllOf(::testing::Gt(0.01), ::testing::Le(1.0 / 16)));
+  const ModelOptions reference = saved(rounded, "rounded");
+
+  const std::vector<Config> all = placements(accelerator());
+  for (Config config : {all[0], all[12], paging_config(), in_files(), placements(DeviceKind::Cpu)[12]}) {
+    config.mixed_precision = config.device == DeviceKind::Cpu ? Precision::Fp16 : Precision::Bf16;
+    SCOPED_TRACE(describe(config));
+    std::int64_t bytes = 0;
+    const auto run = [&](ModelOptions options, bool fp8) {
+      Engine engine(config);
+      Stack frozen(kDepth, kWidth);
+      Stack model(1, kWidth);
+      options.store_as_fp8 = fp8;
+      engine.manage(frozen, options);
+      Optimizer optimizer = engine.prepare(model, {}, {.store_as_fp8 = fp8}); // What is trained stays as it is.
+      if (rank() == 0) {
+        frozen.loss();
+      }
+      MemoryReport report = engine.memory();
+      bytes = report.host["frozen weights"] + report.device["frozen weights"];
+      return at::cat({train(engine, frozen, model, optimizer, 2), flat(frozen, &engine)});
+    };
+    const at::Tensor plain = run(reference, false);
+    const std::int64_t wide = bytes;
+    EXPECT_TRUE(run(exact, true).equal(plain));
+    EXPECT_LE(bytes, wide * 6 / 10);
+    EXPECT_TRUE(config.frozen_host_memory || run({}, true).equal(plain));
+  }
+}
+
+TEST_F(Disk, Fp8FilesLoseNothingAndFp8WeightsTakeWrites) {
+  const ModelOptions options = saved(Stack(3, 128), "fp8", at::kFloat8_e4m3fn);
+  for (const Config& config : {paging_config(), in_files(), placements(accelerator())[12]}) {
+    for (const bool fp8 : {false, true}) {
+      Engine engine(config);
+      Stack frozen(3, 128);
+      engine.manage(frozen, {.weights = options.weights, .store_as_fp8 = fp8});
+      const at::Tensor expected = flat(Stack(3, 128)).to(at::kFloat8_e4m3fn).to(at::kFloat);
+      EXPECT_TRUE(flat(frozen, &engine).equal(expected));
+      frozen.layers[0]->weight[0].fill_(0.5);
+      expected.slice(0, 0, 128).fill_(0.5);
+      EXPECT_TRUE(flat(frozen, &engine).equal(expected));
+      EXPECT_TRUE(frozen.layers[0]->weight.cpu().flatten().equal(expected.slice(0, 0, 128 * 128)));
+    }
+  }
+}
+
+TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
+  if (ranks() > 1) {
+    GTEST_SKIP() << "several ranks stop instead";
+  }
+  enum class Failure : std::uint8_t { None, Forward, EarlyBackward, LateBackward };
+  for (Config config : {paging_config(), placements(accelerator())[0]}) {
+    config.gradient_accumulation_steps = 2;
+    config.device_memory = 64 * kMiB;
+    config.weight_cache.reset();
+    const auto run = [&](Failure failure, int failing_batch) {
+      Engine engine(config);
+      Stack frozen(4);
+      Stack model(8);
+      engine.manage(frozen);
+      Optimizer optimizer = engine.prepare(model, {});
+      const auto exhaust = [&](const at::Tensor& like) { at::empty({1024 * kMiB}, like.options()); };
+      const auto step = [&](Failure how) {
+        for (int batch = 0; batch < 2; ++batch) {
+          const Failure now = batch == failing_batch ? how : Failure::None;
+          at::Tensor x = model.input(batch);
+          for (std::size_t index = 0; index < model.layers.size(); ++index) {
+            x = model.layers[index](x).tanh();
+            if (now == Failure::Forward && index == 5) {
+              exhaust(x);
+            } else if ((now == Failure::EarlyBackward && index == 7) || (now == Failure::LateBackward && index == 2)) {
+              x.register_hook(exhaust);
+            }
+          }
+          engine.backward(frozen.forward(x).square().mean());
+          EXPECT_EQ(optimizer.step().has_value(), batch == 1);
+          engine.trim(); // With no failure before it, it discards nothing.
+          optimizer.zero_grad();
+        }
+      };
+      step(Failure::None);
+      if (failure != Failure::None) {
+        EXPECT_THROW(step(failure), c10::OutOfMemoryError);
+        engine.trim();
+        optimizer.zero_grad();
+      }
+      step(Failure::None);
+      step(Failure::None);
+      return flat(model, &engine);
+    };
+    const at::Tensor plain = run(Failure::None, 0);
+    for (const Failure failure : {Failure::Forward, Failure::EarlyBackward, Failure::LateBackward}) {
+      EXPECT_TRUE(run(failure, 0).equal(plain) && run(failure, 1).equal(plain)) << static_cast<int>(failure);
+    }
+  }
+}
+
+} // namespace
+} // namespace dt::testing
