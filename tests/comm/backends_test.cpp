@@ -51,6 +51,34 @@ TEST(Staged, PinsOnceAndCopiesOnlyWhatMustCross) {
   EXPECT_EQ(counters.uploaded_bytes, slice * (world.size() - 1));
 }
 
+TEST(Rehearsal, CostsTheUploadsOfTheOtherRanksSlicesAndWaitsForNothing) {
+  World world = World::rehearsal(4, 2);
+  const at::Device device = sim::install({.shapes_only = true});
+  {
+    const auto communicator = connect(world, device);
+    const std::int64_t slice = std::int64_t{1} << 30;
+    const at::Tensor buffer = at::full({slice * 4}, 1, at::TensorOptions(at::kByte).device(device));
+    sim::reset_counters();
+    communicator->all_gather(buffer);
+    EXPECT_EQ(sim::counters().uploaded_bytes, slice * 3);
+    EXPECT_EQ(sim::counters().downloaded_bytes, 0);
+    EXPECT_EQ(sim::counters().pageable_copies, 0);
+  }
+  sim::install();
+}
+
+TEST(Rehearsal, IsRankZeroAmongRanksThatDoTheSame) {
+  World world = World::rehearsal(4, 2);
+  EXPECT_EQ(world.rank(), 0);
+  EXPECT_THAT(world.local_ranks(), testing::ElementsAre(0, 1));
+  std::vector<double> values{1.5, -2};
+  world.all_reduce(values, Combine::Sum);
+  EXPECT_THAT(values, testing::ElementsAre(6, -8));
+  world.broadcast(std::as_writable_bytes(std::span(values)), 3);
+  EXPECT_THAT(values, testing::ElementsAre(6, -8));
+  EXPECT_EQ(world.all_gather_text("same"), std::vector<std::string>(4, "same"));
+}
+
 TEST(Connect, RefusesRanksOnDifferentKindsOfDevice) {
   World world;
   if (world.size() == 1) {

@@ -259,6 +259,23 @@ def test_threads_can_be_chosen(launch):
     assert launch("--num_cpu_threads_per_process 1 probe", OMP_NUM_THREADS="2").ranks[0]["threads"] == 1
 
 
+def test_a_files_nvme_path_counts_only_for_a_device_that_is_nvme(launch):
+    offloads = {"offload_optimizer_device": "cpu", "offload_optimizer_nvme_path": "/unused"}
+    offloads |= {"offload_param_device": "nvme", "offload_param_nvme_path": "/fast"}
+    run = launch(config={"distributed_type": "DEEPSPEED", "num_processes": 1, "deepspeed_config": offloads})
+    assert (run.given["offload_param_device"], run.given["nvme_path"]) == ("nvme", "/fast")
+    assert "offload_optimizer_nvme_path (its device is not nvme)" in run.stderr
+
+    both = {f"offload_{part}": {"device": "nvme", "nvme_path": f"/{part}"} for part in ("optimizer", "param")}
+    run = launch(deepspeed={"zero_optimization": both})
+    assert run.given["nvme_path"] == "/optimizer"
+    assert "offload_param.nvme_path (dt keeps all state in one folder" in run.stderr
+    run = launch(
+        "--offload_optimizer_device cpu --offload_param_device cpu probe", deepspeed={"zero_optimization": both}
+    )
+    assert "nvme_path" not in run.given
+
+
 def test_several_machines_are_mpiruns_job(launch):
     config = STOCK | {"distributed_type": "MULTI_GPU", "num_machines": 2, "num_processes": 16, "machine_rank": 1}
     refusal = launch("--mpirun_hostfile nodes probe", config=config, status=2).stderr
@@ -345,7 +362,7 @@ def test_deepspeeds_settings_become_dts_and_the_trainers(launch, flags, deepspee
         ("", {"compute_environment": "AMAZON_SAGEMAKER"}, None, "starts no jobs elsewhere"),
         ("", {"mixed_percision": "no"}, None, "Did you mean mixed_precision?"),
         ("", {"deepspeed_confg": {"zero_stage": 2}}, None, "Did you mean deepspeed_config?"),
-        ("", {"deepspeed_config": {"offload_param_device": "nvme"}}, None, "--offload_param_device cpu"),
+        ("", {"deepspeed_config": {"offload_param_device": "ssd"}}, None, "none, cpu, nvme or auto"),
         ("", {"num_processes": "two"}, None, 'in a.yaml, num_processes cannot be "two"'),
         ("", b"a: 1\n  b: 2\n", None, "not valid YAML at line 2"),
         ("", b"debug: true\ndebug: false\n", None, "twice"),

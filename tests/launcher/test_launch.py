@@ -42,6 +42,15 @@ def test_alone_it_is_one_rank_and_flags_beat_variables():
     assert (rank["zero_stage"], rank["cpus"]) == (3, CPUS)
 
 
+def test_a_rehearsal_runs_in_its_own_process_and_reads_files_as_the_job_did(tmp_path):
+    (tmp_path / "ds.json").write_text('{"train_batch_size": 32, "train_micro_batch_size_per_gpu": 2}')
+    flags = ["--num_machines=2", "--deepspeed_config_file=ds.json", "probe", "--dry_run"]
+    result = run(PROBE, *flags, cwd=tmp_path, DT_REHEARSAL="1", DT_LAUNCH_RANKS="8", PATH=str(tmp_path))
+    assert (result.returncode, result.stderr) == (0, "")
+    given = json.loads(result.stdout)["given"]
+    assert (given["gradient_accumulation_steps"], given["dry_run"]) == ("2", "1")
+
+
 def test_ranks_that_it_starts_get_every_word_as_typed():
     prompts = ["a b", ":", "", "-mca", "x", "y", "$HOME; 'q' \"d\"", "+"]
     started = ranks(PROBE, "--num_processes", "3", "probe", "--zero_stage=2", "--prompts", *prompts)
