@@ -44,15 +44,18 @@ std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
          "smaller batch with more --gradient_accumulation_steps, or raise --device_memory.";
 }
 
-std::string host_remedy(const Config& config, int ranks) {
+std::string host_remedy(const Config& config, int ranks, const offload::Ledger& ledger) {
+  if (2 * held(ledger, Tier::Host, {"frozen weights"}) > ledger.total(Tier::Host)) {
+    return "Pass a smaller --frozen_host_memory to leave more frozen weights in their files, or raise --host_memory.";
+  }
   if (ranks > 1 && config.zero_stage == 0) {
     return "Pass --zero_stage 3 to share the optimizer state out among the ranks.";
   }
   if (config.mixed_precision == Precision::Fp32) {
     return "Pass --mixed_precision bf16 to halve the weights, or raise --host_memory.";
   }
-  return "Raise --host_memory, or keep more on the device with --offload_param_device none or "
-         "--offload_optimizer_device none.";
+  return "Raise --host_memory, keep the optimizer state on disk with --offload_optimizer_device nvme, or keep more on "
+         "the device with --offload_param_device none or --offload_optimizer_device none.";
 }
 
 } // namespace
@@ -68,7 +71,8 @@ comm::World open_world() {
 offload::Backend open_backend(const Config& config, const comm::World& world) {
   config.validate();
   if (rehearsing()) {
-    return offload::open_simulator({.budget = config.device_memory, .card = Venue::of_rehearsal().card, .hollow = true});
+    return offload::open_simulator(
+        {.budget = config.device_memory, .card = Venue::of_rehearsal().card, .hollow = true});
   }
   check_card(config.card);
   const offload::BackendRequest request{config.device_memory, world.local_rank(), world.local_size(), config.card};
@@ -106,7 +110,7 @@ offload::MemoryOptions memory_options(const Config& resolved, const comm::World&
   return {.host_budget = resolved.host_memory.value_or(0) / world.local_size(),
           .who = fmt::format("rank {} of {}", world.rank(), world.size()),
           .remedy = [resolved, ranks = world.size()](Tier tier, const offload::Ledger& ledger) {
-            return tier == Tier::Device ? device_remedy(resolved, ledger) : host_remedy(resolved, ranks);
+            return tier == Tier::Device ? device_remedy(resolved, ledger) : host_remedy(resolved, ranks, ledger);
           }};
 }
 

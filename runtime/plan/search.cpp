@@ -26,7 +26,8 @@ std::vector<Offload> tiers(Offload asked, const Question& question) {
     return {asked};
   }
   // On the CPU there is no other memory to stay in, and the host's update is the faster.
-  std::vector<Offload> all = question.venue.on_cpu() ? std::vector{Offload::Cpu} : std::vector{Offload::None, Offload::Cpu};
+  std::vector<Offload> all =
+      question.venue.on_cpu() ? std::vector{Offload::Cpu} : std::vector{Offload::None, Offload::Cpu};
   if (!question.asked.nvme_path.empty()) {
     all.push_back(Offload::Nvme);
   }
@@ -57,7 +58,8 @@ std::vector<Candidate> list_candidates(const Question& question) {
   const auto& [venue, asked, request, free_disk] = question;
   const std::int64_t batch = request.batch_size * asked.gradient_accumulation_steps;
   std::vector<std::int64_t> sizes;
-  for (std::int64_t size = venue.on_cpu() ? request.batch_size : batch; size > 0; --size) { // A CPU gains nothing by more.
+  for (std::int64_t size = venue.on_cpu() ? request.batch_size : batch; size > 0;
+       --size) { // A CPU gains nothing by more.
     if (batch % size == 0) {
       sizes.push_back(size);
     }
@@ -68,6 +70,9 @@ std::vector<Candidate> list_candidates(const Question& question) {
   std::vector<Candidate> all;
   for (const Offload weights : tiers(asked.offload_param_device, question)) {
     for (const Offload optimizer : tiers(asked.offload_optimizer_device, question)) {
+      if (weights == Offload::Nvme && optimizer == Offload::None) {
+        continue; // Weights on disk are updated on the host.
+      }
       for (const int stage : unless_fixed(asked.zero_stage, stages)) {
         for (const Activations activations : treatments(question)) {
           for (const std::int64_t size : unless_fixed(request.micro_batch, sizes)) {
@@ -308,7 +313,8 @@ class Search {
     const PhaseRecord step = *record.phase(kTrainingPhase);
     for (auto tight = tight_phases(record); !tight.empty(); tight = tight_phases(record)) {
       if (!relieve(tight, /*changing_result=*/false, setup.choices.tradeoffs)) {
-        failures_.push_back({candidate, tight.contains(kTrainingPhase) ? Failure::Cause::Step : Failure::Cause::OtherPhase});
+        failures_.push_back(
+            {candidate, tight.contains(kTrainingPhase) ? Failure::Cause::Step : Failure::Cause::OtherPhase});
         return std::nullopt;
       }
       const bool step_changes = tight.contains(kTrainingPhase);
@@ -359,7 +365,8 @@ class Search {
     std::int64_t spare = kBoundless;
     std::int64_t frozen = 0;
     for (const PhaseRecord& phase : record.phases) {
-      const std::int64_t held = asked_.frozen_host_memory ? 0 : total(phase.on_host, {"frozen weights"}) * venue_.local_ranks;
+      const std::int64_t held =
+          asked_.frozen_host_memory ? 0 : total(phase.on_host, {"frozen weights"}) * venue_.local_ranks;
       spare = std::min(spare, venue_.usable_host_bytes() - needs_of(venue_, phase).host + held);
       frozen = std::max(frozen, held);
     }

@@ -21,8 +21,8 @@ LOSS_TOLERANCE = 0.02
 PEAK_FLAGS = "--weight_cache 0 --max_train_steps 3 --lr_warmup_steps 0 --max_train_samples 16"
 FEW_PICTURES = "--num_validation_images 1 --validation_inference_steps 1"
 PEAK_CASES = {
-    "offloaded": "--train_batch_size 384",
-    "resident and recomputed": "--train_batch_size 512 --gradient_checkpointing --zero_stage 0 "
+    "offloaded": "--micro_batch_size 384 --train_batch_size 384 --offload_optimizer_device cpu --offload_param_device cpu",
+    "resident and recomputed": "--micro_batch_size 512 --train_batch_size 512 --gradient_checkpointing --zero_stage 0 "
     "--offload_optimizer_device none --offload_param_device none",
 }
 REFERENCE_PACKAGES = ["pytest", "torch", "diffusers", "transformers", "accelerate", "sentencepiece", "PIL"]
@@ -179,6 +179,20 @@ def peaks(runner: Runner) -> None:
                 raise CheckError(f"the losses differ: {check.result.note}")
 
 
+def full_size(runner: Runner) -> None:
+    """Fails if the card runs out of memory where the plan said that it would not."""
+    python = machine.python_with(REFERENCE_PACKAGES)
+    if not python:
+        runner.skip("full_size", "needs the packages of requirements/test.txt")
+        return
+    with runner.check("full_size") as check:
+        check.result.output = check.run(
+            [python, "bench/fitting", "full-size", "--device", "cuda", "--verbose", "--scratch", runner.scratch],
+            {"DT_BUILD_DIR": str(runner.build)},
+        )
+        check.result.on_gpu = True
+
+
 def bench(runner: Runner) -> None:
     names = sorted(path.name for path in runner.build.glob("bin/bench_*") if os.access(path, os.X_OK))
     for name in names or ["bench_overlap"]:
@@ -188,5 +202,5 @@ def bench(runner: Runner) -> None:
 
 
 STEPS: dict[str, Callable[[Runner], None]] = {
-    step.__name__: step for step in (build, comm, runtime, models, trainer, demo, peaks, bench)
+    step.__name__: step for step in (build, comm, runtime, models, trainer, demo, peaks, full_size, bench)
 }

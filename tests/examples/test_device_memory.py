@@ -1,7 +1,11 @@
-"""A model much larger than the simulated card."""
+"""Planning, and a model much larger than the simulated card."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -14,6 +18,10 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 CARD = 12 << 20
 
 
+def plan_of(run):
+    return json.loads((run.output / "plan.json").read_text())
+
+
 @pytest.fixture(scope="module")
 def large(tiny_flux, tmp_path_factory):
     """The flags of a short run on a pipeline whose transformer alone is over four times the card."""
@@ -24,7 +32,6 @@ def large(tiny_flux, tmp_path_factory):
     return {
         "pretrained_model_name_or_path": folder,
         "max_sequence_length": 16,
-        "gradient_checkpointing": True,
         "bucket_size": "256KiB",
         "num_validation_images": 1,
         "train_batch_size": 1,
@@ -34,7 +41,7 @@ def large(tiny_flux, tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_card(train, large, tmp_path_factory):
     trace = tmp_path_factory.mktemp("trace") / "new folder" / "trace.json"
-    return train(**large, ranks=2, device="sim", device_memory=CARD, trace=trace), trace
+    return train(**large, ranks=2, device="sim", device_memory=CARD, offload_optimizer_device="cpu", trace=trace), trace
 
 
 def test_it_trains_and_validates_within_the_budget_as_on_the_cpu(train, large, on_card):
@@ -44,10 +51,36 @@ def test_it_trains_and_validates_within_the_budget_as_on_the_cpu(train, large, o
     torch.testing.assert_close(load_file(run.output / WEIGHTS), load_file(on_cpu.output / WEIGHTS), rtol=0, atol=1e-6)
     assert np.abs(run.picture(4, "sheet") - on_cpu.picture(4, "sheet")).max() <= 1
 
-    # The first step runs with the least residency, and the next ones fill what it left.
-    first, second, *_ = peaks = run.metric("peak_device_bytes")
-    assert first <= second
-    assert 0.8 * CARD < second <= max(peaks) <= CARD
+    plan = plan_of(run)
+    peak = max(run.metric("peak_device_bytes"))
+    assert plan["fits"]
+    assert 0.8 * CARD < peak <= plan["peak_device_bytes"] <= 1.05 * peak
+    assert plan["peak_device_bytes"] + plan["device_reserve_bytes"] <= CARD
+    assert list(plan["phases"]) == ["encoding", "loading", "training", "sampling", "decoding", "saving"]
+
+
+def test_a_roomy_card_holds_everything_and_takes_a_step_at_once(train):
+    run = train(device="sim", gradient_accumulation_steps=2, dry_run=True)
+    choices = plan_of(run)["choices"]
+    assert choices["offload_param_device"] == choices["offload_optimizer_device"] == "none"
+    assert (choices["micro_batch"], choices["gradient_accumulation_steps"], choices["recompute"]) == (4, 1, False)
+    assert [path.name for path in run.output.iterdir()] == ["plan.json"]
+
+
+def test_what_the_user_fixed_is_kept(train):
+    fixed = {"zero_stage": 1, "offload_param_device": "cpu", "offload_activation_device": "cpu"}
+    run = train(**fixed, device="sim", micro_batch_size=1, weight_cache=0, dry_run=True, ranks=2)
+    choices = plan_of(run)["choices"]
+    assert fixed.items() <= choices.items()
+    assert (choices["micro_batch"], choices["gradient_accumulation_steps"], choices["recompute"]) == (1, 2, True)
+    assert not any(choices["weight_cache"].values())
+
+
+def test_a_batch_that_is_too_large_is_split(train, large):
+    run = train(**large | {"train_batch_size": 64}, device="sim", device_memory=CARD, dry_run=True)
+    choices = plan_of(run)["choices"]
+    assert 1 < choices["micro_batch"] < 64
+    assert choices["micro_batch"] * choices["gradient_accumulation_steps"] == 64
 
 
 def test_validation_may_need_more_than_a_step(train, large, tmp_path):
@@ -57,6 +90,12 @@ def test_validation_may_need_more_than_a_step(train, large, tmp_path):
     run = train(**{**large, **changes}, device="sim", device_memory=CARD * 2)
     assert run.metric("peak_device_bytes")[1] > 0.8 * CARD * 2  # The cache had filled the card.
     assert run.picture(2, "sheet").any()
+    assert "ran out" not in run.stderr
+
+    # At this size the VAE alone is too much for the card.
+    run = train(**{**large, **changes}, resolution=1024, device="sim", device_memory="1GiB", dry_run=True)
+    assert plan_of(run)["choices"]["tradeoffs"]["decode_tile"] == 512
+    assert "decodes pictures in tiles of 512 pixels" in run.stdout
 
 
 def test_the_trace_shows_every_lane_of_every_rank(on_card):
@@ -69,18 +108,32 @@ def test_the_trace_shows_every_lane_of_every_rank(on_card):
 
 
 @pytest.mark.parametrize(
-    ("changes", "holder", "remedy"),
+    ("changes", "flag", "remedy"),
     [
-        ({"offload_param_device": "none"}, "frozen weights", "--offload_param_device cpu"),
-        ({"offload_optimizer_device": "none"}, "optimizer state", "--offload_optimizer_device cpu"),
-        ({"gradient_checkpointing": None, "train_batch_size": 4}, "paged weights", "--gradient_checkpointing"),
+        ({"device_memory": "1MiB"}, "device_memory", "--mixed_precision bf16"),
+        ({"device_memory": CARD, "offload_param_device": "none"}, "device_memory", "--offload_param_device cpu"),
+        ({"device_memory": CARD, "host_memory": "100MiB"}, "host_memory", "--optimizer_state 8bit"),
     ],
-    ids=["weights", "optimizer", "activations"],
+    ids=["device", "fixed by the user", "host"],
 )
-def test_running_out_names_what_holds_the_memory_and_the_flag(train, large, changes, holder, remedy):
-    run = train(**{**large, **changes}, device="sim", device_memory=CARD, status=3)
-    assert holder in run.stderr
+def test_a_run_that_cannot_fit_is_refused_with_the_least_that_would_do(train, large, changes, flag, remedy):
+    run = train(**large, **changes, device="sim", status=3)
+    assert plan_of(run)["fits"] is False
+    assert not (run.output / "metrics.jsonl").exists()
     assert remedy in run.stderr
+    least = re.search(rf"least that would do is --{flag} (\d+MiB)", run.stderr)[1]
+    assert plan_of(train(**large, **changes | {flag: least}, device="sim", dry_run=True))["fits"]
+
+
+def test_full_size_flux_is_planned_for_a_6_gib_card_from_its_configs(tmp_path):
+    bench = Path(__file__).parents[2] / "bench/fitting"
+    command = [sys.executable, bench, "table", "--only", "FLUX ControlNet 6", "--scratch", tmp_path]
+    row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[1]
+    card, host, device_peak, host_peak, disk = map(float, re.findall(r"([\d.]+) GiB", row))
+    assert device_peak < card == 6
+    # The optimizer alone takes 18.8 GiB, so part of the 22.2 GiB of frozen weights must be read in every step.
+    assert 18.8 < host_peak < host == 32
+    assert disk > 18.8 + 22.2 - 32
 
 
 def test_a_trace_that_cannot_be_written_is_refused_at_the_start(train, data):

@@ -1,0 +1,110 @@
+// usage: crowded_card OUTPUT_DIR WHEN KIB
+//
+// Plans and trains a small network, while something that the plan cannot know of takes KIB of the card: before step
+// WHEN, or with 0 before the phases are tried. With -1, the rehearsal fails. Prints each step's loss and norm.
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mse_loss.h>
+#include <fmt/format.h>
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/modules/linear.h>
+
+#include <string>
+
+#include "dt/rehearsal.h"
+#include "dt/run.h"
+#include "examples/fitting/fitting.h"
+#include "examples/fitting/steps.h"
+
+namespace dt::examples {
+namespace {
+
+constexpr std::int64_t kWidth = 128;
+constexpr std::int64_t kLayers = 24;
+constexpr std::int64_t kTokens = 32;
+constexpr std::int64_t kBatch = 4;
+constexpr std::int64_t kSteps = 3;
+
+class CrowdedTask final : public Task {
+ public:
+  CrowdedTask(Engine& engine, int when, std::int64_t bytes) : engine_(engine), when_(when), bytes_(bytes) {
+    Noise noise(1);
+    for (std::int64_t layer = 0; layer < kLayers; ++layer) {
+      const torch::nn::Linear linear(torch::nn::LinearOptions(kWidth, kWidth).bias(false));
+      linear->weight.set_data(noise.normal({kWidth, kWidth}).mul(0.02));
+      layers_->push_back(linear);
+    }
+  }
+
+  [[nodiscard]] std::vector<std::size_t> shape_classes() const override { return std::vector<std::size_t>(16); }
+  [[nodiscard]] std::string name_of(std::size_t sample) const override { return std::to_string(sample); }
+  void encode(const Fit& /*fit*/) override {
+    TORCH_CHECK(!rehearsing() || when_ >= 0, "a fault of the rehearsal's own");
+  }
+
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& /*fit*/) override {
+    Optimizer optimizer = engine_.prepare(*layers_, adamw);
+    intrude_before(0);
+    return optimizer;
+  }
+
+  [[nodiscard]] Tensors example(const Draw& draw) const override {
+    return {{"input", Noise(draw.seed).normal({kTokens, kWidth})}};
+  }
+
+  [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t /*step*/) const override {
+    at::Tensor state = batch.at("input");
+    for (const auto& layer : *layers_) {
+      state = state.add(layer->as<torch::nn::Linear>()->forward(state).tanh());
+    }
+    return at::mse_loss(state, batch.at("input").mul(0.5));
+  }
+
+  [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return {}; }
+  [[nodiscard]] std::int64_t sampling_steps() const override { return 0; }
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> /*pictures*/, std::int64_t /*steps*/) const override {
+    return {};
+  }
+  [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return latents; }
+  void save(const std::filesystem::path& /*folder*/) const override {}
+
+  void intrude_before(std::int64_t step) {
+    if (step == when_ && !rehearsing()) {
+      intruder_ = at::empty({bytes_}, at::dtype(at::kByte).device(engine_.device()));
+    }
+  }
+
+ private:
+  Engine& engine_;
+  int when_;
+  std::int64_t bytes_;
+  torch::nn::ModuleList layers_;
+  at::Tensor intruder_;
+};
+
+void train(const std::vector<std::string>& arguments) {
+  std::optional<CrowdedTask> task;
+  Engine engine;
+  task.emplace(engine, std::stoi(arguments.at(1)), std::stoll(arguments.at(2)) << 10);
+  Console console(engine.rank());
+  const TrainingOptions options{
+      .output_dir = arguments.at(0), .batch_size = kBatch, .micro_batch = kBatch, .adamw = {.eps = 1e-4}};
+  SampleOrder order(task->shape_classes(), kBatch * engine.world_size() * engine.config().gradient_accumulation_steps,
+                    0);
+
+  Fitting fitting(engine, *task, options, console, {});
+  Optimizer optimizer = fitting.start(options.adamw);
+  Steps steps(engine, *task, order, fitting.fit(), {.last = kSteps}, 1);
+  for (std::int64_t step = 1; step <= kSteps; ++step) {
+    task->intrude_before(step);
+    const StepMetrics metrics = steps.take(optimizer).metrics;
+    console.say(fmt::format("step {} {}", metrics.loss, metrics.grad_norm));
+  }
+}
+
+} // namespace
+} // namespace dt::examples
+
+int main(int argc, char** argv) {
+  return dt::run([&] { dt::examples::train({argv + 1, argv + argc}); });
+}

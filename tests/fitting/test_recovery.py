@@ -1,0 +1,86 @@
+"""A card that has less memory than was planned."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+CARD_KIB = 5120
+SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    "DT_DEVICE": "sim",
+    "DT_BUCKET_SIZE": "64KiB",
+    "DT_OFFLOAD_PARAM_DEVICE": "cpu",
+    "DT_OFFLOAD_OPTIMIZER_DEVICE": "cpu",
+    "DT_GRADIENT_ACCUMULATION_STEPS": "2",
+}
+
+
+@pytest.fixture(scope="module")
+def crowd(programs, tmp_path_factory):
+    def run(when, kib, prefix=(), status=0):
+        folder = tmp_path_factory.mktemp("crowded")
+        done = subprocess.run(
+            [*prefix, programs / "crowded_card", folder, str(when), str(kib)],
+            env={**os.environ, **SETTINGS, "DT_DEVICE_MEMORY": f"{CARD_KIB}KiB"},
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        done.figures = [float(x) for line in re.findall(r"^step (.*)", done.stdout, re.MULTILINE) for x in line.split()]
+        done.plan = json.loads((folder / "plan.json").read_text())
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def alone(crowd):
+    run = crowd(0, 0)
+    assert len(run.figures) == 6
+    assert "ran out" not in run.stderr
+    return run
+
+
+def spare_kib(plan):
+    """What a step leaves of the card, and what its cache takes."""
+    return CARD_KIB - plan["peak_device_bytes"] // 1024, plan["homes"]["device"]["cached weights"] // 1024
+
+
+@pytest.mark.parametrize("when", [0, 2], ids=["in the trial", "later"])
+def test_one_rank_repeats_the_step_without_its_cache_to_the_same_bits(crowd, alone, when):
+    spare, cache = spare_kib(alone.plan)
+    run = crowd(when, spare + cache // 2)
+    assert run.stderr.count("ran out of device memory") == 1
+    assert run.figures == alone.figures
+
+
+def test_then_it_splits_its_micro_batches(crowd, alone):
+    run = crowd(0, sum(spare_kib(alone.plan)) + 512)
+    assert run.stderr.count("ran out of device memory") > 1
+    assert run.figures == pytest.approx(alone.figures, rel=1e-5)
+
+
+def test_a_card_that_is_too_full_is_found_before_step_1(crowd):
+    run = crowd(0, CARD_KIB - 800, status=3)
+    assert not run.figures
+    assert "--device_memory" in run.stderr
+
+
+def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
+    spare, cache = spare_kib(alone.plan)
+    run = crowd(2, spare + cache // 2, MPIRUN, status=3)
+    assert len(run.figures) == 2
+    assert int(re.search(r"--device_memory (\d+)MiB", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
+
+
+def test_a_failed_rehearsal_does_not_cost_the_run(crowd, alone):
+    run = crowd(-1, 0)
+    assert "a fault of the rehearsal's own" in run.stdout
+    assert run.plan["fits"] is None
+    assert run.figures == pytest.approx(alone.figures, rel=1e-5)
