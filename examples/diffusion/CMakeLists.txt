@@ -1,7 +1,12 @@
 target_sources(dt_trainers PRIVATE
-  encoders.cpp
+  family.cpp
   flow.cpp
-  flux_pipeline.cpp)
+  flux_family.cpp
+  options.cpp
+  pipeline.cpp
+  scripts.cpp
+  trainer.cpp
+  unet_family.cpp)
 
 add_subdirectory(files)
 add_subdirectory(models)

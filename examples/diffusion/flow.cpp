@@ -24,8 +24,15 @@ double TimestepDensity::draw(Noise& noise) const {
   return shape == Shape::Mode ? 1 - u - (mode_scale * (std::pow(std::cos(std::numbers::pi * u / 2), 2) - 1 + u)) : u;
 }
 
-FlowSchedule::FlowSchedule(const std::filesystem::path& folder, bool will_sample) {
-  const JsonFile config(folder / "scheduler_config.json");
+double TimestepDensity::weight(double sigma) const {
+  if (shape == Shape::SigmaSqrt) {
+    return 1 / (sigma * sigma);
+  }
+  return shape == Shape::Cosmap ? 2 / (std::numbers::pi * (1 - (2 * sigma) + (2 * sigma * sigma))) : 1;
+}
+
+FlowSchedule::FlowSchedule(const diffusion::ConfigSource& source, bool will_sample) {
+  const JsonFile config(source.folder / "scheduler_config.json", source.text);
   const std::string expected = "FlowMatchEulerDiscreteScheduler";
   if (const auto name = config.get("_class_name", expected); name != expected) {
     config.refuse("the class " + name + " is not supported. FLUX takes " + expected + ".");

@@ -1,16 +1,18 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <vector>
+
+#include "examples/diffusion/models/config_source.h"
 
 namespace dt::examples {
 
 class Noise;
 
-/// How training picks a place from 0, pure noise, up to 1, the clean image.
+/// How training picks a place from 0, pure noise, up to 1, the clean image, and what its loss counts.
 struct TimestepDensity {
-  enum class Shape : std::uint8_t { Uniform, LogitNormal, Mode };
+  /// The last two draw as Uniform does.
+  enum class Shape : std::uint8_t { Uniform, LogitNormal, Mode, SigmaSqrt, Cosmap };
 
   Shape shape = Shape::LogitNormal;
   double logit_mean = 0;
@@ -18,14 +20,15 @@ struct TimestepDensity {
   double mode_scale = 1.29;
 
   [[nodiscard]] double draw(Noise& noise) const;
+  [[nodiscard]] double weight(double sigma) const;
 };
 
 /// The noise levels of diffusers' FlowMatchEulerDiscreteScheduler. At level sigma, a latent is
 /// (1 - sigma) x image + sigma x noise.
 class FlowSchedule {
  public:
-  /// Reads `<folder>/scheduler_config.json`. Settings that only sampling reads are checked if it `will_sample`.
-  FlowSchedule(const std::filesystem::path& folder, bool will_sample);
+  /// Reads scheduler_config.json. Settings that only sampling reads are checked if it `will_sample`.
+  FlowSchedule(const diffusion::ConfigSource& source, bool will_sample);
 
   /// `place` is from TimestepDensity::draw.
   [[nodiscard]] double training_sigma(double place) const;

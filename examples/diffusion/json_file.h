@@ -14,8 +14,10 @@ namespace dt::examples {
 /// A file of settings in a pipeline's folder.
 class JsonFile {
  public:
-  explicit JsonFile(std::filesystem::path path)
-      : path_(std::move(path)), json_(nlohmann::json::parse(read_file(path_), nullptr, /*allow_exceptions=*/false)) {
+  /// `text`, unless it is empty, stands for the file.
+  explicit JsonFile(std::filesystem::path path, const std::string& text = {})
+      : path_(std::move(path)),
+        json_(nlohmann::json::parse(text.empty() ? read_file(path_) : text, nullptr, /*allow_exceptions=*/false)) {
     if (!json_.is_object()) {
       refuse("it is not a JSON object. Copy or download it again.");
     }

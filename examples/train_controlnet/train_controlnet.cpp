@@ -1,61 +1,58 @@
 #include "examples/train_controlnet/train_controlnet.h"
 
-#include <random>
-
+#include "examples/diffusion/trainer.h"
 #include "examples/train_controlnet/demo/demo.h"
-#include "examples/train_controlnet/flux_task.h"
-#include "examples/training/flags.h"
-#include "examples/training/loop.h"
+#include "examples/train_controlnet/task.h"
 
 namespace dt::examples {
 namespace {
 
-/// Collective. A fresh seed that all ranks share.
-std::int64_t random_seed(Engine& engine) {
-  const double own = engine.rank() == 0 ? std::random_device()() : 0;
-  return static_cast<std::int64_t>(engine.all_reduce({own}, Reduction::Sum)[0]);
-}
-
-void run(const boost::program_options::variables_map& values, const Config& config) {
-  Flags flags(values);
-  const bool is_demo = !flags.given("pretrained_model_name_or_path");
-  std::unique_ptr<Task> task; // Its models outlive the engine that manages them.
-  Engine engine(is_demo ? demo::configure(config) : config);
-  Console console(engine.rank());
-
-  flags.set_default("seed", random_seed(engine));
-  if (is_demo) {
-    console.say(demo::kIntroduction);
-    demo::prepare(flags, engine);
-  }
-  ControlNetOptions options = read_controlnet_options(flags);
-  if (is_demo) {
-    options.training.validate_untrained = true;
-    options.training.expected_checkpoint_step.reset();
-  }
-  for (const std::string& note : flags.notes()) {
-    console.say("note: " + note);
+class ControlNetTrainer final : public Trainer {
+ public:
+  [[nodiscard]] Script script_for(FamilyKind family, const Flags& /*flags*/) const override {
+    if (family == FamilyKind::Flux) {
+      return Script::ControlNetFlux;
+    }
+    return family == FamilyKind::Sdxl ? Script::ControlNetSdxl : Script::ControlNet;
   }
 
-  task = make_flux_controlnet_task(options, engine, console);
-  const auto sheet = train(engine, *task, options.training, console);
-  if (is_demo) {
-    console.say(demo::kRealCommand);
+  void read(Flags& flags, DiffusionOptions& shared) override {
+    options_ = read_controlnet_options(flags, shared);
+    shared.training.validate_untrained = is_demo(flags);
   }
-  if (sheet) {
-    console.say("The conditioning images, each beside its pictures:");
-    console.say(std::filesystem::absolute(*sheet).lexically_normal().string());
+
+  [[nodiscard]] std::unique_ptr<Task> make_task(const ModelSource& source, const DiffusionOptions& shared,
+                                                Engine& engine, Console& console) const override {
+    return make_controlnet_task(source, shared, options_, engine, console);
   }
+
+  [[nodiscard]] static bool is_demo(const Flags& flags) { return !flags.given("pretrained_model_name_or_path"); }
+
+ private:
+  ControlNetOptions options_;
+};
+
+void run(Invocation invocation) {
+  if (ControlNetTrainer::is_demo(invocation.flags)) {
+    invocation.config = demo::configure(invocation.config);
+    invocation.script = Script::ControlNetFlux;
+    invocation.prepare = [](Flags& flags, Engine& engine, Console& console) {
+      console.say(demo::kIntroduction);
+      demo::prepare(flags, engine);
+    };
+    invocation.farewell = demo::kRealCommand;
+  }
+  ControlNetTrainer trainer;
+  run_trainer(trainer, std::move(invocation));
 }
 
 } // namespace
 
 Program train_controlnet_program() {
-  return {.name = "train_controlnet",
-          .summary = "Trains a ControlNet for a FLUX model. With no model named, it runs a small demo.",
-          .script_names = {"train_controlnet_flux.py"},
-          .describe_flags = describe_controlnet_flags,
-          .run = run};
+  return make_program("train_controlnet",
+                      "Trains a ControlNet for FLUX, SD 1, SD 2 or SDXL. With no model named, it runs a small demo.",
+                      {Script::ControlNetFlux, Script::ControlNet, Script::ControlNetSdxl}, describe_controlnet_flags,
+                      run);
 }
 
 } // namespace dt::examples

@@ -5,49 +5,54 @@
 namespace dt::examples {
 namespace {
 
-enum class Takes : std::uint8_t { Nothing, Integer, Text };
+enum class Takes : std::uint8_t { Nothing, Integer, Text, Texts };
 
 struct ForeignFlag {
   const char* name;
   Takes takes;
   const char* reason;
+  ForeignFlags owner = ForeignFlags::Shared;
 };
 
-constexpr const char* kNoCheckpoints = "no resumable checkpoints are written";
-constexpr const char* kNoTracker = "no tracker is used; see metrics.jsonl and validation/ in --output_dir";
-constexpr const char* kNoUpload = "nothing is uploaded; run `hf upload` on --output_dir afterwards";
-constexpr const char* kNoCrop = "FLUX takes no crop coordinates";
+constexpr ForeignFlags kDreamBooth = ForeignFlags::DreamBooth;
+constexpr const char* kNoProdigy = "only Prodigy reads it, and the optimizer is AdamW";
 
 constexpr auto kUnneeded = std::to_array<ForeignFlag>({
-    {"checkpointing_steps", Takes::Integer, kNoCheckpoints},
-    {"checkpoints_total_limit", Takes::Integer, kNoCheckpoints},
-    {"crops_coords_top_left_h", Takes::Integer, kNoCrop},
-    {"crops_coords_top_left_w", Takes::Integer, kNoCrop},
     {"enable_model_cpu_offload", Takes::Nothing, "--offload_param_device decides where weights live"},
     {"enable_npu_flash_attention", Takes::Nothing, "dt runs on no NPU, and uses LibTorch's fused attention"},
     {"enable_xformers_memory_efficient_attention", Takes::Nothing, "LibTorch's fused attention is always used"},
-    {"hub_model_id", Takes::Text, kNoUpload},
-    {"hub_token", Takes::Text, kNoUpload},
-    {"logging_dir", Takes::Text, kNoTracker},
-    {"push_to_hub", Takes::Nothing, kNoUpload},
-    {"report_to", Takes::Text, kNoTracker},
-    {"revision", Takes::Text, "a model is a local folder, which holds one revision"},
     {"set_grads_to_none", Takes::Nothing, "gradients are always cleared by the step"},
-    {"tracker_project_name", Takes::Text, kNoTracker},
+    {"use_auth_token", Takes::Nothing, "the stored Hub token is always used"},
+    {"cache_latents", Takes::Nothing, "latents are cached unless crops vary, which --center_crop prevents",
+     kDreamBooth},
+    {"local_rank", Takes::Integer, "each rank learns its number from MPI", kDreamBooth},
+    {"pre_compute_text_embeddings", Takes::Nothing, "a frozen text encoder always runs once, before training",
+     kDreamBooth},
+    {"prodigy_beta3", Takes::Text, kNoProdigy, kDreamBooth},
+    {"prodigy_decouple", Takes::Text, kNoProdigy, kDreamBooth},
+    {"prodigy_safeguard_warmup", Takes::Text, kNoProdigy, kDreamBooth},
+    {"prodigy_use_bias_correction", Takes::Text, kNoProdigy, kDreamBooth},
+    {"sample_batch_size", Takes::Integer, "the planner draws as many class images at once as fit", kDreamBooth},
 });
 
 constexpr auto kRefused = std::to_array<ForeignFlag>({
-    {"dataset_config_name", Takes::Text, "name that configuration's files with --train_data_dir or --jsonl_for_train"},
-    {"resume_from_checkpoint", Takes::Text,
-     "--controlnet_model_name_or_path starts from saved weights, with a fresh optimizer"},
-    {"use_8bit_adam", Takes::Nothing, "--offload_optimizer_device cpu keeps AdamW's state off the device"},
-    {"use_adafactor", Takes::Nothing, "--offload_optimizer_device cpu keeps AdamW's state off the device"},
+    {"use_adafactor", Takes::Nothing, "the optimizer is AdamW, whose state --use_8bit_adam shrinks"},
+    {"class_labels_conditioning", Takes::Text,
+     "only DeepFloyd IF takes class labels, and FLUX, SD and SDXL train without", kDreamBooth},
+    {"do_edm_style_training", Takes::Nothing, "there is no EDM objective, and --snr_gamma is the nearest weighting",
+     kDreamBooth},
+    {"validation_images", Takes::Texts,
+     "only DeepFloyd IF's upscaler starts from images, and --validation_prompt is enough", kDreamBooth},
 });
 
 template <typename Table>
-void describe(const std::string& title, const Table& table, boost::program_options::options_description& all) {
+void describe(const std::string& title, const Table& table, ForeignFlags which,
+              boost::program_options::options_description& all) {
   FlagGroup group(title);
   for (const ForeignFlag& flag : table) {
+    if (flag.owner > which) {
+      continue;
+    }
     switch (flag.takes) {
       case Takes::Nothing:
         group.toggle(flag.name, flag.reason);
@@ -58,6 +63,9 @@ void describe(const std::string& title, const Table& table, boost::program_optio
       case Takes::Text:
         group.text(flag.name, "TEXT", nullptr, flag.reason);
         break;
+      case Takes::Texts:
+        group.texts(flag.name, "TEXT...", flag.reason);
+        break;
     }
   }
   group.add_to(all);
@@ -65,9 +73,9 @@ void describe(const std::string& title, const Table& table, boost::program_optio
 
 } // namespace
 
-void describe_foreign_flags(boost::program_options::options_description& all) {
-  describe("Flags of diffusers' script that have no effect", kUnneeded, all);
-  describe("Flags of diffusers' script that are refused", kRefused, all);
+void describe_foreign_flags(ForeignFlags which, boost::program_options::options_description& all) {
+  describe("Flags of diffusers' scripts that have no effect", kUnneeded, which, all);
+  describe("Flags of diffusers' scripts that are refused", kRefused, which, all);
 }
 
 void answer_foreign_flags(Flags& flags) {

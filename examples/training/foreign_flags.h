@@ -1,11 +1,16 @@
 #pragma once
 
+#include <cstdint>
+
 #include "examples/training/flags.h"
 
 // The flags of diffusers' scripts that dt does not act on.
 namespace dt::examples {
 
-void describe_foreign_flags(boost::program_options::options_description& all);
+/// The DreamBooth scripts' include the shared ones.
+enum class ForeignFlags : std::uint8_t { Shared, DreamBooth };
+
+void describe_foreign_flags(ForeignFlags which, boost::program_options::options_description& all);
 
 /// Refuses those that would change the result, and leaves a note for each of the others.
 void answer_foreign_flags(Flags& flags);

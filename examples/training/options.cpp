@@ -1,13 +1,14 @@
 #include "examples/training/options.h"
 
 #include <ATen/Parallel.h>
+#include <boost/algorithm/string/predicate.hpp>
 
 #include <algorithm>
 
+#include "examples/training/checkpoints.h"
+
 namespace dt::examples {
 namespace {
-
-constexpr std::int64_t kScriptCheckpointingSteps = 500;
 
 LrSchedule read_schedule(Flags& flags) {
   using enum LrSchedule::Shape;
@@ -35,11 +36,24 @@ LrSchedule read_schedule(Flags& flags) {
   return schedule;
 }
 
+StateType read_state_type(const Flags& flags) {
+  using enum StateType;
+  const auto state =
+      flags.choice<StateType>("optimizer_state", {{"fp32", Fp32}, {"8bit", EightBit}, {"8bit_sr", EightBitSr}});
+  if (!flags.given("use_8bit_adam") || state != Fp32) {
+    return state;
+  }
+  if (flags.given("optimizer_state")) {
+    Flags::refuse("use_8bit_adam", "and --optimizer_state fp32 contradict each other. Leave one out.");
+  }
+  return EightBit;
+}
+
 AdamW read_adamw(const Flags& flags) {
-  if (flags.choice<bool>("optimizer_state", {{"fp32", false}, {"8bit", true}, {"8bit_sr", true}})) {
-    Flags::refuse("optimizer_state", flags.text("optimizer_state") +
-                                         " is not supported. Use fp32: --offload_optimizer_device cpu keeps AdamW's "
-                                         "state off the device.");
+  if (!boost::algorithm::iequals(flags.text("optimizer"), "AdamW")) {
+    Flags::refuse("optimizer", flags.text("optimizer") +
+                                   " is not supported. Use AdamW with a --learning_rate such as 1e-4; "
+                                   "--use_8bit_adam shrinks its state.");
   }
   for (const char* beta : {"adam_beta1", "adam_beta2"}) {
     if (flags.number(beta, 0) >= 1) {
@@ -50,7 +64,8 @@ AdamW read_adamw(const Flags& flags) {
           .beta1 = flags.number("adam_beta1"),
           .beta2 = flags.number("adam_beta2"),
           .eps = flags.number("adam_epsilon", 0),
-          .weight_decay = flags.number("adam_weight_decay", 0)};
+          .weight_decay = flags.number("adam_weight_decay", 0),
+          .state = read_state_type(flags)};
 }
 
 } // namespace
@@ -58,14 +73,17 @@ AdamW read_adamw(const Flags& flags) {
 void describe_training_flags(boost::program_options::options_description& all) {
   FlagGroup("Training")
       .integer("train_batch_size", 4, "samples for each rank and micro-batch")
+      .integer("micro_batch_size", {}, "samples that a rank computes at once; fixes what the planner would choose")
       .integer("max_train_steps", {}, "optimizer steps; 0 saves and validates without training")
       .integer("num_train_epochs", 1, "passes over the data, unless --max_train_steps is given")
       .integer("seed", {}, "of the samples' order, the noise and validation; chosen and printed if not given")
       .toggle("allow_tf32", "let fp32 matrix products use TF32 on CUDA")
-      .text("cache_dir", "DIR", nullptr, "where encoded images and captions are kept; by default <output_dir>/cache")
+      .text("cache_dir", "DIR", nullptr,
+            "for encoded images and captions, by default <output_dir>/cache, and for downloads")
       .integer("dataloader_num_workers", 0, "threads that read ahead on each rank; 0 chooses")
       .add_to(all);
   FlagGroup("Optimizer")
+      .text("optimizer", "NAME", "AdamW", "only AdamW is supported")
       .number("learning_rate", 5e-6, "the peak learning rate")
       .toggle("scale_lr", "multiply it by ranks x batch size x accumulation steps")
       .text("lr_scheduler", "NAME", "constant",
@@ -78,14 +96,21 @@ void describe_training_flags(boost::program_options::options_description& all) {
       .number("adam_epsilon", 1e-8, "AdamW's epsilon")
       .number("adam_weight_decay", 1e-2, "AdamW's weight decay")
       .number("max_grad_norm", 1, "clip the gradient to this norm; 0 turns clipping off")
-      .text("optimizer_state", "TYPE", "fp32", "how AdamW's state is stored; only fp32 is supported")
+      .text("optimizer_state", "TYPE", "fp32", "how AdamW's state is stored: fp32, 8bit or 8bit_sr")
+      .toggle("use_8bit_adam", "the same as --optimizer_state 8bit")
       .add_to(all);
+  describe_checkpoint_flags(all);
+  describe_service_flags(all);
+}
+
+std::filesystem::path read_cache_dir(const Flags& flags) {
+  return flags.has("cache_dir") ? flags.path("cache_dir") : flags.path("output_dir") / "cache";
 }
 
 TrainingOptions read_training_options(Flags& flags) {
   TrainingOptions options{
       .output_dir = flags.path("output_dir"),
-      .cache_dir = flags.has("cache_dir") ? flags.path("cache_dir") : flags.path("output_dir") / "cache",
+      .cache_dir = read_cache_dir(flags),
       .seed = static_cast<std::uint64_t>(flags.integer("seed", 0, std::numeric_limits<std::int64_t>::max())),
       .batch_size = flags.integer("train_batch_size", 1),
       .epochs = flags.integer("num_train_epochs", 0),
@@ -107,9 +132,18 @@ TrainingOptions read_training_options(Flags& flags) {
   if (flags.number("max_grad_norm", 0) > 0) {
     options.max_grad_norm = flags.number("max_grad_norm");
   }
-  if (!flags.given("checkpointing_steps")) {
-    options.expected_checkpoint_step = kScriptCheckpointingSteps;
+  if (flags.has("micro_batch_size")) {
+    options.micro_batch = flags.integer("micro_batch_size", 1);
   }
+  if (flags.given("validation_steps") && flags.given("validation_epochs")) {
+    Flags::refuse("validation_steps", "and --validation_epochs both say when to validate. Leave one out.");
+  }
+  if (flags.has("validation_epochs") && !flags.given("validation_steps")) {
+    options.validation_epochs = flags.integer("validation_epochs", 1);
+  }
+  options.services = read_service_options(flags, "dt");
+  options.services.settings = flags.settings();
+  std::erase_if(options.services.settings, [](const auto& setting) { return setting.first == "hub_token"; });
   return options;
 }
 

@@ -38,13 +38,13 @@ struct TrainingOptions {
   std::optional<std::int64_t> validation_epochs;
   std::int64_t pictures_per_prompt = 1;
   bool validate_untrained = false;
-  /// A run longer than this is told that it writes no checkpoints, unless a note has said so.
-  std::optional<std::int64_t> expected_checkpoint_step;
 
   ServiceOptions services;
 };
 
 void describe_training_flags(boost::program_options::options_description& all);
+
+[[nodiscard]] std::filesystem::path read_cache_dir(const Flags& flags);
 
 /// --seed must have a value.
 [[nodiscard]] TrainingOptions read_training_options(Flags& flags);

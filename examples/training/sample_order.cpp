@@ -6,14 +6,6 @@
 #include "examples/support/random.h"
 
 namespace dt::examples {
-namespace {
-
-// The independent streams of a run's seed. Changing one changes every seeded run.
-constexpr std::uint64_t kShuffles = 0;
-constexpr std::uint64_t kDraws = 1;
-constexpr std::uint64_t kSubset = 2;
-
-} // namespace
 
 SampleOrder::SampleOrder(const std::vector<std::size_t>& shape_classes, std::int64_t global_batch, std::uint64_t seed)
     : seed_(seed) {

@@ -6,6 +6,13 @@
 
 namespace dt::examples {
 
+// The independent streams of a run's seed. Changing one changes every seeded run.
+inline constexpr std::uint64_t kShuffles = 0;
+inline constexpr std::uint64_t kDraws = 1;
+inline constexpr std::uint64_t kSubset = 2;
+inline constexpr std::uint64_t kInitialWeights = 3;
+inline constexpr std::uint64_t kClassImages = 4;
+
 /// One place in one step's global batch.
 struct Draw {
   std::size_t sample;

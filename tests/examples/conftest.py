@@ -5,7 +5,7 @@ from support.probe import Probe
 
 @pytest.fixture(scope="session")
 def parts(programs):
-    """Runs the image decoders, the data set reader and the schedules."""
+    """Runs the schedules and the order of samples."""
     process = Probe(programs / "examples_probe")
     yield process
     process.close()

@@ -1,4 +1,4 @@
-"""Runs dt_launch train_controlnet as a user does, and reads what it leaves."""
+"""Runs a trainer of dt_launch as a user does, and reads what it leaves."""
 
 import json
 import os
@@ -25,18 +25,22 @@ class Run:
         return np.asarray(Image.open(self.output / "validation" / f"step-{step}" / f"{name}.png")).astype(int)
 
 
-def launch(program: Path, output: Path | None, flags: dict, ranks=1, status=0) -> Run:
-    """A flag's value is True for a switch, a list for several words, or None to leave the flag out."""
-    command = [*([*MPIRUN, ranks] if ranks > 1 else []), program, "train_controlnet"]
-    for name, value in {"output_dir": output, **flags}.items():
-        if value is not None:
-            command += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [value])]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+def run_words(words, output: Path | None, status=0, cwd=None, **variables) -> Run:
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **variables}
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=environment, timeout=900, check=False
+        list(map(str, words)), capture_output=True, text=True, env=environment, cwd=cwd, timeout=900, check=False
     )
     assert done.returncode == status, done.stdout + done.stderr
     return Run(done.stdout, done.stderr, output)
+
+
+def launch(program: Path, output: Path | None, flags: dict, ranks=1, status=0, trainer="train_controlnet") -> Run:
+    """A flag's value is True for a switch, a list for several words, or None to leave the flag out."""
+    command = [*([*MPIRUN, ranks] if ranks > 1 else []), program, trainer]
+    for name, value in {"output_dir": output, **flags}.items():
+        if value is not None:
+            command += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [value])]
+    return run_words(command, output, status)
 
 
 def random_picture(width, height, seed=0):

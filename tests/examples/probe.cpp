@@ -6,11 +6,10 @@
 #include <iostream>
 
 #include "dt/errors.h"
-#include "examples/data/dataset.h"
-#include "examples/images/resize.h"
-#include "examples/support/files.h"
+#include "examples/diffusion/scripts.h"
 #include "examples/train_controlnet/options.h"
 #include "examples/training/flags.h"
+#include "examples/training/sample_order.h"
 
 namespace dt::examples {
 namespace {
@@ -18,23 +17,17 @@ namespace {
 namespace po = boost::program_options;
 using nlohmann::json;
 
-json image(const json& request) {
-  const std::string path = request.at("path");
-  Image result = decode_image(read_file(path), path);
-  if (request.contains("side")) {
-    result = fit_square(result, request.at("side"), filters_by_name().at(request.at("filter")));
+json order(const json& request) {
+  const std::int64_t batch = request.at("batch");
+  SampleOrder samples(request.at("classes").get<std::vector<std::size_t>>(), batch, request.at("seed"));
+  json steps = json::array();
+  for (std::int64_t step = 0; step < request.at("epochs").get<std::int64_t>() * samples.steps_per_epoch(); ++step) {
+    steps.push_back(json::array());
+    for (std::int64_t place = 0; place < batch; ++place) {
+      steps.back().push_back(samples.at(step, place).sample);
+    }
   }
-  return {{"shape", {result.height, result.width, Image::kChannels}}, {"pixels", result.pixels}};
-}
-
-json dataset(const json& request) {
-  json rows = json::array();
-  for (const Row& row : read_dataset({.source = request.at("path").get<std::string>(),
-                                      .image_columns = {{"image", "--image_column"}, {"edges", "--edges_column"}},
-                                      .caption_column = {"text", "--caption_column"}})) {
-    rows.push_back({{"image", row.images[0].string()}, {"edges", row.images[1].string()}, {"text", row.captions}});
-  }
-  return rows;
+  return steps;
 }
 
 json rates(const json& request) {
@@ -43,6 +36,7 @@ json rates(const json& request) {
   po::store(po::command_line_parser(request.at("flags").get<std::vector<std::string>>()).options(description).run(),
             values);
   Flags flags(values);
+  take_defaults(Script::ControlNetFlux, flags);
   const TrainingOptions options = read_training_options(flags);
   const std::int64_t steps = options.steps.value_or(0);
   json result = json::array();
@@ -53,8 +47,7 @@ json rates(const json& request) {
 }
 
 json reply(const std::string& line) {
-  const std::map<std::string, json (*)(const json&)> commands = {
-      {"image", image}, {"dataset", dataset}, {"rates", rates}};
+  const std::map<std::string, json (*)(const json&)> commands = {{"order", order}, {"rates", rates}};
   try {
     const json request = json::parse(line);
     return {{"result", commands.at(request.at("command"))(request)}};

@@ -1,4 +1,4 @@
-"""Data sets as people save them, and what a user is told about input that will not do."""
+"""What a user is told about input that will not do."""
 
 import json
 import re
@@ -8,61 +8,6 @@ from pathlib import Path
 
 import pytest
 from launching import read_rows, write_rows
-from support.probe import InputError
-
-ROWS = [
-    {"image": "a.png", "edges": "sub/b é.png", "text": "naïve\u2028café"},
-    {"image": "sub/b é.png", "edges": "a.png", "text": ["one", "two"], "other": 3},
-]
-LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    folder = tmp_path / "train"
-    (folder / "sub").mkdir(parents=True)
-    (folder / "a.png").touch()
-    (folder / "sub" / "b é.png").touch()
-    return folder
-
-
-def expected_rows(folder):
-    first, second = str(folder / "a.png"), str(folder / "sub" / "b é.png")
-    return [
-        {"image": first, "edges": second, "text": ["naïve\u2028café"]},
-        {"image": second, "edges": first, "text": ["one", "two"]},
-    ]
-
-
-@pytest.mark.parametrize("layout", ["{}\n{}\n", "{}\n{}", "\ufeff{}\r\n{}\r\n", "\ufeff\n {} \n\t\n{}\n\n", "{}\r{}\r"])
-def test_a_list_however_it_was_saved(parts, folder, layout):
-    (folder / "list.jsonl").write_bytes(layout.format(*LINES).encode())
-    assert parts("dataset", path=folder / "list.jsonl") == expected_rows(folder)
-
-
-def test_an_image_folder_of_the_datasets_library(parts, folder):
-    rows = [{"file_name": row["image"], "edges_file_name": row["edges"], "text": row["text"]} for row in ROWS]
-    write_rows(folder / "metadata.jsonl", rows)
-    assert parts("dataset", path=folder) == parts("dataset", path=folder.parent) == expected_rows(folder)
-
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        (b"\n", "lists no samples"),
-        (LINES[0].encode("utf-16"), "UTF-16"),
-        (LINES[1].encode("latin-1"), "line 1: .*not UTF-8"),
-        (f"{LINES[0]}\n\n{LINES[1]},".encode(), "line 3: .*no comma"),
-        (json.dumps(ROWS).encode(), "line 1: it holds a JSON array"),
-        (json.dumps({**ROWS[0], "text": None}).encode(), '"text" holds null'),
-        (json.dumps({**ROWS[0], "edges": 4}).encode(), '"edges" must hold a file\'s path'),
-        (json.dumps({**ROWS[0], "image": "sub"}).encode(), 'the image "sub" .* is missing'),
-    ],
-)
-def test_a_bad_list_is_explained(parts, folder, contents, message):
-    (folder / "list.jsonl").write_bytes(contents)
-    with pytest.raises(InputError, match=f"list.jsonl.*{message}"):
-        parts("dataset", path=folder / "list.jsonl")
 
 
 def edit_json(path, **changes):

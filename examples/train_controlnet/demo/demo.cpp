@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dt/rehearsal.h"
 #include "examples/diffusion/json_file.h"
 #include "examples/support/files.h"
 #include "examples/train_controlnet/demo/base_files.h"
@@ -76,7 +77,7 @@ void prepare(Flags& flags, Engine& engine) {
     flags.set_default("jsonl_for_train", shapes.jsonl.string());
   }
 
-  if (engine.local_rank() == 0) {
+  if (engine.local_rank() == 0 && !rehearsing()) {
     make_writable_folder(flags.path("output_dir"), "--output_dir");
     for (const auto& [name, bytes] : base_files()) {
       write_file(root / "base" / name, bytes);

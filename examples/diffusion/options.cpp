@@ -1,0 +1,188 @@
+#include "examples/diffusion/options.h"
+
+#include "dt/rehearsal.h"
+
+namespace dt::examples {
+namespace {
+
+// What diffusers' --offset_noise adds.
+constexpr double kOffsetNoise = 0.1;
+
+TimestepDensity read_timesteps(Flags& flags) {
+  using enum TimestepDensity::Shape;
+  const TimestepDensity density{
+      .shape = flags.choice<TimestepDensity::Shape>("weighting_scheme", {{"logit_normal", LogitNormal},
+                                                                         {"mode", Mode},
+                                                                         {"none", Uniform},
+                                                                         {"sigma_sqrt", SigmaSqrt},
+                                                                         {"cosmap", Cosmap}}),
+      .logit_mean = flags.number("logit_mean"),
+      .logit_std = flags.number("logit_std", 0),
+      .mode_scale = flags.number("mode_scale")};
+  if (density.shape != LogitNormal) {
+    flags.unneeded({"logit_mean", "logit_std"}, "only --weighting_scheme logit_normal reads it");
+  }
+  if (density.shape != Mode) {
+    flags.unneeded("mode_scale", "only --weighting_scheme mode reads it");
+  }
+  return density;
+}
+
+ObjectiveOptions read_objective(Flags& flags) {
+  ObjectiveOptions objective{.timesteps = read_timesteps(flags),
+                             .guidance = flags.number("guidance_scale"),
+                             .noise_offset = flags.number("noise_offset", 0)};
+  if (flags.given("noise_offset")) {
+    flags.unneeded("offset_noise", "--noise_offset sets the offset");
+  } else if (flags.given("offset_noise")) {
+    objective.noise_offset = kOffsetNoise;
+  }
+  if (flags.has("snr_gamma")) {
+    objective.snr_gamma = flags.number("snr_gamma");
+    if (*objective.snr_gamma <= 0) {
+      Flags::refuse("snr_gamma", "must be above 0, or no sample would count. 5 is usual.");
+    }
+  }
+  return objective;
+}
+
+} // namespace
+
+void describe_model_flags(FlagGroup& group) {
+  group
+      .text("pretrained_model_name_or_path", "MODEL", nullptr,
+            "FLUX, SD 1, SD 2 or SDXL: a diffusers folder, a .safetensors file or a Hub id")
+      .text("pretrained_config_name_or_path", "MODEL", nullptr, "the pipeline that gives a single file what it lacks")
+      .text("pretrained_vae_model_name_or_path", "MODEL", nullptr, "a VAE in place of the model's")
+      .text("tokenizer_name", "MODEL", nullptr, "a CLIP tokenizer in place of the model's")
+      .text("revision", "NAME", nullptr, "the branch, tag or commit of a model on the Hub")
+      .text("variant", "WORD", nullptr, "prefer the model's weight files of this variant, such as fp16")
+      .text("prediction_type", "NAME", nullptr, "epsilon or v_prediction, in place of what the model's files say")
+      .toggle("fp8_base", "store the frozen denoiser's weights as fp8, which changes them")
+      .toggle("gradient_checkpointing", "recompute activations, in frozen models too");
+}
+
+void describe_image_flags(FlagGroup& group) {
+  group.text("dataset_name", "DATA", nullptr, "a data set's folder or Hub id")
+      .text("dataset_config_name", "NAME", nullptr, "which of that data set's configurations")
+      .text("image_column", "NAME", "image", "the column of the images")
+      .integer("resolution", {}, "the side of the square that images are scaled and cropped to")
+      .text("image_interpolation_mode", "NAME", nullptr,
+            "lanczos, bicubic, hamming, bilinear, box, nearest or nearest_exact")
+      .integer("max_sequence_length", 512, "FLUX: T5 tokens of a caption, padding included");
+}
+
+void describe_result_flags(FlagGroup& group) {
+  group.text("output_dir", "DIR", nullptr, "where the result, metrics and pictures go")
+      .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
+      .toggle("output_single_file", "also write the result as one file with the original's keys");
+}
+
+void describe_validation_flags(FlagGroup& group) {
+  group.texts("validation_prompt", "TEXT...", "prompts to draw pictures of")
+      .integer("validation_steps", 100, "validate every so many steps, and after the last")
+      .integer("validation_epochs", {}, "or after the first epoch, and every so many after it")
+      .integer("num_validation_images", {}, "pictures for each prompt")
+      .integer("validation_inference_steps", {}, "sampling steps of a picture");
+}
+
+void describe_objective_flags(const char* weighting_scheme, boost::program_options::options_description& all) {
+  FlagGroup("Objective")
+      .number("noise_offset", 0, "add so much of one normal for each image and channel to the noise")
+      .toggle("offset_noise", "the same as --noise_offset 0.1")
+      .number("snr_gamma", {}, "Stable Diffusion: weight the loss by min-SNR, such as 5")
+      .number("guidance_scale", 3.5, "FLUX: the guidance that the model is told in training")
+      .text("weighting_scheme", "NAME", weighting_scheme, "FLUX: logit_normal, mode, none, sigma_sqrt or cosmap")
+      .number("logit_mean", 0, "the mean of logit_normal; lower means more noise")
+      .number("logit_std", 1, "the spread of logit_normal")
+      .number("mode_scale", 1.29, "the scale of mode")
+      .add_to(all);
+}
+
+ModelRequest read_model_request(const Flags& flags) {
+  if (!flags.has("pretrained_model_name_or_path")) {
+    Flags::refuse("pretrained_model_name_or_path", "is missing. Name a folder, a .safetensors file or a Hub id.");
+  }
+  ModelRequest request{.model = flags.path("pretrained_model_name_or_path"),
+                       .config = flags.path("pretrained_config_name_or_path"),
+                       .vae = flags.path("pretrained_vae_model_name_or_path"),
+                       .controlnet = flags.path("controlnet_model_name_or_path"),
+                       .tokenizer = flags.path("tokenizer_name"),
+                       .variant = flags.text("variant"),
+                       .hub = read_hub_options(flags),
+                       .describe_only = dry_run()};
+  if (flags.has("prediction_type")) {
+    request.prediction_type =
+        flags.choice<std::string>("prediction_type", {{"epsilon", "epsilon"}, {"v_prediction", "v_prediction"}});
+  }
+  return request;
+}
+
+DiffusionOptions read_diffusion_options(Flags& flags) {
+  DiffusionOptions options{.training = read_training_options(flags),
+                           .resolution = static_cast<int>(flags.integer("resolution", 1, 16384)),
+                           .filter = flags.choice("image_interpolation_mode", filters_by_name()),
+                           .text = {.t5_length = flags.integer("max_sequence_length", 1, 512)},
+                           .objective = read_objective(flags),
+                           .fp8_base = flags.given("fp8_base"),
+                           .saved_dtype = read_dtype(flags, "save_weight_dtype"),
+                           .single_file = flags.given("output_single_file"),
+                           .validation_prompts = flags.texts("validation_prompt"),
+                           .sampling_steps = flags.integer("validation_inference_steps", 1)};
+  if (options.validation_prompts.empty()) {
+    flags.unneeded({"validation_steps", "validation_epochs", "num_validation_images"},
+                   "there is no --validation_prompt");
+    if (!flags.given("with_prior_preservation")) {
+      flags.unneeded("validation_inference_steps", "there is no --validation_prompt");
+    }
+  }
+  if (!flags.has("dataset_name")) {
+    flags.unneeded("dataset_config_name", "there is no --dataset_name");
+  }
+  ModelCard& card = options.training.services.card;
+  card.base_model = flags.text("pretrained_model_name_or_path");
+  card.validation_prompts = options.validation_prompts;
+  return options;
+}
+
+void answer_for_family(FamilyKind family, Flags& flags) {
+  if (family != FamilyKind::Sdxl) {
+    flags.unneeded({"crops_coords_top_left_h", "crops_coords_top_left_w"}, "only SDXL takes crop coordinates");
+  }
+  if (family == FamilyKind::Flux) {
+    if (flags.given("snr_gamma")) {
+      Flags::refuse("snr_gamma", "is for Stable Diffusion. For FLUX, choose a --weighting_scheme.");
+    }
+    if (flags.given("prediction_type")) {
+      Flags::refuse("prediction_type", "is for Stable Diffusion. Leave it out: FLUX predicts a flow.");
+    }
+    flags.unneeded("validation_scheduler", "FLUX is sampled with Euler steps along its flow");
+    return;
+  }
+  flags.unneeded("upcast_before_saving", "--save_weight_dtype decides, and is fp32 unless given");
+  if (flags.given("weighting_scheme") && flags.text("weighting_scheme") != "none") {
+    Flags::refuse("weighting_scheme", "is for FLUX. For Stable Diffusion, --snr_gamma weights the loss.");
+  }
+  flags.unneeded({"guidance_scale", "max_sequence_length", "num_double_layers", "num_single_layers", "logit_mean",
+                  "logit_std", "mode_scale"},
+                 "only FLUX reads it");
+}
+
+DatasetOptions read_dataset_options(const Flags& flags, const std::string& source) {
+  return {.source = flags.path(source),
+          .image_columns = {read_column(flags, "image_column")},
+          .caption_column = read_column(flags, "caption_column"),
+          .config_name = flags.text("dataset_config_name"),
+          .hub = read_hub_options(flags),
+          .cache_dir = read_cache_dir(flags)};
+}
+
+Column read_column(const Flags& flags, const std::string& name, Content content) {
+  return {flags.text(name), "--" + name, content};
+}
+
+at::ScalarType read_dtype(const Flags& flags, const std::string& name) {
+  return flags.choice<at::ScalarType>(name, {{"fp32", at::kFloat}, {"fp16", at::kHalf}, {"bf16", at::kBFloat16}});
+}
+
+} // namespace dt::examples

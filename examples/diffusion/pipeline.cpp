@@ -1,0 +1,230 @@
+#include "examples/diffusion/pipeline.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+namespace dt::examples {
+namespace {
+
+std::int64_t bytes_of(std::int64_t elements, at::ScalarType dtype) {
+  return elements * static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
+std::string mask_name(const TextEncoder& encoder) {
+  return encoder.tokenizer_name + " mask";
+}
+
+} // namespace
+
+void say_notes(const ModelSource& source, Console& console) {
+  for (const std::string& note : source.notes()) {
+    console.say("note: " + note);
+  }
+}
+
+Pipeline::Pipeline(const ModelSource& source, const DiffusionOptions& options, const FamilyOptions& family,
+                   Engine& engine, Console& console)
+    : source_(source),
+      options_(options),
+      engine_(engine),
+      console_(console),
+      family_((source.family() == FamilyKind::Flux ? open_flux_family : open_unet_family)(source, family)),
+      vae_(build_empty<diffusion::Vae>(family_->vae.model.options())) {
+  require_side("resolution", options.resolution);
+  if (family.sampling_steps > 0 && family_->wants_empty_prompt()) {
+    empty_caption_ = add_caption("");
+  }
+}
+
+void Pipeline::require_side(const std::string& flag, int side) const {
+  const int multiple = family_->side_multiple();
+  if (side % multiple != 0) {
+    Flags::refuse(flag, fmt::format("must be a multiple of {} for this model, such as {}, not {}.", multiple,
+                                    (side / multiple + 1) * multiple, side));
+  }
+}
+
+std::vector<std::int64_t> Pipeline::latent_shape(Size size) const {
+  const diffusion::VaeOptions& vae = vae_.options();
+  return {vae.latent_channels, size.height / vae.downscale(), size.width / vae.downscale()};
+}
+
+CheckOptions Pipeline::check_options() const {
+  const TrainingOptions& training = options_.training;
+  return {.threads = training.loader_threads, .cache_dir = training.cache_dir, .output_dir = training.output_dir};
+}
+
+std::size_t Pipeline::add_captions(const std::vector<std::string>& captions) {
+  captions_.insert(captions_.end(), captions.begin(), captions.end());
+  return captions_.size() - captions.size();
+}
+
+void Pipeline::note_long_captions() const {
+  // FLUX reads a whole caption through T5, and only a summary through CLIP.
+  const TextEncoder& last = family_->text_encoders.back();
+  const std::set<std::string_view> distinct(captions_.begin(), captions_.end());
+  const auto cut = std::ranges::count_if(
+      distinct, [&](std::string_view caption) { return last.tokenizer->count(caption) > last.length; });
+  if (cut > 0) {
+    console_.say(fmt::format("note: captions are cut to {}{} tokens. That shortens {} of {}.",
+                             last.clip ? "CLIP's " : "--max_sequence_length, ", last.length, cut, distinct.size()));
+  }
+}
+
+/// What frozen text encoders and VAEs compute in: the run's type, but fp32 for fp16, in which T5 and SDXL's VAE
+/// overflow.
+at::ScalarType Pipeline::encoder_dtype() const {
+  return engine_.dtype() == at::kHalf ? at::kFloat : engine_.dtype();
+}
+
+Encoder Pipeline::encoder() const {
+  return {engine_, console_, options_.training.loader_threads};
+}
+
+Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Fit& fit) const {
+  const Component<diffusion::Vae>& vae = family_->vae;
+  const at::ScalarType dtype = encoder_dtype();
+  const std::int64_t side = options_.resolution / vae.model.options().downscale();
+  Encoding encoding{
+      .noun = "image",
+      .models = {{vae.model.module(), {.weights = vae.weights, .dtype = dtype}}},
+      .prepare =
+          [&](std::size_t i) {
+            return Tensors{{"pixels", to_tensor(images[i].image->load(images[i].framing, options_.filter))}};
+          },
+      .encode =
+          [&](const Tensors& batch) {
+            return Tensors{{"moments", vae.model.encode(batch.at("pixels"), fit.encode_tile)}};
+          },
+      .batch_size = static_cast<std::size_t>(fit.encoder_batch),
+      .entry_bytes = bytes_of(2 * vae.model.options().latent_channels * side * side, dtype)};
+  for (const auto& [image, framing] : images) {
+    encoding.inputs.push_back(image->key(framing, options_.filter));
+    encoding.sizes.push_back(framing.size);
+  }
+  const std::string recipe = fmt::format("{} {} {}", vae.digest(), c10::toString(dtype), fit.encode_tile);
+  return encoder().encode(Cache(options_.training.cache_dir, "latents", recipe), encoding);
+}
+
+void Pipeline::encode_captions(const Fit& fit) {
+  const at::ScalarType dtype = encoder_dtype();
+  Encoding encoding{.noun = "caption",
+                    .prepare = [this](std::size_t i) { return tokenize(i, /*cached=*/true); },
+                    .encode = [this](const Tensors& batch) { return embed(batch, /*cached=*/true); },
+                    .batch_size = static_cast<std::size_t>(fit.encoder_batch)};
+  std::string recipe = fmt::format("{} {}", c10::toString(dtype), options_.text.attention_mask);
+  for (const TextEncoder& encoder : family_->text_encoders) {
+    if (is_cached(encoder)) {
+      encoding.models.push_back({encoder.part.model.module(), {.weights = encoder.part.weights, .dtype = dtype}});
+      encoding.entry_bytes += bytes_of(encoder.output_size, dtype);
+      recipe += fmt::format(" {} {} {} {}", encoder.part.name, source_.part(encoder.part.name).digest(),
+                            source_.part(encoder.tokenizer_name).digest(), encoder.length);
+    }
+  }
+  if (!encoding.models.empty()) {
+    // The family decides which of an encoder's outputs are kept.
+    recipe += fmt::format(" {}", static_cast<int>(source_.family()));
+    std::ranges::transform(captions_, std::back_inserter(encoding.inputs), digest_of);
+    texts_ = encoder().encode(Cache(options_.training.cache_dir, "text", recipe), encoding);
+  }
+}
+
+Tensors Pipeline::tokenize(std::size_t caption, bool cached) const {
+  Tensors row;
+  for (const TextEncoder& encoder : family_->text_encoders) {
+    if (is_cached(encoder) != cached) {
+      continue;
+    }
+    row[encoder.tokenizer_name] = at::tensor(encoder.tokenizer->encode(captions_[caption], encoder.length), at::kLong);
+    if (options_.text.attention_mask) {
+      std::vector<std::int64_t> mask(encoder.tokenizer->count(captions_[caption]), 1);
+      mask.resize(encoder.length);
+      row[mask_name(encoder)] = at::tensor(mask, at::kLong);
+    }
+  }
+  return row;
+}
+
+Tensors Pipeline::embed(const Tensors& batch, bool cached) const {
+  Tensors outputs;
+  for (const TextEncoder& encoder : family_->text_encoders) {
+    if (is_cached(encoder) == cached) {
+      const at::Tensor mask = options_.text.attention_mask ? batch.at(mask_name(encoder)) : at::Tensor();
+      outputs.merge(encoder.run(batch.at(encoder.tokenizer_name), mask));
+    }
+  }
+  return outputs;
+}
+
+Tensors Pipeline::text(std::size_t caption) const {
+  Tensors row = tokenize(caption, /*cached=*/false);
+  if (texts_) {
+    row.merge(texts_->read(caption));
+  }
+  return row;
+}
+
+void Pipeline::finish_text(Tensors& batch) const {
+  batch.merge(embed(batch, /*cached=*/false));
+}
+
+void Pipeline::load_vae(const Fit& fit) {
+  fit_ = fit;
+  engine_.manage(vae_.module(), {.weights = family_->vae.weights, .dtype = encoder_dtype()});
+}
+
+void Pipeline::release_vae() {
+  engine_.release(vae_.module());
+}
+
+at::Tensor Pipeline::moments(const at::Tensor& pixels) const {
+  const c10::NoGradGuard no_grad;
+  std::vector<at::Tensor> parts = pixels.split(fit_.encoder_batch);
+  for (at::Tensor& part : parts) {
+    part = vae_.encode(part, fit_.encode_tile);
+  }
+  return at::cat(parts);
+}
+
+at::Tensor Pipeline::latents(const at::Tensor& moments, const at::Tensor& noise) const {
+  return diffusion::normalize_latents(diffusion::sample_latents(moments.to(at::kFloat), noise), vae_.options());
+}
+
+at::Tensor Pipeline::draw_latents(const Tensors& entry, Noise& source) const {
+  const at::Tensor stored = entry.at("moments").unsqueeze(0);
+  return latents(stored, source.normal({1, stored.size(1) / 2, stored.size(2), stored.size(3)})).squeeze(0);
+}
+
+at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps) const {
+  const auto on_device = [&](const std::vector<Tensors>& texts) {
+    Tensors batch = upload(stack(texts), engine_.device());
+    finish_text(batch);
+    return batch;
+  };
+  const std::vector<std::int64_t> shape = latent_shape({options_.resolution, options_.resolution});
+  const auto noise = [&] {
+    std::vector<at::Tensor> draws;
+    for (Noise& source : sources) {
+      draws.push_back(source.normal(shape));
+    }
+    return upload(at::stack(draws), engine_.device());
+  };
+  return family_->sample(
+      {.batch = on_device(rows),
+       .empty = empty_caption_ ? on_device(std::vector(rows.size(), text(*empty_caption_))) : Tensors(),
+       .noise = noise,
+       .resolution = options_.resolution,
+       .steps = steps});
+}
+
+at::Tensor Pipeline::decode(const at::Tensor& latents) const {
+  return vae_.decode(diffusion::denormalize_latents(latents, vae_.options()), fit_.decode_tile).squeeze(0);
+}
+
+} // namespace dt::examples

@@ -1,0 +1,194 @@
+#include "examples/train_dreambooth/learner.h"
+
+#include "examples/support/random.h"
+
+namespace dt::examples {
+namespace {
+
+/// The ids of `word`, without the start and end tokens.
+std::vector<std::int64_t> ids_of(const diffusion::Tokenizer& tokenizer, const std::string& word) {
+  const std::vector<std::int64_t> ids = tokenizer.encode(word, tokenizer.count(word));
+  if (ids.size() <= 2) {
+    Flags::refuse("initializer_token", R"(is blank. Give the word that is nearest to the new token, such as "dog".)");
+  }
+  return {ids.begin() + 1, ids.end() - 1};
+}
+
+void add_parameters(ParameterGroup& group, const torch::nn::Module& module) {
+  const std::vector<at::Tensor> parameters = diffusion::parameters_of(module);
+  group.parameters.insert(group.parameters.end(), parameters.begin(), parameters.end());
+}
+
+} // namespace
+
+Learner::Learner(const ModelSource& source, const DiffusionOptions& shared, const DreamBoothOptions& options,
+                 Pipeline& pipeline, Engine& engine)
+    : source_(source), shared_(shared), options_(options), family_(pipeline.family()), engine_(engine) {
+  const bool own_targets = options.lora && !options.lora->targets.empty();
+  members_.push_back({.base = family_.denoiser()});
+  adapt(members_.back(), own_targets ? options.lora->targets : family_.lora_targets());
+  for (TextEncoder& encoder : pipeline.family().text_encoders) {
+    members_.push_back({.base = encoder.part, .encoder = &encoder});
+    if (encoder.clip && options.text.encoder) {
+      adapt(members_.back(), {"q_proj", "k_proj", "v_proj", "out_proj"});
+      pipeline.keep_clip_running();
+    }
+    if (encoder.clip && !options.text.tokens.empty()) {
+      add_tokens(members_.back(), encoder);
+      pipeline.keep_clip_running();
+    }
+  }
+}
+
+void Learner::adapt(Member& member, std::vector<std::string> targets) const {
+  member.whole = !options_.lora;
+  if (options_.lora) {
+    diffusion::LoraOptions lora = *options_.lora;
+    lora.targets = std::move(targets);
+    member.lora.emplace(member.base.model, lora);
+  }
+}
+
+void Learner::add_tokens(Member& member, TextEncoder& encoder) const {
+  std::vector<std::vector<std::int64_t>> initializers;
+  for (const AddedToken& added : options_.text.tokens) {
+    initializers.push_back(ids_of(*encoder.tokenizer, added.initializer));
+  }
+  member.tokens.emplace(*encoder.clip, encoder.tokenizer->vocab_size(), std::ssize(initializers));
+  member.initial_tokens = member.tokens->initial_weights(member.base.weights, initializers);
+  encoder.tokenizer = source_.open_tokenizer(encoder.tokenizer_name, token_names());
+}
+
+std::vector<std::string> Learner::token_names() const {
+  std::vector<std::string> names;
+  for (const AddedToken& added : options_.text.tokens) {
+    names.push_back(added.token);
+  }
+  return names;
+}
+
+Optimizer Learner::start(const AdamW& adamw, const Fit& fit) {
+  ParameterGroup denoiser{.options = adamw};
+  ParameterGroup text{.options = adamw};
+  text.options.lr = options_.text.lr.value_or(adamw.lr);
+  text.options.weight_decay = options_.text.weight_decay.value_or(adamw.weight_decay);
+  ParameterGroup tokens{.options = text.options};
+  tokens.options.lr = options_.text.token_lr;
+
+  family_.set_recompute(fit.recompute);
+  std::vector<TrainedModel> models;
+  const auto train = [&](ParameterGroup& group, torch::nn::Module& module, const Weights& weights) {
+    models.push_back({module, {.weights = weights}});
+    add_parameters(group, module);
+  };
+  const std::uint64_t seed = derive_seed(shared_.training.seed, kInitialWeights);
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    const Member& member = members_[i];
+    const bool is_denoiser = member.encoder == nullptr;
+    if (!member.whole && !member.lora && !member.tokens) {
+      continue; // It has encoded every caption.
+    }
+    if (!is_denoiser) {
+      member.encoder->clip->set_recompute(fit.recompute);
+    }
+    ParameterGroup& group = is_denoiser ? denoiser : text;
+    if (member.whole) {
+      train(group, member.base.model.module(), member.base.weights);
+    } else {
+      engine_.manage(member.base.model.module(),
+                     {.weights = member.base.weights, .store_as_fp8 = is_denoiser && shared_.fp8_base});
+    }
+    if (member.lora) {
+      train(group, member.lora->module(), member.lora->initial_weights(member.base.weights, derive_seed(seed, i)));
+    }
+    if (member.tokens) {
+      train(tokens, member.tokens->module(), member.initial_tokens);
+    }
+  }
+  std::vector<ParameterGroup> groups = {denoiser, text, tokens};
+  std::erase_if(groups, [](const ParameterGroup& group) { return group.parameters.empty(); });
+  return engine_.prepare(models, groups);
+}
+
+Weights Learner::trained(const torch::nn::Module& module) const {
+  const bool as_run = options_.lora && source_.family() == FamilyKind::Flux && !options_.saved_dtype_chosen;
+  return engine_.weights(module, as_run ? engine_.dtype() : shared_.saved_dtype);
+}
+
+std::vector<SavedPart> Learner::pipeline_parts(bool with_text_encoders) const {
+  std::vector<SavedPart> parts = {family_.vae.saved()};
+  for (const Member& member : members_) {
+    if (member.encoder != nullptr && !with_text_encoders) {
+      continue;
+    }
+    SavedPart& part = parts.emplace_back(member.base);
+    if (member.whole) {
+      part.weights = trained(part.model.module());
+    }
+    if (member.tokens) {
+      part.model = member.tokens->resized_encoder();
+      part.weights = member.tokens->merge(part.weights, trained(member.tokens->module()));
+    }
+  }
+  return parts;
+}
+
+std::vector<LoraPart> Learner::lora_parts() const {
+  std::vector<LoraPart> parts;
+  for (const Member& member : members_) {
+    if (member.lora) {
+      parts.push_back({member.base.name, member.base.model, member.lora->layers(trained(member.lora->module()))});
+    }
+  }
+  return parts;
+}
+
+void Learner::save_tokens(const std::filesystem::path& folder) const {
+  std::vector<TokenEmbedding> embeddings;
+  for (const std::string& name : token_names()) {
+    embeddings.push_back({.token = name});
+  }
+  for (const Member& member : members_) {
+    if (member.tokens) {
+      const at::Tensor table = trained(member.tokens->module()).at("weight").read();
+      for (std::int64_t row = 0; row < table.size(0); ++row) {
+        embeddings[row].rows.push_back(StoredTensor::of(table.narrow(0, row, 1)));
+      }
+    }
+  }
+  if (!embeddings.empty()) {
+    save_embeddings(embeddings, folder);
+  }
+}
+
+void Learner::save(const std::filesystem::path& folder) const {
+  save_tokens(folder);
+  if (options_.lora) {
+    save_lora(source_.family(), lora_parts(), folder / kLoraFile);
+    if (options_.kohya_format) {
+      save_kohya_lora(source_.family(), lora_parts(), folder / kKohyaLoraFile);
+    }
+    return;
+  }
+  save_pipeline(source_, pipeline_parts(options_.save_text_encoder), folder);
+  for (const Member& member : members_) {
+    if (member.tokens) {
+      const std::string& name = member.encoder->tokenizer_name;
+      diffusion::save_clip_tokenizer(source_.part(name).path, token_names(), folder / name);
+    }
+  }
+  if (shared_.single_file) {
+    export_to(folder / kSingleFile);
+  }
+}
+
+void Learner::export_to(const std::filesystem::path& file) const {
+  if (options_.lora) {
+    save_kohya_lora(source_.family(), lora_parts(), file);
+    save_tokens(file.parent_path() / file.stem());
+  } else {
+    save_single_file(source_, pipeline_parts(/*with_text_encoders=*/true), file);
+  }
+}
+
+} // namespace dt::examples

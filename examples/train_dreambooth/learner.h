@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "examples/diffusion/pipeline.h"
+#include "examples/train_dreambooth/options.h"
+
+namespace dt::examples {
+
+/// What learns in a DreamBooth run, and how that is saved: whole models or LoRAs on them, and added tokens.
+class Learner {
+ public:
+  /// Gives the pipeline's models their adapters and tokens. All arguments outlive it. Throws InputError.
+  Learner(const ModelSource& source, const DiffusionOptions& shared, const DreamBoothOptions& options,
+          Pipeline& pipeline, Engine& engine);
+
+  /// Collective. The optimizer's groups are the denoiser's, then those of the text encoders and of the tokens if they
+  /// learn.
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit);
+
+  /// Each is for one rank alone.
+  void save(const std::filesystem::path& folder) const;
+  /// One file that ComfyUI opens. A LoRA's added tokens go into a folder of the same name.
+  void export_to(const std::filesystem::path& file) const;
+
+ private:
+  /// The denoiser or a text encoder.
+  struct Member {
+    SavedPart base;
+    /// Null for the denoiser.
+    const TextEncoder* encoder = nullptr;
+    /// Whether its own weights learn.
+    bool whole = false;
+    std::optional<diffusion::Lora> lora;
+    std::optional<diffusion::AddedTokens> tokens;
+    Weights initial_tokens;
+  };
+
+  void adapt(Member& member, std::vector<std::string> targets) const;
+  void add_tokens(Member& member, TextEncoder& encoder) const;
+  [[nodiscard]] std::vector<std::string> token_names() const;
+
+  [[nodiscard]] Weights trained(const torch::nn::Module& module) const;
+  [[nodiscard]] std::vector<SavedPart> pipeline_parts(bool with_text_encoders) const;
+  [[nodiscard]] std::vector<LoraPart> lora_parts() const;
+  void save_tokens(const std::filesystem::path& folder) const;
+
+  const ModelSource& source_;
+  const DiffusionOptions& shared_;
+  const DreamBoothOptions& options_;
+  const Family& family_;
+  Engine& engine_;
+  std::vector<Member> members_; // The denoiser is first.
+};
+
+} // namespace dt::examples

@@ -1,0 +1,302 @@
+#include "examples/train_dreambooth/task.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/ones.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "dt/rehearsal.h"
+#include "examples/support/files.h"
+#include "examples/support/random.h"
+#include "examples/train_dreambooth/class_images.h"
+#include "examples/train_dreambooth/learner.h"
+#include "examples/train_dreambooth/pictures.h"
+
+namespace dt::examples {
+namespace {
+
+// A row holds a picture of the subject and, under these names, the class image that goes with it.
+constexpr std::string_view kClassPrefix = "class/";
+constexpr const char* kDropoutSeed = "host/dropout_seed";
+static_assert(std::string_view(kDropoutSeed).starts_with(kOnHost));
+
+// Streams of a draw's seed, after those that Pictures::example takes.
+constexpr std::uint64_t kClassImageStream = 4;
+constexpr std::uint64_t kDropoutStream = 5;
+
+FamilyOptions family_options(const DiffusionOptions& shared, const DreamBoothOptions& options) {
+  return {.text = shared.text,
+          .objective = shared.objective,
+          .sampling_steps = shared.validation_prompts.empty() ? 0 : shared.sampling_steps,
+          .sampler = options.sampler};
+}
+
+void seed_default_generator(at::Device device, std::uint64_t seed) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
+class DreamBoothTask final : public Task {
+ public:
+  DreamBoothTask(const ModelSource& source, const DiffusionOptions& shared, DreamBoothOptions options, Engine& engine,
+                 Console& console)
+      : shared_(shared),
+        options_(std::move(options)),
+        engine_(engine),
+        console_(console),
+        pipeline_(source, shared, family_options(shared, options_), engine, console),
+        learner_(source, shared, options_, pipeline_, engine) {
+    say_notes(source, console);
+    if (options_.crop.buckets) {
+      pipeline_.require_side("bucket_reso_steps", options_.crop.buckets->step);
+    }
+    if (options_.exports && engine.rank() == 0 && !rehearsing() && !dry_run()) {
+      make_writable_folder(options_.exports->folder, "--Session_dir");
+    }
+    read_pictures(source);
+    first_prompt_ = pipeline_.add_captions(shared.validation_prompts);
+    pipeline_.note_long_captions();
+    note_unused_tokens();
+    if (options_.crop.buckets) {
+      list_buckets();
+    }
+  }
+
+  [[nodiscard]] std::vector<std::size_t> shape_classes() const override {
+    const std::size_t count =
+        std::max(instances_->count() * options_.instances.repeats, options_.prior ? options_.prior->count : 0);
+    std::map<Size, std::size_t> numbers;
+    std::vector<std::size_t> classes(count);
+    for (std::size_t sample = 0; sample < count; ++sample) {
+      classes[sample] = numbers.emplace(instances_->size(instance_of(sample)), numbers.size()).first->second;
+    }
+    return classes;
+  }
+
+  [[nodiscard]] std::string name_of(std::size_t sample) const override {
+    const std::string name = instances_->record(instance_of(sample)).images[0].name();
+    return priors_ ? name + " with " + priors_->record(sample % priors_->count()).images[0].name() : name;
+  }
+
+  void generate(const Fit& fit) override {
+    if (class_images_) {
+      class_images_->generate(fit);
+      priors_.emplace(class_images_->records(), CropOptions{.centred = options_.crop.centred}, shared_, pipeline_);
+    }
+  }
+
+  void encode(const Fit& fit) override {
+    std::vector<FramedImage> images;
+    instances_->list_for_encoding(images);
+    if (priors_) {
+      priors_->list_for_encoding(images);
+    }
+    if (!images.empty()) {
+      latents_ = pipeline_.encode_images(images, fit);
+    }
+    pipeline_.encode_captions(fit);
+  }
+
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit) override {
+    const bool crops_vary = instances_->crops_vary() || (priors_ && priors_->crops_vary());
+    if (crops_vary) {
+      console_.say("Crops are random, so each step encodes its pictures. With --center_crop they would be cached.");
+    }
+    console_.say("Loading the model.");
+    if (crops_vary || !shared_.validation_prompts.empty()) {
+      pipeline_.load_vae(fit);
+    }
+    return learner_.start(adamw, fit);
+  }
+
+  [[nodiscard]] Tensors example(const Draw& draw) const override {
+    Tensors row = instances_->example(instance_of(draw.sample), draw.seed, latents_);
+    if (priors_) {
+      Tensors prior =
+          priors_->example(draw.sample % priors_->count(), derive_seed(draw.seed, kClassImageStream), latents_);
+      prior["weight"].mul_(options_.prior->weight);
+      if (row.contains("mask")) {
+        prior["mask"] = at::ones({1, prior["noise"].size(1), prior["noise"].size(2)});
+      }
+      for (auto& [name, tensor] : prior) {
+        row[std::string(kClassPrefix) + name] = std::move(tensor);
+      }
+    }
+    if (options_.lora && options_.lora->dropout > 0) {
+      row[kDropoutSeed] =
+          at::full({}, static_cast<std::int64_t>(derive_seed(draw.seed, kDropoutStream) >> 1), at::kLong);
+    }
+    return row;
+  }
+
+  [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t step) const override {
+    const auto seeds = batch.find(kDropoutSeed);
+    if (seeds == batch.end()) {
+      return losses(batch, step).mean();
+    }
+    // Row by row, so that what a sample drops does not depend on the others in its batch.
+    std::vector<at::Tensor> rows;
+    for (std::int64_t i = 0; i < seeds->second.size(0); ++i) {
+      Tensors row;
+      for (const auto& [name, tensor] : batch) {
+        row[name] = tensor.narrow(0, i, 1);
+      }
+      seed_default_generator(engine_.device(), seeds->second.const_data_ptr<std::int64_t>()[i]);
+      rows.push_back(losses(row, step));
+    }
+    return at::cat(rows).mean();
+  }
+
+  void after_step(std::int64_t step) override {
+    const auto& exports = options_.exports;
+    if (!exports || rehearsing() || step < exports->first_step ||
+        (step - exports->first_step) % exports->interval != 0) {
+      return;
+    }
+    if (engine_.rank() == 0) {
+      const auto run = std::filesystem::weakly_canonical(shared_.training.output_dir).filename();
+      const auto file = exports->folder / fmt::format("{}_step_{}.safetensors", run.string(), step);
+      try {
+        learner_.export_to(file);
+        console_.say("Exported " + file.string());
+      } catch (const std::runtime_error& error) { // Such as a full disk, which should not cost the run.
+        console_.say(fmt::format("note: step {} could not be exported: {}", step, error.what()));
+      }
+    }
+    engine_.barrier();
+  }
+
+  [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override {
+    std::vector<ValidationPrompt> prompts;
+    for (const std::string& text : shared_.validation_prompts) {
+      prompts.push_back({.text = text});
+    }
+    return prompts;
+  }
+  [[nodiscard]] std::int64_t sampling_steps() const override { return shared_.sampling_steps; }
+
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const override {
+    std::vector<Tensors> rows;
+    std::vector<Noise> sources;
+    for (const auto& [prompt, seed] : pictures) {
+      rows.push_back(pipeline_.text(first_prompt_ + prompt));
+      sources.emplace_back(seed);
+    }
+    return pipeline_.sample(rows, sources, steps);
+  }
+
+  [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return pipeline_.decode(latents); }
+
+  void save(const std::filesystem::path& folder) const override { learner_.save(folder); }
+
+ private:
+  void read_pictures(const ModelSource& source) {
+    Problems problems;
+    std::vector<Record> records = read_instances(options_.instances, problems, console_);
+    std::vector<std::span<Record>> lists = {records};
+    if (options_.prior) {
+      lists.emplace_back(
+          class_images_.emplace(source, shared_, *options_.prior, engine_, console_, problems).records());
+    }
+    CheckOptions check = pipeline_.check_options();
+    check.sizes_shape_tensors = options_.crop.buckets || !options_.crop.centred;
+    check_records(engine_, console_, lists, std::move(problems), check);
+    instances_.emplace(std::move(records), options_.crop, shared_, pipeline_);
+  }
+
+  void note_unused_tokens() const {
+    for (const AddedToken& added : options_.text.tokens) {
+      const auto mentions = [&](const std::string& caption) { return caption.find(added.token) != std::string::npos; };
+      bool used = false;
+      for (std::size_t i = 0; i < instances_->count() && !used; ++i) {
+        used = std::ranges::any_of(instances_->record(i).captions, mentions);
+      }
+      if (!used) {
+        console_.say(fmt::format(R"(note: no caption holds "{}", so that token learns nothing.)", added.token));
+      }
+    }
+  }
+
+  void list_buckets() const {
+    std::map<Size, std::size_t> counts;
+    for (std::size_t i = 0; i < instances_->count(); ++i) {
+      ++counts[instances_->size(i)];
+    }
+    std::string list;
+    for (const auto& [size, count] : counts) {
+      list += fmt::format("{}{} of {}x{}", list.empty() ? "" : ", ", count, size.width, size.height);
+    }
+    console_.say("Pictures in each bucket: " + list + ".");
+  }
+
+  [[nodiscard]] std::size_t instance_of(std::size_t sample) const {
+    return sample / options_.instances.repeats % instances_->count();
+  }
+
+  /// For each row, the loss of its picture plus that of its class image.
+  [[nodiscard]] at::Tensor losses(const Tensors& batch, std::int64_t step) const {
+    Tensors own;
+    Tensors prior;
+    for (const auto& [name, tensor] : batch) {
+      if (name.starts_with(kClassPrefix)) {
+        prior[name.substr(kClassPrefix.size())] = tensor;
+      } else if (name != kDropoutSeed) {
+        own[name] = tensor;
+      }
+    }
+    encode_pixels(own);
+    if (prior.empty()) {
+      return denoise(own, step);
+    }
+    encode_pixels(prior);
+    if (own.at("clean").sizes() != prior.at("clean").sizes()) {
+      const at::Tensor first = denoise(own, step);
+      return first.add(denoise(prior, step));
+    }
+    return denoise(concatenate(std::move(own), prior), step).view({2, -1}).sum(0);
+  }
+
+  void encode_pixels(Tensors& batch) const {
+    if (const auto pixels = batch.extract("pixels")) {
+      batch["clean"] = pipeline_.latents(pipeline_.moments(pixels.mapped()), batch.extract("latent_noise").mapped());
+    }
+  }
+
+  [[nodiscard]] at::Tensor denoise(Tensors batch, std::int64_t step) const {
+    {
+      // With no gradient, the optimizer leaves the text encoder alone, weight decay included.
+      const c10::AutoGradMode learns(c10::GradMode::is_enabled() && step <= options_.text.last_step);
+      pipeline_.finish_text(batch);
+    }
+    return pipeline_.family().losses(batch);
+  }
+
+  const DiffusionOptions& shared_;
+  DreamBoothOptions options_;
+  Engine& engine_;
+  Console& console_;
+  Pipeline pipeline_;
+  Learner learner_;
+  std::optional<ClassImages> class_images_;
+  std::optional<Pictures> instances_;
+  std::size_t first_prompt_ = 0;
+
+  std::optional<Pictures> priors_; // Set by generate().
+  std::optional<Entries> latents_; // Set by encode(), unless all crops vary.
+};
+
+} // namespace
+
+std::unique_ptr<Task> make_dreambooth_task(const ModelSource& source, const DiffusionOptions& shared,
+                                           const DreamBoothOptions& options, Engine& engine, Console& console) {
+  return std::make_unique<DreamBoothTask>(source, shared, options, engine, console);
+}
+
+} // namespace dt::examples

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "examples/program.h"
+
+namespace dt::examples {
+
+[[nodiscard]] Program train_dreambooth_program();
+
+} // namespace dt::examples
