@@ -28,8 +28,6 @@ class Checkpoints {
   /// Make it once --output_dir and --seed have their defaults, and before either is read: it opens the checkpoint to
   /// resume from, whose seed becomes the default.
   Checkpoints(Engine& engine, Flags& flags, Console& console);
-  Checkpoints(Engine& engine, const std::filesystem::path& output_dir, Console& console)
-      : engine_(engine), console_(console), options_{.steps = 500}, folder_(engine, output_dir, console) {}
 
   /// Of the checkpoint that is resumed.
   [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }

@@ -15,10 +15,5 @@ namespace dt::examples {
 /// Throws Interrupted if a signal stops it.
 [[nodiscard]] std::optional<std::filesystem::path> train(Engine& engine, Task& task, const TrainingOptions& options,
                                                          Checkpoints& checkpoints, Console& console);
-[[nodiscard]] inline std::optional<std::filesystem::path> train(Engine& engine, Task& task,
-                                                                const TrainingOptions& options, Console& console) {
-  Checkpoints checkpoints(engine, options.output_dir, console);
-  return train(engine, task, options, checkpoints, console);
-}
 
 } // namespace dt::examples
