@@ -34,8 +34,8 @@ class TinyRun:
             "validation_inference_steps": 2,
         }
 
-    def start(self, output: Path, log: Path, ranks: int = 1, **changes: object) -> subprocess.Popen[bytes]:
-        """The global batch is 2 on one rank or two. A flag that is None is left out."""
+    def command(self, output: Path, ranks: int = 1, **changes: object) -> list[object]:
+        """For each rank. The global batch is 2 on one rank or two. A flag that is None is left out."""
         flags = {
             "pretrained_model_name_or_path": ROOT / "examples/train_controlnet/demo/base",
             "jsonl_for_train": self.folder / "pairs.jsonl",
@@ -51,9 +51,13 @@ class TinyRun:
             "seed": 7,
             **changes,
         }
-        command = [*([*MPIRUN, ranks] if ranks > 1 else []), LAUNCHER, "train_controlnet"]
+        command: list[object] = [LAUNCHER, "train_controlnet"]
         for name, value in flags.items():
             command += [] if value is None else [f"--{name}", value]
+        return command
+
+    def start(self, output: Path, log: Path, ranks: int = 1, **changes: object) -> subprocess.Popen[bytes]:
+        command = [*([*MPIRUN, ranks] if ranks > 1 else []), *self.command(output, ranks, **changes)]
         # What a killed MPI cannot remove then goes with the folder.
         litter = ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory")
         environment = {**os.environ, "OMP_NUM_THREADS": "1", **dict.fromkeys(litter, str(self.folder))}

@@ -1,10 +1,17 @@
 """Jobs on several machines, and under Slurm's variables."""
 
 import re
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from hosts import Hosts
 from jobs import BIN, MPIRUN, TRAINER, Job
+
+sys.path.append(str(Path(__file__).parents[2] / "bench"))
+
+from tiny_run import WEIGHTS, TinyRun, metrics
 
 SHARDED = {"DT_ZERO_STAGE": "3", "DT_DEVICE": "sim", "DT_OFFLOAD_OPTIMIZER_DEVICE": "cpu", "DT_BUCKET_SIZE": "4KiB"}
 SLURM_STEP = {
@@ -33,6 +40,27 @@ def test_training_equals_that_on_one_machine_and_variables_reach_the_other(hosts
         assert sorted(apart.lines("rank ")) == [f"{r} is local rank {n} at stage 3" for r, n in enumerate([0, 0, 1])]
         assert len(apart.lines("loss ")) == 4
         assert apart.lines("loss ") == one.lines("loss ")
+
+
+def test_the_trainer_caches_saves_and_resumes_without_a_shared_folder(hosts, tmp_path):
+    tiny = TinyRun(tmp_path)
+    course = {"max_train_steps": 4, "checkpointing_steps": 2}
+    tiny.run(tmp_path / "together", ranks=2, **course)
+    output = hosts.disk("alpha") / "out"
+
+    def train_as_on_one_machine(**changes):
+        command = tiny.command(hosts.local / "out", 2, cache_dir=hosts.local / "cache", **course, **changes)
+        with hosts.mpirun(*command) as job:
+            assert job.finish() == 0, job.output
+            assert metrics(output, "step", "loss") == metrics(tmp_path / "together", "step", "loss")
+            assert (output / WEIGHTS).read_bytes() == (tmp_path / "together" / WEIGHTS).read_bytes()
+            return job.output
+
+    train_as_on_one_machine()
+    shutil.rmtree(hosts.disk("beta") / "out" / "checkpoint-4")
+    shutil.rmtree(hosts.disk("beta") / "cache")
+    (output / WEIGHTS).unlink()
+    assert "after step 2" in train_as_on_one_machine(resume_from_checkpoint="latest")
 
 
 def test_an_error_names_the_machine(hosts):

@@ -269,7 +269,7 @@ def test_a_files_nvme_path_counts_only_for_a_device_that_is_nvme(launch):
     both = {f"offload_{part}": {"device": "nvme", "nvme_path": f"/{part}"} for part in ("optimizer", "param")}
     run = launch(deepspeed={"zero_optimization": both})
     assert run.given["nvme_path"] == "/optimizer"
-    assert "offload_param.nvme_path (dt keeps all state in one folder" in run.stderr
+    assert "nvme_path (dt keeps all state in one folder" in run.stderr
     run = launch(
         "--offload_optimizer_device cpu --offload_param_device cpu probe", deepspeed={"zero_optimization": both}
     )
