@@ -80,7 +80,7 @@ Core::~Core() {
                        });
   sequencer_.reset();
   if (!orderly) {
-    attempt([&] { memory_note() = memory_.explain(offload::Tier::Device); });
+    attempt([&] { memory_note() = models_.empty() ? "" : memory_.explain(offload::Tier::Device); });
     communicator_.reset(); // Aborts what waits on the device for a rank that will never come.
   }
   attempt([&] { worker_.finish_all(); });

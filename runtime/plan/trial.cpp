@@ -32,6 +32,7 @@ class Recorder {
     core_.residency().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
                              [this](const std::string& name, double times) { begin(name, times); });
     last_ = read_meters();
+    idle_host_bytes_ = core_.rank().memory.ledger().total(Tier::Host);
   }
 
   void run() {
@@ -102,7 +103,8 @@ class Recorder {
     const auto on_device = ledger.take_peak(Tier::Device);
     const auto on_host = ledger.take_peak(Tier::Host);
     const auto on_disk = ledger.take_peak(Tier::Disk);
-    if (!name_.empty()) {
+    if (!name_.empty() &&
+        (peak > 0 || on_host.total > idle_host_bytes_)) { // A phase in which nothing happens is left out.
       PhaseRecord& phase = open_phase();
       phase.device_peak = std::max(phase.device_peak, peak);
       keep_larger(phase.on_device, on_device.holdings);
@@ -141,7 +143,8 @@ class Recorder {
         (bucket.masters != nullptr ? record_.trained_bytes : record_.frozen_bytes) += bucket.bytes();
         record_.trained_elements += bucket.masters != nullptr ? bucket.numel : 0;
         for (const Parameter& parameter : bucket.parameters) {
-          if (bucket.masters != nullptr && (!largest_trained_.defined() || parameter.range.size() > largest_trained_.numel())) {
+          if (bucket.masters != nullptr &&
+              (!largest_trained_.defined() || parameter.range.size() > largest_trained_.numel())) {
             largest_trained_ = parameter.tensor;
           }
         }
@@ -157,6 +160,7 @@ class Recorder {
   at::Tensor largest_trained_;
   std::string name_;
   double times_ = 0;
+  std::int64_t idle_host_bytes_ = 0;
   Meters last_;
 };
 

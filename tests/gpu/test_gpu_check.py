@@ -133,7 +133,7 @@ def has_ended(pid_file):
 
 def test_a_whole_run_passes_and_installs_nothing(project):
     project.run(status=0, CARDS="3", NCCL_DEBUG="WARN")
-    assert list(project.verdicts.values()) == ["passed"] * 13
+    assert list(project.verdicts.values()) == ["passed"] * 14
     for fact in ("2.11.0+cu130", "T4", "GPU0 X PHB", "NCCL_DEBUG=WARN", "1.13x", "1100 MiB on the card, 1000 sim"):
         assert fact in project.report
     assert not project.calls("apt-get")

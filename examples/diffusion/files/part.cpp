@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "dt/errors.h"
+#include "dt/rehearsal.h"
 #include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/files/source.h"
@@ -45,7 +46,11 @@ Weights described(const Parameters& parameters, at::ScalarType dtype, const std:
     const auto read = [shape = parameter.shape, dtype, problem] {
       return problem.empty() ? at::zeros(shape, dtype) : throw InputError(problem);
     };
-    weights.set(parameter.name, {parameter.shape, dtype, read, origin});
+    StoredTensor tensor{parameter.shape, dtype, read, origin};
+    if (problem.empty() && rehearsing()) {
+      tensor.read = nullptr; // The planner then takes it for a part of a file, as it will be.
+    }
+    weights.set(parameter.name, std::move(tensor));
   }
   return weights;
 }
