@@ -9,3 +9,7 @@ dt_target(bench_overlap PCH)
 add_executable(bench_disk disk.cpp)
 target_link_libraries(bench_disk PRIVATE dt)
 dt_target(bench_disk PCH)
+
+add_executable(bench_activations activations.cpp)
+target_link_libraries(bench_activations PRIVATE dt dt_simulator)
+dt_target(bench_activations GLUE)

@@ -185,12 +185,12 @@ class HostState final : public OptimizerState {
 
   void update(Update update) override {
     store_->expect_update();
-    tier_.rank.worker.post([this, update = std::move(update)] {
-      for (const offload::Fence& reader : update.readers) {
+    tier_.rank.worker.post([this, job = std::move(update)] {
+      for (const offload::Fence& reader : job.readers) {
         reader.await();
       }
-      if (update.saved.valid()) {
-        update.saved.wait();
+      if (job.saved.valid()) {
+        job.saved.wait();
       }
       const auto pass = [&](const StateWindow& window) {
         const std::int64_t weight_size = bucket_.host.defined() ? bucket_.host.element_size() : 0;
@@ -200,11 +200,11 @@ class HostState final : public OptimizerState {
         }
         const auto working = work("update ", bytes);
         if (!hollow()) {
-          tier_.kernels.adamw(runs(window, update));
+          tier_.kernels.adamw(runs(window, job));
         }
       };
       store_->visit(bucket_.share, Use::Update, pass, ~0U);
-      update.change->done_at = tier_.rank.device.clock().now();
+      job.change->done_at = tier_.rank.device.clock().now();
     });
   }
 

@@ -1,12 +1,14 @@
 // 8-bit optimizer state, and the arrays of any state, in a real engine.
 
-#include <c10/core/CachingDeviceAllocator.h>
 #include <dt/errors.h>
 #include <gmock/gmock.h>
 #include <malloc.h>
 
+#include <array>
 #include <fstream>
 #include <future>
+#include <iostream>
+#include <utility>
 
 #include "runtime/access.h"
 #include "runtime/core.h"
@@ -129,7 +131,7 @@ TEST(EightBit, FollowsAPlainImplementationWhateverTheLayout) {
   }
 }
 
-TEST(EightBit, TheDeviceTakesALargeParameterInPiecesWithoutWaiting) {
+TEST(EightBit, TheDeviceTakesALargeParameterInPieces) {
   if (ranks() > 1) {
     GTEST_SKIP() << "pieces are cut from a rank's share, whatever its size";
   }
@@ -185,6 +187,29 @@ TEST(EightBit, RefusesWhatCannotWorkAndLosesNothing) {
   EXPECT_LT(unlike(flat(model, &engine), reference(Slopes(), false, 1)), 1e-3);
 }
 
+TEST(EightBit, AnUpdateOnTheDeviceNeedsNoValuesNoWaitAndLittleRoom) {
+  if (accelerator() != DeviceKind::Sim || ranks() > 1) {
+    GTEST_SKIP() << "it is for one simulated device";
+  }
+  const sim::Options before = sim::options();
+  sim::install({.shapes_only = true});
+  for (const StateType type : {StateType::EightBit, StateType::EightBitSr}) {
+    Engine engine(placed(Offload::None, Offload::None));
+    torch::nn::Module model;
+    model.register_parameter("weight", at::zeros({3 << 22}));
+    Optimizer optimizer = engine.prepare(model, {.state = type});
+    runtime::TrainedBucket& trained = runtime::Access::set(optimizer).buckets().front();
+    static_cast<void>(engine.memory());
+    const std::int64_t held = engine.memory().peak_device_bytes.value_or(0);
+    sim::reset_counters();
+    trained.state->update(
+        {.segments = {{trained.bucket.share, optimizer.options()}}, .change = trained.bucket.gate.close()});
+    EXPECT_THAT(sim::counters().host_waits, ::testing::IsEmpty());
+    EXPECT_LE(engine.memory().peak_device_bytes.value_or(0) - held, 4096);
+  }
+  sim::install(before);
+}
+
 /// For each parameter's part of this rank's shares, the masters and then the arrays.
 std::vector<at::Tensor> read_state(const Optimizer& optimizer) {
   std::vector<at::Tensor> parts;
@@ -238,6 +263,33 @@ std::int64_t resident_bytes() {
     }
   }
   return total;
+}
+
+TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
+  if (accelerator() != DeviceKind::Sim || ranks() > 1) {
+    GTEST_SKIP() << "it is for one simulated device";
+  }
+  constexpr std::int64_t kCount = 1 << 26;
+  const sim::Options options = sim::options();
+  sim::install({.shapes_only = true});
+  {
+    Engine engine(placed(Offload::Cpu, Offload::Cpu));
+    const runtime::Rank& parts = runtime::Access::core(engine)->rank();
+    const_cast<offload::Backend&>(parts.device.backend()).hollow = true;
+    const std::int64_t before = resident_bytes();
+    torch::nn::Module model;
+    const at::Tensor weight = model.register_parameter("weight", at::empty({kCount}));
+    Optimizer optimizer = engine.prepare(model, {.state = StateType::EightBit});
+    engine.backward(weight.sum());
+    optimizer.step();
+    const double start = sim::host_time();
+    parts.worker.finish_all();
+    // It moves 14 bytes for each parameter, where the profile's update moves 26.
+    EXPECT_NEAR((sim::host_time() - start) * sim::options().profile.host_update_elements / kCount, 14.0 / 26, 0.02);
+    static_cast<void>(read_state(optimizer));
+    EXPECT_LT(resident_bytes() - before, kCount / 4);
+  }
+  sim::install(options);
 }
 
 TEST(EightBit, HostBytesForEachParameterMeetTheirGoals) {
