@@ -67,3 +67,13 @@ def train(programs, tmp_path_factory, flags):
         return launch(programs / "dt_launch", tmp_path_factory.mktemp("run"), {**flags, **changes}, ranks, status)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def subject(tmp_path_factory):
+    """A folder of four pictures: square, wide and tall. Shared: copy it before changing it."""
+    folder = tmp_path_factory.mktemp("subject")
+    sizes = {"old_lace (1)": (32, 32), "old_lace (2)": (80, 40), "red_circle-3": (40, 72), "the_lazy_dog": (70, 36)}
+    for i, (stem, size) in enumerate(sizes.items()):
+        random_picture(*size, seed=i).save(folder / f"{stem}.png")
+    return folder

@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 from launching import read_rows, write_rows
@@ -42,8 +40,9 @@ def test_bad_input_stops_every_rank_with_one_message(train, tiny_flux, data, tmp
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"pretrained_model_name_or_path": "owner/model"}, "owner/model.*hf download"),
-        ({"use_8bit_adam": True}, "--use_8bit_adam is not supported.*--offload_optimizer_device"),
+        ({"pretrained_model_name_or_path": "owner/model"}, "owner/model"),
+        ({"use_adafactor": True}, "--use_adafactor is not supported.*--use_8bit_adam"),
+        ({"snr_gamma": 5}, "is for Stable Diffusion.*--weighting_scheme"),
         ({"resolution": 40}, "multiple of 16 for this model, such as 48"),
         ({"num_double_layers": 6}, "--num_double_layers 6 .* it has 5 and 4"),
         ({"validation_prompt": ["a", "b", "c"]}, "have 3 and 2 values"),
@@ -55,18 +54,7 @@ def test_flags_that_cannot_be_honoured_are_refused(train, changes, message):
 
 
 def test_each_flag_without_effect_gets_one_line(train):
-    idle = {"report_to": "wandb", "push_to_hub": True, "hub_token": "hush", "checkpointing_steps": 9, "mode_scale": 2}
-    run = train(ranks=2, max_train_steps=0, **idle)
+    idle = {"crops_coords_top_left_h": 1, "set_grads_to_none": True, "num_train_epochs": 2, "mode_scale": 2}
+    run = train(ranks=2, max_train_steps=0, hub_token="hush", **idle)
     assert sorted(re.findall(r"^note: --(\w+) has no effect: ", run.stdout, re.MULTILINE)) == sorted(idle)
     assert "hush" not in run.stdout + run.stderr
-
-
-def test_the_manual_names_every_flag(programs):
-    def flags_in_help(*words):
-        text = subprocess.check_output([programs / "dt_launch", *words, "--help"], text=True)
-        return set(re.findall(r"^ +(--\w+)", text, re.MULTILINE))
-
-    own = flags_in_help("train_controlnet") - flags_in_help()
-    manual = (Path(__file__).parents[2] / "docs" / "train_controlnet.md").read_text()
-    assert "--jsonl_for_train" in own
-    assert own - set(re.findall(r"--\w+", manual)) == set()

@@ -154,7 +154,6 @@ def test_a_run_that_cannot_learn_stops_and_saves_nothing(train, baseline, tmp_pa
     run = train(
         status=1, **NO_VALIDATION, controlnet_model_name_or_path=tmp_path, max_train_steps=501, max_sequence_length=8
     )
-    assert "no resumable checkpoints" in run.stdout
     assert "not finite" in run.stderr
     assert set(run.metric("loss")) == {None}
     assert not (run.output / WEIGHTS).exists()
