@@ -27,11 +27,6 @@ struct Component {
   explicit Component(const Part& source) : Component(source, build_empty<Model>(Model::read_options(source.config))) {}
   Component(const ModelSource& source, const std::string& name) : Component(source.part(name)) {}
 
-  Component(const std::filesystem::path& source, const std::string& variant, const Model& empty)
-      : Component(Part{.config = source, .path = source, .variant = variant}, empty) {}
-  Component(const std::filesystem::path& source, const std::string& variant)
-      : Component(source, variant, build_empty<Model>(Model::read_options(source))) {}
-
   /// Changes when the model does.
   [[nodiscard]] Digest digest() const { return part.digest(); }
 

@@ -77,7 +77,9 @@ def hub(request: Message) -> Any:
 
 
 def list_files(request: Message) -> None:
-    reply(files=hub(request).list_repo_files(request["id"], repo_type=request["kind"], revision=request["revision"]))
+    api, where = hub(request), {"repo_id": request["id"], "repo_type": request["kind"]}
+    commit = api.repo_info(**where, revision=request["revision"]).sha
+    reply(commit=commit, files=api.list_repo_files(**where, revision=commit))
 
 
 def download(request: Message) -> None:

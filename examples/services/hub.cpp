@@ -23,8 +23,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-/// Stands in a repository's folder while files of one request are missing. It holds no data.
-constexpr const char* kUnfinished = ".dt-unfinished";
+constexpr int kListingVersion = 1;
 
 fs::path path_in(const char* variable) {
   const char* value = std::getenv(variable);
@@ -122,10 +121,22 @@ class Repository {
     return {};
   }
 
+  /// Where the repository's files at a commit are noted before any is downloaded.
+  [[nodiscard]] fs::path listing_of(const fs::path& cache, const std::string& commit) const {
+    return cache / name_ / fmt::format(".dt-files-{}.json", commit);
+  }
+
   [[nodiscard]] bool suffices(const fs::path& snapshot, const fs::path& cache) const {
     // A model's files show what is missing from them. Half of a data set looks like a whole one.
-    if (request_.kind == HubKind::Dataset && is_file(cache / name_ / kUnfinished)) {
-      return false;
+    if (const fs::path file = listing_of(cache, snapshot.filename());
+        request_.kind == HubKind::Dataset && is_file(file)) {
+      const json listing = json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
+      if (!listing.is_object() || listing.value("version", 0) != kListingVersion) {
+        return false;
+      }
+      const HubFiles files = request_.choose(listing.value("files", HubFiles()));
+      return !files.empty() &&
+             std::ranges::all_of(files, [&](const std::string& name) { return is_file(snapshot / name); });
     }
     return request_.suffices ? request_.suffices(snapshot) : !request_.choose(files_under(snapshot)).empty();
   }
@@ -133,7 +144,8 @@ class Repository {
   [[nodiscard]] fs::path download() const {
     json message = {{"command", "list"},     {"id", request_.id},       {"kind", kind_},
                     {"revision", revision_}, {"token", options_.token}, {"cache", caches_.front().string()}};
-    auto listed = Helper("huggingface_hub", message).wait(5 * service_timeout()).value("files", HubFiles());
+    const json listing = Helper("huggingface_hub", message).wait(5 * service_timeout());
+    auto listed = listing.value("files", HubFiles());
     std::ranges::sort(listed);
     const HubFiles files = request_.choose(listed);
     if (files.empty()) {
@@ -148,11 +160,11 @@ class Repository {
     message["command"] = "download";
     message["files"] = files;
     make_writable_folder(caches_.front() / name_, "--cache_dir");
-    const fs::path mark = caches_.front() / name_ / kUnfinished;
-    write_file(mark, "");
-    const json reply = Helper("huggingface_hub", message, /*shows_progress=*/true).wait_for_transfer();
-    fs::remove(mark);
-    return reply.value("folder", "");
+    if (request_.kind == HubKind::Dataset) {
+      write_file(listing_of(caches_.front(), fs::path(listing.value("commit", "")).filename()),
+                 json{{"version", kListingVersion}, {"files", listed}}.dump());
+    }
+    return Helper("huggingface_hub", message, /*shows_progress=*/true).wait_for_transfer().value("folder", "");
   }
 
   [[noreturn]] void refuse(const std::string& cause) const {

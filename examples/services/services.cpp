@@ -193,7 +193,7 @@ Services::Services(const ServiceOptions& options, const fs::path& output_dir, st
 
 Services::~Services() {
   // Short, since a run that has failed or was told to stop must end promptly.
-  state_->close_wandb(Seconds(2));
+  state_->close_wandb(Seconds(4));
 }
 
 void Services::log(std::int64_t step, const std::map<std::string, double>& scalars) {

@@ -49,7 +49,7 @@ std::string as_shell_word(const std::string& text) {
 std::vector<std::string> result_patterns(const fs::path& folder) {
   std::set<std::string> patterns = {"README.md"};
   const bool pipeline = is_file(folder / "model_index.json");
-  const std::set<std::string> files = {"config.json", "model.safetensors", "model_index.json"};
+  const std::set<std::string> files = {"config.json", "model_index.json", "single_file.safetensors"};
   const std::set<std::string> parts = {
       "feature_extractor", "safety_checker", "scheduler",   "text_encoder", "text_encoder_2",
       "tokenizer",         "tokenizer_2",    "transformer", "unet",         "vae"};

@@ -9,6 +9,8 @@
 
 #include <fstream>
 
+#include "runtime/base/safetensors.h"
+
 namespace dt {
 namespace {
 
@@ -71,6 +73,29 @@ TEST_F(WeightsTest, CopiesATensorThatTheFileMisaligns) {
   const at::Tensor tensor = Weights::open(path_).at("x").read();
   EXPECT_EQ(std::bit_cast<std::uintptr_t>(tensor.data_ptr()) % 4, 0);
   EXPECT_EQ(tensor.item<int>(), 0x01010101);
+}
+
+TEST_F(WeightsTest, RowsAndShapesStayRangesOfTheFile) {
+  const fs::path file = folder_ / "ranges.safetensors";
+  const at::Tensor values = at::arange(24, at::kFloat).view({4, 6});
+  Weights weights;
+  weights.set("x", StoredTensor::of(values));
+  weights.save(file, {.metadata = {{"by", "test"}}});
+  const Weights opened = Weights::open(file);
+  EXPECT_EQ(opened.metadata().at("by"), "test");
+
+  for (const StoredTensor& whole : {opened.at("x"), weights.at("x")}) {
+    EXPECT_TRUE(
+        whole.rows(1, 2).reshaped({3, 4}).rows(1, 2).read().equal(values.view({-1}).slice(0, 10, 18).view({2, 4})));
+    EXPECT_THROW((void)whole.rows(3, 2), c10::Error);
+    EXPECT_THROW((void)whole.reshaped({5, 5}), c10::Error);
+  }
+  StoredTensor part = opened.at("x").rows(1, 2).reshaped({12});
+  ASSERT_NE(file_range_of(part), nullptr);
+  EXPECT_EQ(file_range_of(part)->offset, file_range_of(opened.at("x"))->offset + 24);
+  EXPECT_EQ(file_range_of(part)->bytes(), 48);
+  part.read = [read = part.read] { return read().neg(); };
+  EXPECT_EQ(file_range_of(part), nullptr);
 }
 
 TEST_F(WeightsTest, SavesOverTheFileThatItReads) {

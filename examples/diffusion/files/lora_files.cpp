@@ -113,7 +113,8 @@ void save_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std:
       weights.set(key + (peft_keys ? ".lora_A.weight" : infix + "down.weight"), layer.down);
       weights.set(key + (peft_keys ? ".lora_B.weight" : infix + "up.weight"), layer.up);
       if (layer.magnitude) {
-        weights.set(key + ".lora_magnitude_vector", *layer.magnitude);
+        // peft adds the ending by itself, but transformers, which loads the encoders' adapters, does not.
+        weights.set(key + ".lora_magnitude_vector" + (is_text_encoder(part) ? ".weight" : ""), *layer.magnitude);
       }
       // A target matches the end of a path, and transformers has CLIP's paths with and without this start.
       constexpr std::string_view kStart = "text_model.";

@@ -76,9 +76,6 @@ Weights Part::open_weights(const diffusion::Model& model) const {
   try {
     return open_part(*this, model);
   } catch (const InputError& error) {
-    if (!findings) {
-      throw;
-    }
     findings->problems.emplace_back(error.what());
     return described(model.parameter_shapes(), at::kFloat, path, error.what());
   }

@@ -324,7 +324,8 @@ void refuse_further_layers(const Weights& tensors, const Weights& taken, const s
 Location usual_location(FamilyKind family, const std::string& part) {
   const bool flux = family == FamilyKind::Flux;
   if (part == "controlnet") {
-    return flux ? Location{} : Location{"control_model.", Scheme::Unet};
+    // Those of SDXL and FLUX are published with diffusers' keys, and diffusers reads no others for them.
+    return flux || family == FamilyKind::Sdxl ? Location{} : Location{"control_model.", Scheme::Unet};
   }
   if (flux) {
     return {"", Scheme::Flux};

@@ -60,7 +60,7 @@ struct Part {
   std::string variant;
   FamilyKind family = FamilyKind::Flux;
   bool describe_only = false;
-  /// Shared by the parts of a ModelSource. Without it, a problem is thrown at once.
+  /// Shared by the parts of a ModelSource.
   std::shared_ptr<Findings> findings;
 
   /// The tensors for exactly this model's parameters. Only headers are read. Bad files go to `findings`, and give

@@ -1,0 +1,158 @@
+"""Trackers and the upload, read back by their own libraries, and what becomes of a run when they fail."""
+
+import html
+import json
+import shlex
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+TOKEN = ["hub_token", "hf_secret"]
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    folder = tmp_path / "out" / "validation" / "step-3"
+    folder.mkdir(parents=True)
+    for name in ("0-0", "1-0", "sheet"):
+        Image.new("RGB", (12, 8), "red").save(folder / f"{name}.png")
+    return folder
+
+
+def fake_python(formats, tmp_path, script):
+    (tmp_path / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "python").chmod(0o755)
+    formats("environment", variables={"DT_PYTHON": str(tmp_path / "python")})
+
+
+def test_tensorboard_reads_a_resumed_run_as_one(formats, pictures, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    common = {"folder": tmp_path / "out", "tensorboard": True, "project": "../a b", "settings": [["rank", "4"], TOKEN]}
+    assert formats("run", last=4, **common) == []
+    assert formats("run", first=3, last=5, scale=2.0, pictures=pictures, **common) == []
+
+    events = EventAccumulator(str(tmp_path / "out" / "logs" / ".._a b")).Reload()
+    losses = [(event.step, event.value) for event in events.Scalars("loss")]
+    assert losses == [(step, pytest.approx((1 if step < 3 else 2) / step)) for step in range(1, 6)]
+    assert events.Tags()["images"] == ["validation/0-0", "validation/1-0"]
+    (image,) = events.Images("validation/1-0")
+    assert (image.step, image.width, image.height) == (5, 12, 8)
+    assert image.encoded_image_string == (pictures / "1-0.png").read_bytes()
+    assert events.SummaryMetadata("settings").plugin_data.plugin_name == "text"
+    assert events.Tensors("settings")[0].tensor_proto.string_val[0].decode().endswith("| rank | 4 |\n")
+
+
+def wandb_records(file):
+    """A run's file is a LevelDB log: a header, and then records in pieces, none of which crosses a block of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, record = file.read_bytes(), 7, b""
+    while place + 7 <= len(data):
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        record += data[place + 7 : place + 7 + length]
+        place += 7 + length
+        place += -place % 32768 if -place % 32768 < 7 else 0
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_wandb_keeps_its_run_over_a_resume_and_goes_offline_without_a_key(formats, hub, pictures, tmp_path):
+    common = {"folder": tmp_path / "out", "wandb": True, "settings": [["rank", "4"], TOKEN], "prompts": ["a", "b"]}
+    (said,) = formats("run", last=2, scale=0.0, **common)
+    assert said.startswith("wandb logs this run in")
+    formats("environment", variables={"WANDB_MODE": "online"})
+    (said,) = formats("run", first=3, last=4, pictures=pictures, **common)
+    assert "logs offline" in said
+
+    files = sorted((tmp_path / "out" / "logs").glob("wandb/offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    assert not any(b"hf_secret" in file.read_bytes() for file in files)
+    rows = [
+        {"/".join([item.key, *item.nested_key]).strip("/"): json.loads(item.value_json) for item in record.history.item}
+        for file in files
+        for record in wandb_records(file)
+        if record.HasField("history")
+    ]
+    assert [row["_step"] for row in rows] == [1, 2, 3, 4]
+    assert [str(row["loss"]).lower() for row in rows] == ["nan", "nan", str(1 / 3), "0.25"]
+    assert rows[-1]["validation/captions"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (f'exec "{sys.executable}" -S "$@"', "run `pip install"),
+        ("exit 1", "ended without an answer"),
+        ('echo $$ >> "$0.ids"; exec sleep 1000', "answer"),
+    ],
+    ids=["absent", "dies", "hangs"],
+)
+def test_a_client_that_fails_costs_a_line(formats, hub, tmp_path, script, cause):
+    fake_python(formats, tmp_path, script)
+    if "sleep" in script:
+        formats("environment", variables={"DT_SERVICE_TIMEOUT": "0.5"})
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "project").write_text("in the way")
+    said = formats("run", folder=tmp_path, last=20_000, tensorboard=True, wandb=True, push_to_hub=True)
+    assert sum("TensorBoard's log is given up" in line for line in said) == 1
+    assert sum("wandb is given up" in line and cause in line for line in said) == 1
+    assert cause in said[-1]
+    assert "run: hf upload " in said[-1]
+    for process in (tmp_path / "python.ids").read_text().split() if "sleep" in script else []:
+        assert not Path("/proc", process).exists()
+
+
+def test_a_client_sees_no_token_in_its_command_and_nothing_of_mpi(formats, hub, tmp_path):
+    fake_python(formats, tmp_path, 'echo "$@" >> "$0.seen"; env >> "$0.seen"')
+    formats("environment", variables={"OMPI_COMM_WORLD_SIZE": "2", "PMIX_RANK": "0"})
+    formats("run", folder=tmp_path, last=1, push_to_hub=True, token="hf_secret")
+    formats("environment", variables={"OMPI_COMM_WORLD_SIZE": "", "PMIX_RANK": ""})
+    seen = (tmp_path / "python.seen").read_text()
+    assert "huggingface_hub" in seen
+    assert not any(text in seen for text in ("hf_secret", "OMPI_", "PMIX_"))
+
+
+def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, pictures, tmp_path):
+    folder = tmp_path / "out"
+    result = {"pytorch_lora_weights.safetensors", "learned_embeds.safetensors"}
+    others = {"checkpoint-1/model.safetensors", "cache/a.safetensors", "me.png", "base.safetensors", "plan.json"}
+    for name in result | others:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    prompt = 'a <img src=x> "b": [c](d) `e` 日本 🐕 #f'
+    request = {"folder": folder, "last": 3, "push_to_hub": True, "pictures": pictures, "base_model": "/home/me/base"}
+    request |= {"prompt": prompt, "prompts": ["x\n---\nlicense: y", prompt]}
+
+    said = formats("run", token="hf_wrong", **request)
+    assert "hf auth login" in said[-1]
+    assert not hub.repositories
+    command = shlex.split(said[-1].split("run: ")[1])
+    assert command[:5] == ["hf", "upload", "out", str(folder), "."]
+    later = {str(path.relative_to(folder)) for pattern in command[6::2] for path in folder.glob(pattern)}
+
+    assert formats("run", token=hub.token, **request)[-1] == f"Uploaded the result to {hub.address}/someone/out"
+    files = hub.repositories["someone/out"]
+    assert set(files) == later == result | {"README.md", "validation/step-3/0-0.png", "validation/step-3/1-0.png"}
+    _, head, body = files["README.md"].decode().split("---\n")
+    fields = yaml.safe_load(head)
+    assert set(fields) == {"library_name", "instance_prompt", "tags", "widget"}
+    assert fields["instance_prompt"] == fields["widget"][1]["text"] == prompt
+    assert prompt in html.unescape(body)
+    assert not any(text in body for text in ("<img", "[c]", "`e`", "/home/me"))
+    assert 'load_lora_weights("someone/out"' in body
+
+
+def test_offline_the_command_is_given_and_a_readme_kept(formats, tmp_path):
+    folder = tmp_path / "it's here"
+    folder.mkdir()
+    (folder / "README.md").write_text("mine")
+    first, last = formats("run", folder=folder, last=1, push_to_hub=True)
+    assert "HF_HUB_OFFLINE" in first
+    assert shlex.split(last.split("run: ")[1])[2:4] == ["it-s-here", str(folder)]
+    assert (folder / "README.md").read_text() == "mine"
