@@ -106,7 +106,7 @@ double pass_seconds(dt::Config config, std::int64_t count) {
   config.frozen_host_memory = 0;
   dt::Engine engine(config);
   engine.manage(model, {.weights = weights});
-  return best_seconds([&] { static_cast<void>(model.loss()); });
+  return best_seconds([&] { static_cast<void>(model.loss()); }, [&] { engine.trim(); });
 }
 
 } // namespace

@@ -17,9 +17,9 @@ HostWorker::~HostWorker() {
 
 HostWorker::Job HostWorker::post(std::function<void()> work) {
   const std::scoped_lock lock(mutex_);
-  queue_.emplace_back([this, work = std::move(work), posted_at = clock_.now()] {
+  queue_.emplace_back([this, job = std::move(work), posted_at = clock_.now()] {
     clock_.reach(posted_at);
-    work();
+    job();
   });
   changed_.notify_all();
   return ++posted_;

@@ -2,17 +2,24 @@
 
 #include <dt/empty.h>
 #include <dt/errors.h>
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <malloc.h>
 #include <sys/resource.h>
 
+#include <array>
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <functional>
+#include <optional>
 #include <thread>
 
 #include "offload/scratch_file.h"
+#include "runtime/plan/venue.h"
 #include "runtime/spread.h"
+#include "simulator/simulator.h"
 #include "simulator/timing.h"
 #include "tests/runtime/models.h"
 
@@ -335,6 +342,15 @@ TEST_F(Disk, AScratchFileHoldsAnyRangeOrOnlyCountsWhenHollow) {
   EXPECT_LT(nothing.ledger().take_peak(offload::Tier::Host).total, kMiB);
 }
 
+TEST_F(Disk, WhereDirectTransfersAreRefusedTheCacheServes) {
+  std::ofstream(folder_ / "file") << std::string(9000, 'a') << "end";
+  const offload::DirectFile file(open((folder_ / "file").c_str(), O_RDONLY), "file");
+  std::vector<std::byte> memory(3 * offload::kDiskBlock);
+  std::byte* unaligned = &memory[1]; // Which no disk takes.
+  EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(file.read(8999, 4, unaligned)), 4), "aend");
+  EXPECT_EQ(file.read(8999, 5, unaligned), nullptr);
+}
+
 TEST_F(Disk, WhatLeavesMemoryIsSpreadEvenly) {
   const std::vector<std::int64_t> sizes(9, 10);
   EXPECT_THAT(runtime::keep_evenly(sizes, 60), ::testing::ElementsAre(1, 0, 1, 1, 0, 1, 1, 0, 1));
@@ -405,6 +421,94 @@ TEST_F(Disk, Fp8FilesLoseNothingAndFp8WeightsTakeWrites) {
       EXPECT_TRUE(frozen.layers[0]->weight.cpu().flatten().equal(expected.slice(0, 0, 128 * 128)));
     }
   }
+}
+
+/// Engines that are made meanwhile are hollow.
+class Rehearsal {
+ public:
+  Rehearsal() {
+    const runtime::Venue venue{.device = DeviceKind::Sim, .card = sim::Profile().name};
+    setenv(runtime::kRehearsalVariable, venue.text().c_str(), 1);
+  }
+  ~Rehearsal() {
+    unsetenv(runtime::kRehearsalVariable);
+    sim::install();
+  }
+  Rehearsal(const Rehearsal&) = delete;
+  Rehearsal& operator=(const Rehearsal&) = delete;
+};
+
+class Hollow : public Disk {
+ protected:
+  void SetUp() override {
+    if (accelerator() != DeviceKind::Sim || ranks() > 1) {
+      GTEST_SKIP() << "a rehearsal is one process on the simulated device";
+    }
+  }
+};
+
+TEST_F(Hollow, ItCountsWhatARealRunHoldsAndMakesNoFile) {
+  ModelOptions options = saved(Stack(12, 128));
+  options.store_as_fp8 = true;
+  Config config = on_nvme();
+  config.offload_param_device = Offload::Nvme;
+  config.frozen_host_memory = 100 * kKiB;
+  config.optimizer_host_memory = 300 * kKiB;
+  const auto run = [&] {
+    Engine engine(config);
+    Stack frozen(12, 128);
+    Stack model(4, 128);
+    engine.manage(frozen, options);
+    Optimizer optimizer = engine.prepare(model, {}, options);
+    train(engine, frozen, model, optimizer, 2);
+    const MemoryReport report = engine.memory();
+    return std::array{report.device, report.host, report.disk};
+  };
+  const auto real = run();
+  fs::remove(config.nvme_path);
+  fs::resize_file(folder_ / "model.safetensors", 0);
+  const Rehearsal rehearsal;
+  EXPECT_EQ(run(), real);
+  EXPECT_FALSE(fs::exists(config.nvme_path));
+}
+
+TEST_F(Hollow, ReadingFilesOverlapsArithmeticInModelledTime) {
+  constexpr int kDepth = 96;
+  constexpr std::int64_t kWidth = 4096;
+  const Rehearsal rehearsal;
+  std::int64_t in_files = 0;
+  const auto seconds = [&](std::int64_t allowed) {
+    Config config = paging_config();
+    config.mixed_precision = Precision::Bf16;
+    config.bucket_size.reset();
+    config.host_memory = 8192 * kMiB;
+    config.frozen_host_memory = allowed;
+    Engine engine(config);
+    std::optional<Stack> frozen;
+    {
+      const BuildEmpty empty;
+      frozen.emplace(kDepth, kWidth);
+    }
+    Weights shapes;
+    for (const auto& item : frozen->named_parameters()) {
+      shapes.set(item.key(), {item.value().sizes().vec(), at::kBFloat16});
+    }
+    engine.manage(*frozen, {.weights = shapes});
+    in_files = engine.memory().disk["frozen weights"];
+    const at::Tensor input = at::empty({40'000, kWidth}, at::device(engine.device()).dtype(at::kBFloat16));
+    double start = 0;
+    for (int pass = 0; pass < 3; ++pass) {
+      start = sim::host_time();
+      frozen->forward(input).sum().item();
+    }
+    return sim::host_time() - start;
+  };
+  const double arithmetic = seconds(8192 * kMiB);
+  const double both = seconds(kDepth * kWidth * kWidth); // Half of it.
+  const double reading = static_cast<double>(in_files) / sim::Profile().disk_bytes;
+  EXPECT_NEAR(reading / arithmetic, 1, 0.2); // One after the other, they would take twice as long.
+  EXPECT_LT(both, 1.1 * std::max(arithmetic, reading));
+  RecordProperty("seconds", ::testing::PrintToString(std::array{arithmetic, reading, both}));
 }
 
 TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
