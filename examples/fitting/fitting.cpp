@@ -92,11 +92,12 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
 }
 
 Optimizer Fitting::load(const AdamW& adamw, const Fit& fit) {
-  enter_phase(engine_, kGenerating);
+  // A rehearsal does one batch of each, which says nothing of their time.
+  enter_phase(engine_, kGenerating, 0);
   task_.generate(fit);
-  enter_phase(engine_, kEncoding);
+  enter_phase(engine_, kEncoding, 0);
   task_.encode(fit);
-  enter_phase(engine_, "loading");
+  enter_phase(engine_, "loading", 0);
   return task_.start(adamw, fit);
 }
 

@@ -14,6 +14,8 @@ constexpr double kImperfectOverlap = 0.1;
 constexpr double kAccumulationCost = 10.0 / 26;
 /// Of device memory traffic, for each element that is updated there.
 constexpr double kDeviceUpdateBytes = 40;
+/// Activations on the host take pinned memory and the link, so they must gain more than the estimate can be off by.
+constexpr double kOffloadHandicap = 1.03;
 
 double bytes_of(const Bytes& bytes, std::initializer_list<const char*> names) {
   return static_cast<double>(total(bytes, names));
@@ -105,6 +107,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   seconds += host_updates ? host_update : trained_elements_ * slice * kDeviceUpdateBytes / card.memory_bytes;
   seconds += (paged || host_updates ? trained_link * slice : 0) + (paged && !host_updates ? trained_link * slice : 0);
   seconds += ((2 * state_on_disk) + (candidate.weights == Offload::Nvme ? 2 * trained_bytes_ : 0)) / card.disk_bytes;
+  seconds *= candidate.activations == Activations::OnHost ? kOffloadHandicap : 1;
   return {static_cast<std::int64_t>(device), static_cast<std::int64_t>(host), seconds};
 }
 

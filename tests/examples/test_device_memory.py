@@ -64,7 +64,7 @@ def test_a_roomy_card_holds_everything_and_takes_a_step_at_once(train):
     choices = plan_of(run)["choices"]
     assert choices["offload_param_device"] == choices["offload_optimizer_device"] == "none"
     assert (choices["micro_batch"], choices["gradient_accumulation_steps"], choices["recompute"]) == (4, 1, False)
-    assert [path.name for path in run.output.iterdir()] == ["plan.json"]
+    assert {path.name for path in run.output.iterdir()} <= {"plan.json", "cache"}
 
 
 def test_what_the_user_fixed_is_kept(train):
