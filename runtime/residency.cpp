@@ -1,5 +1,7 @@
 #include "runtime/residency.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -26,6 +28,7 @@ void Residency::enter(const std::string& phase, double times) {
   }
   if (std::exchange(phase_, phase) != phase) {
     shrink();
+    ::malloc_trim(0); // A plan does not count what the heap has kept of the last phase.
     refit();
   }
 }

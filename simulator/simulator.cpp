@@ -4,6 +4,8 @@
 #include "simulator/machine.h"
 #include "simulator/operators.h"
 
+#include <malloc.h>
+
 #include <mutex>
 
 namespace dt::sim {
@@ -20,6 +22,8 @@ c10::Device install(const Options& options) {
 
   static std::once_flag registered;
   std::call_once(registered, [] {
+    // Device memory comes from the heap. Freed blocks must go back to the system, or they would count as the host's.
+    ::mallopt(M_MMAP_THRESHOLD, 256 << 10);
     register_backend();
     register_operators();
   });
