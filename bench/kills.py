@@ -82,15 +82,26 @@ def check_log(log: Path, newest: int) -> None:
     require(newest == 0 or "from the beginning" not in text, f"the run started again:\n{text}")
 
 
-def kill_once(tiny: TinyRun, output: Path, ranks: int, source: random.Random, early: bool) -> list[str]:
-    """Returns what kind of kill it was."""
+def kill_once(
+    tiny: TinyRun, output: Path, ranks: int, source: random.Random, early: bool, starts: list[float]
+) -> list[str]:
+    """Returns what kind of kill it was. `starts` gathers the seconds that runs took to their first checkpoint."""
     newest = max(checkpoint_steps(output), default=0)
     log = tiny.folder / "victim.log"
     job = tiny.start(output, log, ranks, max_train_steps=1_000_000, **RESUMING)
-    if not early:
-        training = wait_until(lambda: "Saved" in log.read_text() or job.poll() is not None, 600)
-        require(training, f"the run got nowhere:\n{log.read_text()}")
-    time.sleep(source.uniform(0, 3 if early else 0.15))
+
+    def seconds_until(saves: int) -> float:
+        start = time.monotonic()
+        saved = wait_until(lambda: log.read_text().count("Saved") >= saves or job.poll() is not None, 600)
+        require(saved, f"the run got nowhere:\n{log.read_text()}")
+        return time.monotonic() - start
+
+    # Anywhere in the start, or in a step and its save, however fast this machine is.
+    if early:
+        time.sleep(source.uniform(0, starts[-1]))
+    else:
+        starts.append(seconds_until(1))
+        time.sleep(source.uniform(0, 1.5) * max(seconds_until(2), 0.05))
     require(job.poll() is None, f"the run ended by itself:\n{log.read_text()}")
     finished = max([newest, *checkpoint_steps(output)])
     kinds = [strike(job, ranks, source)]
@@ -132,12 +143,13 @@ def main() -> None:
     require(ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0, "cannot adopt orphans")
     source = random.Random(arguments.seed)
     tally: Counter[str] = Counter()
+    starts: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         tiny = TinyRun(Path(folder))
         output = tiny.folder / "killed"
         try:
             for number in range(1, arguments.kills + 1):
-                kinds = kill_once(tiny, output, arguments.ranks, source, early=number % 7 == 3)
+                kinds = kill_once(tiny, output, arguments.ranks, source, number % 7 == 3, starts)
                 tally.update(kinds)
                 print(f"kill {number}: {', '.join(kinds)}; checkpoints {checkpoint_steps(output)}", flush=True)
             steps = check_outcome(tiny, output, arguments.ranks)
