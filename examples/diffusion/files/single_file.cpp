@@ -252,8 +252,9 @@ void describe_clip(const Shapes& shapes, bool projected, json& config) {
   config["max_position_embeddings"] = shapes.size("text_model.embeddings.position_embedding.weight", 0);
   if (projected) {
     const std::string linear = "text_projection.weight";
-    config["projection_dim"] =
-        shapes.tensors().contains(linear) ? shapes.tensors().at(linear).shape.at(0) : shapes.size(linear, 1);
+    const Weights& tensors = shapes.tensors();
+    const bool as_linear = tensors.contains(linear) && !tensors.at(linear).shape.empty();
+    config["projection_dim"] = as_linear ? tensors.at(linear).shape[0] : shapes.size(linear, 1);
   }
   add_defaults(config, {{"num_attention_heads", shapes.size(table, 1) / kHeadWidth},
                         {"hidden_act", open_clip ? "gelu" : "quick_gelu"},
