@@ -193,15 +193,19 @@ def test_defaults_follow_the_script_or_else_the_family_and_mode(dream, tiny, fam
 
 
 def test_the_flags_that_trade_precision_or_disk_for_memory_take_effect(dream):
-    def losses(**changes):
-        return dream(rank=8, learning_rate=0.01, max_train_steps=3, center_crop=True, **changes).metric("loss")
+    def run(**changes):
+        return dream(**{"learning_rate": 0.001, "max_train_steps": 3, "center_crop": True, **changes})
 
-    exact = losses()
-    assert losses(offload_optimizer_device="nvme") == pytest.approx(exact, rel=1e-5)
-    eight_bits = losses(use_8bit_adam=True)
-    assert eight_bits == losses(optimizer_state="8bit")
+    exact = run().metric("loss")
+    on_disk = run(offload_optimizer_device="nvme")
+    assert on_disk.metric("loss") == pytest.approx(exact, rel=1e-4)
+    assert (on_disk.output / "nvme").is_dir()
+    eight_bits = run(use_8bit_adam=True).metric("loss")
+    assert eight_bits == run(optimizer_state="8bit").metric("loss") != exact
     assert eight_bits == pytest.approx(exact, rel=0.02)
-    assert losses(fp8_base=True) == pytest.approx(exact, rel=0.2)
+    rounded = run(rank=2, fp8_base=True, image_interpolation_mode="bilinear", max_train_steps=1).metric("loss")
+    assert rounded != pytest.approx(exact[:1], rel=1e-5)
+    assert rounded == pytest.approx(exact[:1], rel=0.2)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def rename_column(data, old, new):
     ("spoil", "message"),
     [
         (lambda base, data: (data / "edges 3.png").unlink(), 'line 4: the image "edges 3.png"'),
-        (lambda base, data: (data / "edges 3.png").write_text("<html>"), "edges 3.png: it is not a PNG"),
+        (lambda base, data: (data / "edges 3.png").write_text("<html>"), "edges 3.png: it is .*not a PNG"),
         (lambda base, data: rename_column(data, "text", "caption"), 'no column "text".*"caption".*--caption_column'),
         (lambda base, data: edit_json(base / "model_index.json", _class_name="SanaPipeline"), "SanaPipeline"),
         (lambda base, data: next(base.glob("transformer/*.safetensors")).unlink(), "diffusion_pytorch_model"),
