@@ -324,6 +324,22 @@ fs::path fetch(const DatasetOptions& options) {
   return hub_snapshot(request, hub);
 }
 
+/// The files under `root`, but for the output and the cache of runs that were started inside it.
+HubFiles without_runs(const fs::path& root, const fs::path& cache_dir) {
+  HubFiles files = files_under(root);
+  std::error_code ignored;
+  std::vector<std::string> left_out{fs::relative(cache_dir, root, ignored).string() + "/"};
+  for (const std::string& file : files) {
+    if (file.ends_with("/plan.json")) {
+      left_out.push_back(fs::path(file).parent_path().string() + "/");
+    }
+  }
+  std::erase_if(files, [&](const std::string& file) {
+    return std::ranges::any_of(left_out, [&](const std::string& folder) { return file.starts_with(folder); });
+  });
+  return files;
+}
+
 std::vector<Record> read_source(const DatasetOptions& options, Problems& problems) {
   TableReader reader(options, problems);
   if (is_file(options.source)) {
@@ -340,7 +356,7 @@ std::vector<Record> read_source(const DatasetOptions& options, Problems& problem
                                  printable(options.source.string())));
   }
   const fs::path root = local ? options.source : fetch(options);
-  const Split split = split_of(files_under(root), card_in(root), options);
+  const Split split = split_of(without_runs(root, options.cache_dir), card_in(root), options);
   if (split.tables.empty()) {
     return read_bare_images(root, split, options, problems);
   }

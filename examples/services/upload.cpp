@@ -84,8 +84,14 @@ std::string usage(const fs::path& folder, const ModelCard& card, const std::stri
         base.empty() ? "base_model" : '"' + base + '"', id);
   }
   const bool flux = std::ranges::find(card.tags, "flux") != card.tags.end();
-  return fmt::format("from diffusers import {0}\n\ncontrolnet = {0}.from_pretrained(\"{1}\")\n",
-                     flux ? "FluxControlNetModel" : "ControlNetModel", id);
+  std::string variant;
+  for (const char* type : {"fp16", "bf16"}) {
+    if (is_file(folder / fmt::format("diffusion_pytorch_model.{}.safetensors", type))) {
+      variant = fmt::format(R"(, variant="{}")", type);
+    }
+  }
+  return fmt::format("from diffusers import {0}\n\ncontrolnet = {0}.from_pretrained(\"{1}\"{2})\n",
+                     flux ? "FluxControlNetModel" : "ControlNetModel", id, variant);
 }
 
 std::string card_text(const fs::path& folder, const ModelCard& card, const std::string& id,

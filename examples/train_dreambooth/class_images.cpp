@@ -35,6 +35,23 @@ diffusion::SamplerKind own_sampler(const ModelSource& source, Console& console) 
   return diffusion::SamplerKind::DpmSolver;
 }
 
+/// Collective. Gives a file of rank `owner` to the machines that lack it. Drawn again, it might differ in a bit.
+void spread(Engine& engine, const std::filesystem::path& file, int owner) {
+  const bool lacking = !is_file(file);
+  if (engine.all_reduce({lacking ? 1.0 : 0.0}, Reduction::Max)[0] == 0) {
+    return;
+  }
+  std::string bytes = engine.rank() == owner ? read_file(file) : "";
+  std::vector<double> values(bytes.begin(), bytes.end());
+  values.resize(static_cast<std::size_t>(engine.all_reduce({static_cast<double>(bytes.size())}, Reduction::Max)[0]));
+  values = engine.all_reduce(std::move(values), Reduction::Sum);
+  if (lacking && engine.local_rank() == 0) {
+    bytes.resize(values.size());
+    std::ranges::transform(values, bytes.begin(), [](double value) { return static_cast<char>(value); });
+    write_file(file, bytes);
+  }
+}
+
 } // namespace
 
 ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shared, PriorOptions options,
@@ -98,10 +115,8 @@ void ClassImages::generate(const Fit& fit) {
   }
   draw(share, missing_.size(), fit);
   engine_.barrier();
-  // Machines that share no disk now lack each other's.
-  if (engine_.local_rank() == 0 && !rehearsing()) {
-    std::erase_if(missing_, [](const Missing& picture) { return is_file(picture.file); });
-    draw(missing_, missing_.size(), fit);
+  for (std::size_t i = 0; i < missing_.size() && !rehearsing(); ++i) {
+    spread(engine_, missing_[i].file, static_cast<int>(i % engine_.world_size()));
   }
   engine_.barrier();
   pipeline_->release_vae();
@@ -132,7 +147,6 @@ void ClassImages::draw(const std::vector<Missing>& pictures, std::size_t all_ran
     }
     const at::Tensor latents = pipeline_->sample(std::vector(sources.size(), pipeline_->text(caption_)), sources,
                                                  rehearsing() ? kRehearsedSteps : steps_);
-    engine_.trim(); // The weight cache has left room for sampling; decoding may need more.
     if (rehearsing()) {
       (void)pipeline_->decode(latents.narrow(0, 0, 1));
       return;

@@ -57,6 +57,7 @@ void Learner::add_tokens(Member& member, TextEncoder& encoder) const {
   member.tokens.emplace(*encoder.clip, encoder.tokenizer->vocab_size(), std::ssize(initializers));
   member.initial_tokens = member.tokens->initial_weights(member.base.weights, initializers);
   encoder.tokenizer = source_.open_tokenizer(encoder.tokenizer_name, token_names());
+  source_.verify(); // A token that is refused has left a stand-in for the tokenizer.
 }
 
 std::vector<std::string> Learner::token_names() const {
@@ -115,17 +116,17 @@ Weights Learner::trained(const torch::nn::Module& module) const {
   return engine_.weights(module, as_run ? engine_.dtype() : shared_.saved_dtype);
 }
 
-std::vector<SavedPart> Learner::pipeline_parts(bool with_text_encoders) const {
+std::vector<SavedPart> Learner::pipeline_parts(Layout layout) const {
   std::vector<SavedPart> parts = {family_.vae.saved()};
   for (const Member& member : members_) {
-    if (member.encoder != nullptr && !with_text_encoders) {
+    if (member.encoder != nullptr && layout == Layout::Folder && !options_.save_text_encoder) {
       continue;
     }
     SavedPart& part = parts.emplace_back(member.base);
     if (member.whole) {
       part.weights = trained(part.model.module());
     }
-    if (member.tokens) {
+    if (member.tokens && layout == Layout::Folder) { // A single file's readers expect the original table.
       part.model = member.tokens->resized_encoder();
       part.weights = member.tokens->merge(part.weights, trained(member.tokens->module()));
     }
@@ -170,7 +171,7 @@ void Learner::save(const std::filesystem::path& folder) const {
     }
     return;
   }
-  save_pipeline(source_, pipeline_parts(options_.save_text_encoder), folder);
+  save_pipeline(source_, pipeline_parts(Layout::Folder), folder);
   for (const Member& member : members_) {
     if (member.tokens) {
       const std::string& name = member.encoder->tokenizer_name;
@@ -178,17 +179,17 @@ void Learner::save(const std::filesystem::path& folder) const {
     }
   }
   if (shared_.single_file) {
-    export_to(folder / kSingleFile);
+    save_single_file(source_, pipeline_parts(Layout::SingleFile), folder / kSingleFile);
   }
 }
 
 void Learner::export_to(const std::filesystem::path& file) const {
   if (options_.lora) {
     save_kohya_lora(source_.family(), lora_parts(), file);
-    save_tokens(file.parent_path() / file.stem());
   } else {
-    save_single_file(source_, pipeline_parts(/*with_text_encoders=*/true), file);
+    save_single_file(source_, pipeline_parts(Layout::SingleFile), file);
   }
+  save_tokens(file.parent_path() / file.stem());
 }
 
 } // namespace dt::examples

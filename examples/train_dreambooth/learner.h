@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <vector>
@@ -22,10 +23,12 @@ class Learner {
 
   /// Each is for one rank alone.
   void save(const std::filesystem::path& folder) const;
-  /// One file that ComfyUI opens. A LoRA's added tokens go into a folder of the same name.
+  /// One file that ComfyUI opens. Added tokens go into a folder of the same name.
   void export_to(const std::filesystem::path& file) const;
 
  private:
+  enum class Layout : std::uint8_t { Folder, SingleFile };
+
   /// The denoiser or a text encoder.
   struct Member {
     SavedPart base;
@@ -43,7 +46,7 @@ class Learner {
   [[nodiscard]] std::vector<std::string> token_names() const;
 
   [[nodiscard]] Weights trained(const torch::nn::Module& module) const;
-  [[nodiscard]] std::vector<SavedPart> pipeline_parts(bool with_text_encoders) const;
+  [[nodiscard]] std::vector<SavedPart> pipeline_parts(Layout layout) const;
   [[nodiscard]] std::vector<LoraPart> lora_parts() const;
   void save_tokens(const std::filesystem::path& folder) const;
 

@@ -175,7 +175,7 @@ class Loop {
   void save_result() {
     enter_phase(engine_, "saving");
     if (engine_.rank() == 0) {
-      task_.save(options_.output_dir);
+      checkpoints_.folder().replace_result([&] { task_.save(options_.output_dir); }, options_.services.card.base_model);
     }
     engine_.barrier();
     console_.say("Saved the result in " + options_.output_dir.string());

@@ -6,10 +6,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <map>
 #include <set>
 #include <string>
 #include <system_error>
@@ -27,6 +29,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kLockName = ".lock";
 constexpr std::string_view kCheckpointPrefix = "checkpoint-";
+constexpr std::string_view kSupersededPrefix = "superseded-";
 /// A run that was just killed holds its lock until the kernel has freed its memory.
 constexpr auto kLockPatience = 3s;
 
@@ -141,9 +144,9 @@ std::vector<std::int64_t> OutputFolder::checkpoint_steps() const {
 }
 
 fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps) const {
-  constexpr std::string_view kPrefix = "superseded-";
-  const std::set<std::int64_t> taken = numbers_after(kPrefix, path_);
-  fs::path target = path_ / fmt::format("{}{}", kPrefix, largest(engine_, taken.empty() ? 0 : *taken.rbegin()) + 1);
+  const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
+  fs::path target =
+      path_ / fmt::format("{}{}", kSupersededPrefix, largest(engine_, taken.empty() ? 0 : *taken.rbegin()) + 1);
   if (engine_.rank() == 0) {
     fs::create_directories(target);
     if (is_file(metrics())) {
@@ -165,6 +168,30 @@ fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps) const {
   }
   engine_.barrier();
   return target;
+}
+
+void OutputFolder::replace_result(const std::function<void()>& save, const fs::path& input) const {
+  constexpr auto kStems = std::to_array<std::string_view>(
+      {"diffusion_pytorch_model", "pytorch_lora_weights", "learned_embeds", "single_file."});
+  std::error_code ignored;
+  std::map<fs::path, fs::file_time_type> earlier;
+  for (const fs::path& entry : entries_of(path_)) {
+    const std::string name = entry.filename();
+    if (std::ranges::any_of(kStems, [&](std::string_view stem) { return name.starts_with(stem); }) &&
+        name.find(".safetensors") != std::string::npos && !fs::equivalent(entry, input, ignored)) {
+      earlier[entry] = fs::last_write_time(entry, ignored);
+    }
+  }
+  save();
+  const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
+  const fs::path target = path_ / fmt::format("{}{}", kSupersededPrefix, taken.empty() ? 1 : *taken.rbegin() + 1);
+  for (const auto& [file, time] : earlier) {
+    if (is_file(file) && fs::last_write_time(file, ignored) == time) {
+      fs::create_directories(target);
+      fs::rename(file, target / file.filename());
+      console_.say(fmt::format("note: an earlier run's {} is now in {}.", file.filename().string(), target.string()));
+    }
+  }
 }
 
 void OutputFolder::sweep() const {

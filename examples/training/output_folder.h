@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <vector>
 
 #include "dt/engine.h"
@@ -27,6 +28,9 @@ class OutputFolder {
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
   /// Moves those checkpoints, with a copy of the metrics, into a new folder, and returns that.
   [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps) const;
+  /// For rank 0 alone. Calls `save`, and then moves into a new folder whatever weights of an earlier result it has not
+  /// replaced, since they would pass for part of the new one. `input` stays.
+  void replace_result(const std::function<void()>& save, const std::filesystem::path& input) const;
   /// Removes what killed runs left of checkpoints that they were writing or removing.
   void sweep() const;
 

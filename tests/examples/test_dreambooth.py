@@ -165,6 +165,32 @@ def test_exports_on_the_way_hold_the_weights_of_their_step(dream, tmp_path):
     )
 
 
+def test_a_second_run_inside_its_data_set_leaves_nothing_of_the_first_to_pass_for_its_own(
+    dream, tiny_sd1, subject, tmp_path
+):
+    model = shutil.copytree(tiny_sd1, tmp_path / "model")
+    scheduler = model / "scheduler/scheduler_config.json"
+    scheduler.write_text(scheduler.read_text().replace("{", '{"lambda_min_clipped": -Infinity,', 1))
+    data = shutil.copytree(subject, tmp_path / "data")
+    output = data / "out"
+    place = {
+        "pretrained_model_name_or_path": model,
+        "instance_data_dir": None,
+        "dataset_name": data,
+        "output_dir": output,
+    }
+
+    dream(**place, placeholder_token="<x>", initializer_token="dog", output_single_file=True)
+    table = "text_model.embeddings.token_embedding.weight"
+    exported = load_file(output / "single_file.safetensors")[f"cond_stage_model.transformer.{table}"]
+    assert len(exported) == len(load_file(output / "text_encoder/model.safetensors")[table]) - 1
+
+    assert "Samples: 4." in dream(**place).stdout
+    earlier = {"learned_embeds.safetensors", "single_file.safetensors"}
+    assert {path.name for path in (output / "superseded-1").iterdir()} == earlier
+    assert not earlier & {path.name for path in output.iterdir()}
+
+
 def test_the_text_encoder_of_an_earlier_phase_is_taken(dream, tmp_path):
     first = dream(train_text_encoder=True, learning_rate=0.01, output_dir=tmp_path / "first")
     weights = "text_encoder/model.safetensors"
@@ -220,6 +246,7 @@ def test_the_flags_that_trade_precision_or_disk_for_memory_take_effect(dream):
         ({"rank": 4, "lora_layers": "to_q, to_z"}, "to_z"),
         ({"masked_loss": True}, "needs --conditioning_data_dir"),
         ({"placeholder_token": "<a>"}, "needs --initializer_token"),
+        ({"rank": 4, "placeholder_token": "a", "initializer_token": "dog"}, "already"),
         ({"enable_bucket": True, "bucket_reso_steps": 12}, "--bucket_reso_steps must be a multiple of 8"),
         ({"weighting_scheme": "cosmap"}, "is for FLUX.*--snr_gamma"),
         ({"optimizer": "prodigy"}, "prodigy is not supported. Use AdamW"),

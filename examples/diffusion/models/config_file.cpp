@@ -75,15 +75,25 @@ json read_json_object(const std::filesystem::path& path) {
     }
     return true;
   };
+  // Python writes DPM-Solver's default as -Infinity, which JSON lacks. Left out, the field has that default.
+  constexpr std::string_view kNoLimit = R"("lambda_min_clipped": -Infinity)";
+  std::string text = examples::read_text(path, kMaxBytes);
+  const std::size_t unlimited = text.find(kNoLimit);
+  if (unlimited != std::string::npos) {
+    text.replace(unlimited, kNoLimit.size(), R"("lambda_min_clipped": null)");
+  }
   json result;
   try {
-    result = json::parse(examples::read_text(path, kMaxBytes), limit_nesting);
+    result = json::parse(text, limit_nesting);
   } catch (const json::exception& failure) {
     throw InputError(
         fmt::format("{} is not valid JSON ({}). Mend it or fetch it again.", path.string(), failure.what()));
   }
   if (!result.is_object()) {
     throw InputError(fmt::format("{} does not hold a JSON object. Mend it or fetch it again.", path.string()));
+  }
+  if (unlimited != std::string::npos) {
+    result.erase("lambda_min_clipped");
   }
   return result;
 }
