@@ -12,6 +12,7 @@
 #include "dt/rehearsal.h"
 #include "examples/data/ranks.h"
 #include "examples/support/files.h"
+#include "examples/support/out_of_memory.h"
 #include "examples/support/read_ahead.h"
 
 namespace dt::examples {
@@ -167,7 +168,8 @@ void Encoder::write_batches(const Cache& cache, const Encoding& encoding, const 
   for (const Batch& batch : batches) {
     std::vector<Tensors> prepared(batch.size());
     std::ranges::generate(prepared, [&] { return reader.next(); });
-    std::vector<Tensors> entries = run(encoding, prepared);
+    std::vector<Tensors> entries;
+    repeat_until_it_fits(engine_, [&] { entries = run(encoding, prepared); });
     if (writing.valid()) {
       writing.get();
     }

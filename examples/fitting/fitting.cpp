@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
 #include "examples/fitting/recovery.h"
@@ -27,7 +28,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t pictures) {
   while (batches.back() > 1) {
     batches.push_back((batches.back() + 1) / 2);
   }
-  return {{"encoder_batch", {8, 2, 1}, {kEncoding}},
+  return {{"encoder_batch", {8, 2, 1}, {kEncoding, kTrainingPhase}},
           {"pictures_at_once", batches, {kSampling, kGenerating}},
           {"encode_tile", {0, 512, 256}, {kEncoding, kTrainingPhase}, /*changes_result=*/true},
           {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
@@ -62,6 +63,10 @@ std::string precision_trades(const Engine& engine, const TrainingOptions& option
 Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
                  const std::string& earlier_plan)
     : engine_(engine), task_(task), options_(options), console_(console) {
+  if (engine.dtype() == at::kHalf && options.adamw.state == StateType::EightBitSr) {
+    throw InputError(
+        "--optimizer_state 8bit_sr cannot round fp16 weights. Pass --mixed_precision bf16, or --optimizer_state 8bit.");
+  }
   const Plan plan = dt::plan(
       engine, {.batch_size = options.batch_size,
                .micro_batch = options.micro_batch,
@@ -69,10 +74,14 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
                .tradeoffs = list_tradeoffs(pictures_of_one_rank(engine, task, options)),
                .earlier_plan = earlier_plan,
                .start = [&](const Choices& choices) { return load(options.adamw, fit_of(choices)); },
-               .loss = [&](const Choices& choices) { return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1); },
+               .loss =
+                   [&](const Choices& choices) {
+                     return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1);
+                   },
                .finish = [&](const Choices& choices) { try_validation(engine, task, options, fit_of(choices)); }});
   fit_ = fit_of(plan.choices);
   plan_json_ = plan.json;
+  trained_elements_ = plan.trained_elements;
   if (engine.local_rank() == 0) {
     make_writable_folder(options.output_dir, "--output_dir");
   }
@@ -84,11 +93,33 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
   TORCH_CHECK(plan.fits || !dry_run(), plan.summary);
 
   console.say(plan.summary);
-  for (const auto& [verb, side] : {std::pair{"encodes images", fit_.encode_tile}, std::pair{"decodes pictures", fit_.decode_tile}}) {
+  for (const auto& [verb, side] :
+       {std::pair{"encodes images", fit_.encode_tile}, std::pair{"decodes pictures", fit_.decode_tile}}) {
     if (side > 0) {
-      console.say(fmt::format("note: to fit, the VAE {} in tiles of {} pixels, which changes them slightly.", verb, side));
+      console.say(
+          fmt::format("note: to fit, the VAE {} in tiles of {} pixels, which changes them slightly.", verb, side));
     }
   }
+}
+
+void Fitting::check_output_room(std::int64_t checkpoints) const {
+  std::error_code error;
+  const auto available = static_cast<double>(std::filesystem::space(options_.output_dir, error).available);
+  const double least = -engine_.all_reduce({error ? -0x1p62 : -available}, Reduction::Max)[0];
+  const auto room = static_cast<std::int64_t>(least);
+  const std::int64_t checkpoint = trained_elements_ * (options_.adamw.state == StateType::Fp32 ? 12 : 6);
+  const std::int64_t result = trained_elements_ * 4;
+  if (result + (checkpoints * checkpoint) <= room) {
+    return;
+  }
+  const std::string facts = fmt::format(
+      "{} has {} free. The result takes about {}, and each of {} checkpoints {}. Make room, choose another "
+      "--output_dir, or keep fewer by --checkpoints_total_limit and --checkpointing_steps.",
+      options_.output_dir.string(), format_bytes(room), format_bytes(result), checkpoints, format_bytes(checkpoint));
+  // Only what is sure to fail is refused: the result may be in 16 bits, and ranks may write to disks of their own.
+  const std::int64_t surely = (result / 2) + (checkpoints > 0 ? checkpoint / engine_.world_size() : 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, surely <= room || dry_run(), facts);
+  console_.say("warning: " + facts);
 }
 
 Optimizer Fitting::load(const AdamW& adamw, const Fit& fit) {

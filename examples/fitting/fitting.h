@@ -16,10 +16,15 @@ class Fitting {
   /// run does not fit. `earlier_plan` is plan_json() of the run that this one resumes, if any.
   ///
   /// In the rehearsal it never returns.
-  Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console, const std::string& earlier_plan);
+  Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
+          const std::string& earlier_plan);
 
   [[nodiscard]] const Fit& fit() const { return fit_; }
   [[nodiscard]] const std::string& plan_json() const { return plan_json_; }
+
+  /// Collective. Throws c10::OutOfMemoryError if the output folder has no room for the result and a checkpoint, and
+  /// warns if it has none for as many as will be kept.
+  void check_output_room(std::int64_t checkpoints) const;
 
   /// Collective. Takes the task up to step 1. On a card it then tries each later phase once, and changes nothing.
   [[nodiscard]] Optimizer start(const AdamW& adamw);
@@ -33,6 +38,7 @@ class Fitting {
   const TrainingOptions& options_;
   Console& console_;
   Fit fit_;
+  std::int64_t trained_elements_ = 0;
   std::string plan_json_;
 };
 

@@ -1,47 +1,11 @@
 #include "examples/fitting/recovery.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <utility>
 
-#include "dt/plan.h"
-#include "dt/rehearsal.h"
+#include "examples/support/out_of_memory.h"
 
 namespace dt::examples {
-namespace {
-
-/// A plan for a smaller budget gives up the cache first, so the phase that failed gains all of that.
-[[noreturn]] void give_up(Engine& engine, const c10::OutOfMemoryError& error) {
-  const std::int64_t budget = engine.config().device_memory.value_or(0);
-  const std::int64_t less = std::clamp(engine.memory().device["cached weights"], budget / 8, budget / 2);
-  C10_THROW_ERROR(OutOfMemoryError,
-                  fmt::format("{}\nThe device has less room than was planned for. Run again, or resume, with "
-                              "--device_memory {}MiB: the plan then leaves {} MiB more unused.",
-                              error.what_without_backtrace(), (budget - less) >> 20, less >> 20));
-}
-
-bool may_recover(const Engine& engine) {
-  return !rehearsing() && !engine.device().is_cpu();
-}
-
-} // namespace
-
-void repeat_until_it_fits(Engine& engine, const std::function<void()>& work, const std::function<bool()>& ask_less) {
-  while (true) {
-    try {
-      work();
-      return;
-    } catch (const c10::OutOfMemoryError& error) {
-      if (!may_recover(engine)) {
-        throw;
-      }
-      if (!make_room(engine) && !(ask_less && ask_less())) {
-        give_up(engine, error);
-      }
-      fmt::print(stderr, "dt: rank {} ran out of device memory, and repeats its work with less.\n", engine.rank());
-    }
-  }
-}
 
 at::Tensor Backwards::run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   if (engine_.world_size() > 1 && may_recover(engine_)) {

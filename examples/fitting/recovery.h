@@ -1,18 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "dt/engine.h"
 #include "examples/training/task.h"
 
-// What happens when a card has less memory than was planned.
 namespace dt::examples {
-
-/// Runs `work` until the device's memory suffices. Each time that it does not, the weight cache shrinks, and once that
-/// is gone `ask_less` is called, which returns false if it cannot. `work` must be safe to repeat on this rank alone.
-void repeat_until_it_fits(Engine& engine, const std::function<void()>& work, const std::function<bool()>& ask_less = {});
 
 /// Gathers a step's gradients. One rank survives running out of memory, with the same result. Several cannot, since
 /// the others are in the middle of their reductions: they stop, and name the budget that would do.

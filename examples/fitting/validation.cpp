@@ -7,9 +7,9 @@
 
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
-#include "examples/fitting/recovery.h"
 #include "examples/images/sheet.h"
 #include "examples/support/files.h"
+#include "examples/support/out_of_memory.h"
 
 namespace dt::examples {
 namespace {

@@ -8,6 +8,7 @@
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/support/files.h"
+#include "examples/support/out_of_memory.h"
 #include "examples/support/random.h"
 
 namespace dt::examples {
@@ -141,18 +142,22 @@ void ClassImages::draw(const std::vector<Missing>& pictures, std::size_t all_ran
   const c10::NoGradGuard no_grad;
   Progress progress(console_, "Drawing class images", static_cast<std::int64_t>(all_ranks_count), "image");
   for (std::size_t done = 0; done < pictures.size();) {
-    std::vector<Noise> sources;
-    while (std::ssize(sources) < fit.pictures_at_once && done + sources.size() < pictures.size()) {
-      sources.emplace_back(pictures[done + sources.size()].seed);
-    }
-    const at::Tensor latents = pipeline_->sample(std::vector(sources.size(), pipeline_->text(caption_)), sources,
-                                                 rehearsing() ? kRehearsedSteps : steps_);
+    at::Tensor latents;
+    repeat_until_it_fits(engine_, [&] {
+      std::vector<Noise> sources;
+      while (std::ssize(sources) < fit.pictures_at_once && done + sources.size() < pictures.size()) {
+        sources.emplace_back(pictures[done + sources.size()].seed);
+      }
+      latents = pipeline_->sample(std::vector(sources.size(), pipeline_->text(caption_)), sources,
+                                  rehearsing() ? kRehearsedSteps : steps_);
+    });
     if (rehearsing()) {
       (void)pipeline_->decode(latents.narrow(0, 0, 1));
       return;
     }
     for (const at::Tensor& row : latents.split(1)) {
-      const Image picture = to_image(pipeline_->decode(row));
+      Image picture;
+      repeat_until_it_fits(engine_, [&] { picture = to_image(pipeline_->decode(row)); });
       write_file(pictures[done++].file, encode_jpeg(picture));
     }
     progress.update(static_cast<std::int64_t>(done * all_ranks_count / pictures.size()));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -33,6 +34,11 @@ class Checkpoints {
   [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }
   [[nodiscard]] const OutputFolder& folder() const { return folder_; }
   [[nodiscard]] bool due(std::int64_t step) const { return step % options_.steps == 0; }
+  /// The most checkpoints that the steps up to `last` will have on disk at one time.
+  [[nodiscard]] std::int64_t most_kept(std::int64_t last) const {
+    const std::int64_t coming = (last / options_.steps) - (resumed_ ? resumed_->step / options_.steps : 0);
+    return std::max<std::int64_t>(std::min(coming, options_.total_limit.value_or(coming) + 1), 0);
+  }
 
   /// Takes the output folder, before anything is written to it.
   void claim();

@@ -41,6 +41,7 @@ class Loop {
     checkpoints_.claim();
     announce();
     Fitting fitting(engine_, task_, options_, console_, checkpoints_.resumed() ? checkpoints_.resumed()->plan : "");
+    fitting.check_output_room(checkpoints_.most_kept(steps_));
     if (dry_run()) {
       return std::nullopt;
     }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <limits>
 
@@ -19,7 +20,7 @@ namespace dt {
 namespace runtime {
 namespace {
 
-/// Between a plan's JSON and its summary, in what the rehearsal answers.
+/// Between the parts of what the rehearsal is told, and of what it answers.
 constexpr char kSeparator = '\f';
 
 std::int64_t free_space(const std::string& folder) {
@@ -63,10 +64,13 @@ std::optional<Question> continuing(Question question) {
   }
   question.request.micro_batch = question.request.micro_batch.value_or(choices.micro_batch);
   asked.zero_stage = asked.zero_stage ? asked.zero_stage : config.zero_stage;
-  if (asked.offload_optimizer_device == Offload::Auto &&
-      (config.offload_optimizer_device != Offload::Nvme || !asked.nvme_path.empty())) {
+  const bool possible = config.offload_optimizer_device == Offload::None
+                            ? asked.offload_param_device != Offload::Nvme
+                            : config.offload_optimizer_device == Offload::Cpu || !asked.nvme_path.empty();
+  if (asked.offload_optimizer_device == Offload::Auto && possible) {
     asked.offload_optimizer_device = config.offload_optimizer_device;
-    asked.optimizer_host_memory = asked.optimizer_host_memory ? asked.optimizer_host_memory : config.optimizer_host_memory;
+    asked.optimizer_host_memory =
+        asked.optimizer_host_memory ? asked.optimizer_host_memory : config.optimizer_host_memory;
   }
   for (Tradeoff& tradeoff : question.request.tradeoffs) {
     if (tradeoff.changes_result && choices.tradeoffs.contains(tradeoff.name)) {
@@ -76,7 +80,9 @@ std::optional<Question> continuing(Question question) {
   return question;
 }
 
-[[noreturn]] void answer_the_parent(Engine& engine, const Question& question) {
+[[noreturn]] void answer_the_parent(Engine& engine, Question question) {
+  const std::string told = std::getenv(kRehearsalVariable); // This process has opened no checkpoint.
+  question.request.earlier_plan = told.substr(told.find(kSeparator) + 1);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   Access::core(engine).reset();
   const Stage stage = [&](const std::vector<Trial>& trials) { return rehearse(engine, question.request, trials); };
@@ -95,12 +101,14 @@ std::optional<Question> continuing(Question question) {
 /// A fault of the rehearsal is no reason to refuse a run.
 std::string ask_the_child(const Question& question) {
   try {
-    return Child::restart(kRehearsalVariable, question.venue.text()).answer();
+    return Child::restart(kRehearsalVariable, question.venue.text() + kSeparator + question.request.earlier_plan)
+        .answer();
   } catch (const std::runtime_error& error) {
     return to_json(question, {.setup = leanest_setup(question)}) + kSeparator +
-           fmt::format("This run could not be rehearsed, so dt cannot say whether it fits: {}\n"
-                       "It is set up to need the least device memory.",
-                       error.what());
+           fmt::format(
+               "This run could not be rehearsed, so dt cannot say whether it fits: {}\n"
+               "It is set up to need the least device memory.",
+               error.what());
   }
 }
 
@@ -128,6 +136,7 @@ Plan plan(Engine& engine, const PlanRequest& request) {
   TORCH_INTERNAL_ASSERT(stored, "the rehearsal's plan cannot be read");
   result.fits = stored->fits;
   result.choices = stored->setup.choices;
+  result.trained_elements = stored->trained_elements;
   if (result.fits == false) {
     return result;
   }

@@ -103,7 +103,8 @@ std::string list_homes(const Bytes& bytes) {
 
 std::string describe_setup(const Question& question, const Setup& setup) {
   const Config& config = setup.config;
-  std::string text = fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps, setup.choices.micro_batch);
+  std::string text =
+      fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps, setup.choices.micro_batch);
   if (question.venue.ranks > 1) {
     text += fmt::format(" on each of {} ranks, ZeRO stage {}", question.venue.ranks, config.zero_stage.value_or(3));
   }
@@ -140,12 +141,14 @@ std::string tabulate(const Question& question, const Verdict& verdict) {
         phase.disk_bytes > 0 ? format_bytes(std::llround(phase.disk_bytes)) : "-",
         phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(venue, phase)) : "-");
   }
-  text += fmt::format("  {:<14}", "Usable") + (venue.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(venue.usable_device_bytes())));
+  text += fmt::format("  {:<14}", "Usable") +
+          (venue.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(venue.usable_device_bytes())));
   text += fmt::format("{:>11}\n", format_bytes(std::max<std::int64_t>(venue.usable_host_bytes(), 0)));
   if (!venue.on_cpu()) {
-    text += fmt::format("  In reserve for CUDA's context, workspaces and fragmentation: {} of the device's {}, {} of the host's {}.\n",
-                        format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
-                        format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
+    text += fmt::format(
+        "  In reserve for CUDA's context, workspaces and fragmentation: {} of the device's {}, {} of the host's {}.\n",
+        format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
+        format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
   }
   return text;
 }
@@ -184,7 +187,8 @@ std::string advise(const Question& question, const Verdict& verdict) {
                                 format_bytes(question.free_disk)));
   }
   std::string text = fmt::format("The least that would do is {}.", fmt::join(wants, " and "));
-  return remedies.empty() ? text : text + fmt::format(" Or, with the same result, pass {}.", fmt::join(remedies, " or "));
+  return remedies.empty() ? text
+                          : text + fmt::format(" Or, with the same result, pass {}.", fmt::join(remedies, " or "));
 }
 
 } // namespace
@@ -192,9 +196,12 @@ std::string advise(const Question& question, const Verdict& verdict) {
 std::string to_json(const Question& question, const Verdict& verdict) {
   const Venue& venue = question.venue;
   const Record& record = verdict.record;
-  Json json{{"version", kVersion},       {"fits", nullptr},
-            {"peak_device_bytes", nullptr}, {"peak_host_bytes", nullptr},
-            {"disk_bytes_per_step", nullptr}, {"ranks", venue.ranks},
+  Json json{{"version", kVersion},
+            {"fits", nullptr},
+            {"peak_device_bytes", nullptr},
+            {"peak_host_bytes", nullptr},
+            {"disk_bytes_per_step", nullptr},
+            {"ranks", venue.ranks},
             {"choices", choices_of(verdict.setup)}};
   if (record.phases.empty()) {
     return json.dump(2) + "\n";
@@ -214,6 +221,7 @@ std::string to_json(const Question& question, const Verdict& verdict) {
     json["least_device_memory"] = least.device;
     json["least_host_memory"] = least.host;
   }
+  json["trained_elements"] = record.trained_elements;
   json["card"] = on_card(venue.card);
   json["device_memory"] = on_card(venue.device_bytes);
   json["device_reserve_bytes"] = on_card(venue.device_bytes - venue.usable_device_bytes());
@@ -250,7 +258,9 @@ std::optional<StoredPlan> from_json(const std::string& text, const Config& asked
     return std::nullopt;
   }
   const Json& choices = json.at("choices");
-  StoredPlan plan{.ranks = json.at("ranks"), .setup = {.config = asked}};
+  StoredPlan plan{.ranks = json.at("ranks"),
+                  .trained_elements = json.value("trained_elements", std::int64_t{0}),
+                  .setup = {.config = asked}};
   if (!json.at("fits").is_null()) {
     plan.fits = json.at("fits").get<bool>();
   }

@@ -16,6 +16,7 @@ namespace dt::runtime {
 struct StoredPlan {
   std::optional<bool> fits;
   int ranks = 0;
+  std::int64_t trained_elements = 0;
   Setup setup;
 };
 

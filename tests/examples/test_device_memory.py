@@ -76,6 +76,21 @@ def test_what_the_user_fixed_is_kept(train):
     assert not any(choices["weight_cache"].values())
 
 
+def test_a_resumed_run_keeps_the_choices_that_bear_on_rounding(train):
+    common = {"device": "sim", "gradient_accumulation_steps": 2, "validation_prompt": None, "validation_image": None}
+    first = train(**common, micro_batch_size=1, offload_optimizer_device="cpu", checkpointing_steps=3)
+    resumed = train(**common, resume_from_checkpoint=first.output / "checkpoint-3")
+    assert plan_of(resumed)["choices"]["micro_batch"] == 1
+    assert (resumed.output / WEIGHTS).read_bytes() == (first.output / WEIGHTS).read_bytes()
+
+
+def test_checkpoints_that_will_fill_the_disk_are_foreseen(train):
+    run = train(max_train_steps=2_000_000_000, checkpointing_steps=1, dry_run=True)
+    assert "--checkpoints_total_limit" in run.stdout
+    run = train(max_train_steps=2_000_000_000, checkpointing_steps=1, checkpoints_total_limit=2, dry_run=True)
+    assert "warning" not in run.stdout
+
+
 def test_a_batch_that_is_too_large_is_split(train, large):
     run = train(**large | {"train_batch_size": 64}, device="sim", device_memory=CARD, dry_run=True)
     choices = plan_of(run)["choices"]

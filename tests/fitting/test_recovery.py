@@ -76,7 +76,7 @@ def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     spare, cache = spare_kib(alone.plan)
     run = crowd(2, spare + cache // 2, MPIRUN, status=3)
     assert len(run.figures) == 2
-    assert int(re.search(r"--device_memory (\d+)MiB", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
+    assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
 
 
 def test_a_failed_rehearsal_does_not_cost_the_run(crowd, alone):

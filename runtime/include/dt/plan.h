@@ -60,6 +60,8 @@ struct Plan {
   /// Empty if the run could not be rehearsed. It is then set up to need the least device memory.
   std::optional<bool> fits;
   Choices choices;
+  /// Of all trained parameters, for the size of results and checkpoints.
+  std::int64_t trained_elements = 0;
   /// For a person: a table of what lives where, and of each phase's peak. If nothing fits, what would.
   std::string summary;
   /// For a program; docs/fitting.md has the fields.
@@ -68,7 +70,8 @@ struct Plan {
 
 /// Collective, before the engine has a model. Finds the fastest way to run that fits the device, the host and the
 /// disk, and configures the engine for it. What the engine's Config fixed is kept, but for
-/// `gradient_accumulation_steps`, which changes with the micro-batch.
+/// `gradient_accumulation_steps`, which changes with the micro-batch. A reference from Engine::config() does not
+/// outlast the call.
 ///
 /// Rank 0 starts this program again, with the same arguments, as a process in which dt::rehearsing() is true. That
 /// process must come to this same call, from which it never returns.
