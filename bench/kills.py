@@ -1,6 +1,6 @@
 """Kills a run at seeded random moments and resumes it each time, and checks that nothing is lost or left.
 
-The run saves after every step and keeps one checkpoint, so most kills land in a save, with no older one to fall back on.
+The run saves after every step and keeps one checkpoint: most kills land in a save, with no older one to fall back on.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def require(holds: bool, failure: str) -> None:
 
 
 def children(parent: int) -> list[int]:
-    found = []
+    found: list[int] = []
     for listing in Path(f"/proc/{parent}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             found += map(int, listing.read_text().split())
@@ -122,7 +122,7 @@ def check_outcome(tiny: TinyRun, output: Path, ranks: int) -> int:
     """Lets the run end, and compares it with one that nobody killed. Returns its steps."""
     newest = max(checkpoint_steps(output), default=0)
     steps = newest + 2
-    tiny.run(output, ranks, max_train_steps=steps, **RESUMING)
+    tiny.run(output, ranks, 0, max_train_steps=steps, **RESUMING)
     check_log(tiny.folder / "run.log", newest)
     require(checkpoint_steps(output) == [steps] and not any(output.glob(".*")), "debris is left")
     whole = tiny.folder / "whole"
