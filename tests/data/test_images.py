@@ -1,0 +1,197 @@
+"""Decoding and resizing, against Pillow."""
+
+import io
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from pictures import picture_bytes, random_picture
+from PIL import Image, ImageOps
+from support.probe import InputError
+
+
+def decoded(readers, path, **resizing):
+    reply = readers("image", path=path, **resizing)
+    return np.array(reply["pixels"]).reshape(reply["shape"])
+
+
+def assert_decodes_like_pillow(readers, path):
+    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    np.testing.assert_array_equal(decoded(readers, path), upright)
+    assert readers("image", path=path)["header"] == list(upright.size)
+
+
+def fit_square(picture, side, resampling):
+    """What torchvision's Resize and CenterCrop ask of Pillow."""
+    width, height = (int(side * length / min(picture.size)) for length in picture.size)
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    return picture.resize((width, height), resampling).crop((left, top, left + side, top + side))
+
+
+def with_alpha(width, height):
+    return Image.merge("RGBA", [*random_picture(width, height).split(), random_picture(width, height, 1).getchannel(0)])
+
+
+def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
+    """For the kinds that Pillow reads and does not write."""
+    header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, interlaced)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + line for line in scanlines)), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
+@pytest.mark.parametrize(
+    ("kind", "mode", "settings"),
+    [
+        *(("PNG", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "1", "P")),
+        ("PNG", "P", {"transparency": bytes(range(100))}),
+        *(("JPEG", mode, {}) for mode in ("RGB", "L", "CMYK")),
+        ("JPEG", "RGB", {"progressive": True, "subsampling": 0}),
+        *(("BMP", mode, {}) for mode in ("RGB", "RGBA", "L", "1", "P")),
+        ("WEBP", "RGB", {}),
+        ("WEBP", "RGBA", {}),
+        ("WEBP", "RGBA", {"lossless": True}),
+        ("WEBP", "RGB", {"save_all": True, "append_images": [random_picture(37, 21, seed=5)]}),
+    ],
+)
+def test_formats_are_told_by_content(readers, tmp_path, kind, mode, settings):
+    picture = random_picture(37, 21)
+    if mode in ("RGBA", "CMYK"):
+        picture = Image.merge(mode, [*picture.split(), random_picture(37, 21, seed=1).getchannel(0)])
+    picture.convert(mode).save(tmp_path / "picture.gif", kind, **settings)
+    assert_decodes_like_pillow(readers, tmp_path / "picture.gif")
+
+
+@pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_sixteen_bits_are_scaled(readers, tmp_path, colour_type, channels):
+    levels = np.random.default_rng(0).integers(0, 65536, (5, 7, channels)).astype(">u2")
+    (tmp_path / "deep.png").write_bytes(raw_png(7, 5, 16, colour_type, [row.tobytes() for row in levels]))
+    colours = levels[..., :3] if channels >= 3 else levels[..., :1].repeat(3, axis=2)
+    np.testing.assert_array_equal(decoded(readers, tmp_path / "deep.png"), colours >> 8)
+
+
+def test_an_interlaced_png(readers, tmp_path):
+    pixels = np.asarray(random_picture(13, 11))
+    passes = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
+    scanlines = [row.tobytes() for top, down, left, across in passes for row in pixels[top::down, left::across]]
+    (tmp_path / "laced.png").write_bytes(raw_png(13, 11, 8, 2, scanlines, interlaced=True))
+    assert_decodes_like_pillow(readers, tmp_path / "laced.png")
+
+
+@pytest.mark.parametrize("endian", ["<", ">"])
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
+def test_exif_turns_the_picture_upright(readers, tmp_path, extension, endian):
+    for orientation in range(10):
+        exif = Image.Exif()
+        exif.endian = endian
+        exif.update({0x010F: "a camera", 0x0112: orientation})
+        random_picture(12, 7).save(tmp_path / f"turned.{extension}", exif=exif)
+        assert_decodes_like_pillow(readers, tmp_path / f"turned.{extension}")
+
+
+@pytest.mark.parametrize("name", ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"])
+def test_resizing_gives_pillows_very_pixels(readers, tmp_path, name):
+    chance = random.Random(0)
+    cases = [(16, 16, 16), (17, 16, 16), (16, 19, 16), (1, 1, 8), (3, 40, 16), (640, 480, 32)]
+    cases += [(chance.randint(2, 150), chance.randint(2, 150), chance.choice([8, 16, 48])) for _ in range(40)]
+    for width, height, side in cases:
+        picture = random_picture(width, height)
+        picture.save(tmp_path / "picture.png", compress_level=0)
+        np.testing.assert_array_equal(
+            decoded(readers, tmp_path / "picture.png", size=[side, side], filter=name),
+            fit_square(picture, side, Image.Resampling[name.upper()]),
+            f"{width} x {height} to {side}",
+        )
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
+def test_a_file_that_is_cut_short_is_named(readers, tmp_path, kind):
+    whole = io.BytesIO()
+    random_picture(40, 40).save(whole, kind)
+    for length in range(0, whole.tell() - 40, 37):
+        (tmp_path / "cut").write_bytes(whole.getvalue()[:length])
+        with pytest.raises(InputError, match=r"cannot decode the image .*cut"):
+            decoded(readers, tmp_path / "cut")
+
+
+@pytest.mark.parametrize("name", ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"])
+def test_any_window_of_any_scaling_has_pillows_very_pixels(readers, tmp_path, name):
+    chance = random.Random(1)
+    for case in range(60):
+        picture = random_picture(chance.randint(1, 90), chance.randint(1, 90))
+        picture.save(tmp_path / "picture.png", compress_level=0)
+        scaled = [length if chance.random() < 0.15 else chance.randint(1, 60) for length in picture.size]
+        size = [chance.randint(1, length) for length in scaled]
+        left, top = (chance.randint(0, whole - part) for whole, part in zip(scaled, size, strict=True))
+        expected = picture.resize(scaled, Image.Resampling[name.upper()])
+        expected = ImageOps.mirror(expected) if case % 2 else expected
+        window = {"scaled": scaled, "size": size, "left": left, "top": top, "flipped": case % 2 == 1}
+        np.testing.assert_array_equal(
+            decoded(readers, tmp_path / "picture.png", filter=name, **window),
+            expected.crop((left, top, left + size[0], top + size[1])),
+            f"{picture.size} to {window}",
+        )
+
+
+def test_a_rectangle_is_covered_and_cut_from_the_middle(readers, tmp_path):
+    picture = random_picture(60, 50)
+    picture.save(tmp_path / "picture.png")
+    for size, scaled, box in [((24, 8), (24, 20), (0, 6, 24, 14)), ((8, 25), (30, 25), (11, 0, 19, 25))]:
+        expected = picture.resize(scaled, Image.Resampling.BILINEAR).crop(box)
+        np.testing.assert_array_equal(decoded(readers, tmp_path / "picture.png", size=size, filter="bilinear"), expected)
+
+
+@pytest.mark.parametrize(("bits", "masks"), [(4, ()), (16, ()), (16, (0xF800, 0x7E0, 0x1F)), (32, (0xFF0000, 0xFF00, 0xFF))])
+@pytest.mark.parametrize("height", [5, -5])
+def test_bitmaps_that_pillow_reads_and_does_not_write(readers, tmp_path, bits, masks, height):
+    chance = random.Random(0)
+    table = chance.randbytes(64) if bits == 4 else struct.pack(f"<{len(masks)}I", *masks)
+    header = struct.pack("<IiiHHI20x", 40, 7, height, 1, bits, 3 if masks else 0) + table
+    pixels = chance.randbytes((7 * bits + 31) // 32 * 4 * 5)
+    (tmp_path / "raw.bmp").write_bytes(b"BM" + struct.pack("<8xI", 14 + len(header)) + header + pixels)
+    assert_decodes_like_pillow(readers, tmp_path / "raw.bmp")
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "L"), ("WEBP", "RGBA"), ("JPEG", "RGB")])
+def test_masks_and_alpha(readers, tmp_path, kind, mode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    with_alpha(9, 7).convert(mode).save(tmp_path / "mask", kind, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(tmp_path / "mask")).convert("RGBA")
+    alpha = np.asarray(upright.getchannel("A"))
+    weights = np.rint(np.asarray(upright.convert("L")) * (alpha / 255))
+    np.testing.assert_array_equal(decoded(readers, tmp_path / "mask", content="alpha"), np.dstack([alpha] * 3))
+    np.testing.assert_array_equal(decoded(readers, tmp_path / "mask", content="mask"), np.dstack([weights] * 3))
+
+
+def test_a_written_jpeg_is_what_pillow_would_write(readers, tmp_path):
+    picture = random_picture(40, 24)
+    picture.save(tmp_path / "source.png")
+    picture.save(tmp_path / "pillow.jpg")
+    readers("image", path=tmp_path / "source.png", jpeg=tmp_path / "own.jpg")
+    np.testing.assert_array_equal(Image.open(tmp_path / "own.jpg"), Image.open(tmp_path / "pillow.jpg"))
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"", "the file is empty"),
+        (picture_bytes(0, "GIF"), "it is GIF"),
+        (picture_bytes(0, "TIFF"), "it is TIFF"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
+        (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "it is AVIF"),
+        (b"\n<!DOCTYPE html><title>404</title>", "it is a web page"),
+        (b"BMW on a mountain road, at dusk", "not a PNG, JPEG, WebP or BMP"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (raw_png(20_000, 20_000, 8, 2, []), "20000 x 20000 pixels it is too large"),
+        (raw_png(1, 70_000, 8, 2, []), "too large"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_files_are_refused_with_the_cause(readers, tmp_path, contents, cause):
+    (tmp_path / "picture.png").write_bytes(contents)
+    with pytest.raises(InputError, match=f"picture.png: .*{cause}"):
+        decoded(readers, tmp_path / "picture.png")
