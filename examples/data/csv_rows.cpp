@@ -2,6 +2,7 @@
 #include <set>
 
 #include "dt/errors.h"
+#include "examples/data/names.h"
 #include "examples/data/tables.h"
 #include "examples/text/text.h"
 
@@ -106,7 +107,7 @@ struct Start {
 std::optional<Start> find_start(std::string_view text, const std::vector<std::string>& known_names) {
   std::set<std::string> known;
   for (const std::string& name : known_names) {
-    known.insert(lower_case(name));
+    known.insert(folded_column(name));
   }
   const auto merit = [](const Start& start) { return std::pair(start.known, start.header.filled()); };
   std::optional<Start> best;
@@ -118,7 +119,7 @@ std::optional<Start> find_start(std::string_view text, const std::vector<std::st
         break;
       }
       const Start start{*row, reader, std::ranges::count_if(row->cells, [&](const std::string& cell) {
-                          return known.contains(lower_case(cell));
+                          return known.contains(folded_column(cell));
                         })};
       const bool better = !best || (i == 0 ? merit(start) > merit(*best) : start.known > best->known);
       if (row->fault.empty() && better) {

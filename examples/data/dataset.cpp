@@ -39,7 +39,7 @@ const Cell* find_cell(const TableRow& row, const Column& column) {
   }
   for (const std::string& name : names) {
     for (const auto& [key, cell] : row.cells) {
-      if (lower_case(trimmed(key)) == lower_case(name)) {
+      if (folded_column(key) == folded_column(name)) {
         return &cell;
       }
     }

@@ -168,12 +168,12 @@ void Encoder::write_batches(const Cache& cache, const Encoding& encoding, const 
   for (const Batch& batch : batches) {
     std::vector<Tensors> prepared(batch.size());
     std::ranges::generate(prepared, [&] { return reader.next(); });
-    std::vector<Tensors> entries;
-    repeat_until_it_fits(engine_, [&] { entries = run(encoding, prepared); });
+    std::vector<Tensors> made;
+    repeat_until_it_fits(engine_, [&] { made = run(encoding, prepared); });
     if (writing.valid()) {
       writing.get();
     }
-    writing = std::async(std::launch::async, [&cache, &encoding, &batch, entries = std::move(entries)] {
+    writing = std::async(std::launch::async, [&cache, &encoding, &batch, entries = std::move(made)] {
       for (std::size_t i = 0; i < batch.size(); ++i) {
         cache.write(encoding.inputs[batch[i]], entries[i]);
       }

@@ -83,14 +83,17 @@ class Index {
 /// On one line, with single spaces.
 std::string joined_words(std::string_view text) {
   std::string words;
-  for (const char c : trimmed(text)) {
-    if (c != ' ' && c != '\t' && c != '\n') {
+  for (const char c : text) {
+    if (c == '\xa0' && words.ends_with('\xc2')) { // A no-break space, as text from a web page has.
+      words.pop_back();
+      words += words.ends_with(' ') ? "" : " ";
+    } else if (c != ' ' && c != '\t' && c != '\n') {
       words += c;
     } else if (!words.ends_with(' ')) {
       words += ' ';
     }
   }
-  return words;
+  return std::string(trimmed(words));
 }
 
 void caption_from_names(const std::vector<std::string>& names, std::vector<Record>& records, Problems& problems) {

@@ -16,12 +16,18 @@ namespace fs = std::filesystem;
 std::string folded(std::string_view name) {
   const bool ascii = std::ranges::all_of(name, [](char c) { return static_cast<unsigned char>(c) < 0x80; });
   UErrorCode status = U_ZERO_ERROR;
-  const icu::Normalizer2* decomposed = ascii ? nullptr : icu::Normalizer2::getNFDInstance(status);
+  const icu::Normalizer2* decomposed = ascii ? nullptr : icu::Normalizer2::getNFKDInstance(status);
   if (decomposed == nullptr || !is_utf8(name)) {
     return lower_case(name);
   }
   std::string result;
   return decomposed->normalize(icu::UnicodeString::fromUTF8(std::string(name)).foldCase(), status).toUTF8String(result);
+}
+
+std::string folded_column(std::string_view name) {
+  std::string key(trimmed(folded(name)));
+  std::ranges::replace(key, ' ', '_');
+  return key;
 }
 
 std::string extension_of(const fs::path& path) {

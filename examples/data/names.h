@@ -9,8 +9,11 @@
 
 namespace dt::examples {
 
-/// What names have in common that Windows or macOS takes for one: letter case and the coding of accents are gone.
+/// What names that look alike have in common: letter case, the coding of accents and the kind of space are gone.
 [[nodiscard]] std::string folded(std::string_view name);
+
+/// Folded, and with underscores for spaces, so that "File Name" is "file_name".
+[[nodiscard]] std::string folded_column(std::string_view name);
 
 /// In lower case, with its dot.
 [[nodiscard]] std::string extension_of(const std::filesystem::path& path);

@@ -39,7 +39,7 @@ using RowVisitor = std::function<void(const TableRow&)>;
 void visit_json_rows(std::string_view text, const RowVisitor& visit);
 
 /// Cells are parted by commas, semicolons, tabs or bars. The header is the first row that has one of `known_names`,
-/// in any letter case; or else the first row.
+/// folded; or else the first row.
 void visit_csv_rows(std::string_view text, const std::vector<std::string>& known_names, const RowVisitor& visit);
 
 } // namespace dt::examples

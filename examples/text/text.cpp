@@ -116,7 +116,7 @@ std::string from_wide(std::string_view bytes, WideForm form) {
 }
 
 /// A line is taken for Windows-1252 only if that makes sense of it. Shift JIS, GBK and the Cyrillic code pages show
-/// in long runs of high bytes, which Western words do not have.
+/// in long runs of high bytes, which Western words do not have; and damaged UTF-8 in its commonest characters.
 void append_windows_line(std::string& text, std::string_view line, std::size_t number) {
   constexpr int kLongestRun = 3;
   int run = 0;
@@ -124,7 +124,8 @@ void append_windows_line(std::string& text, std::string_view line, std::size_t n
     const std::uint8_t byte = byte_at(line, i);
     const char32_t code = byte >= 0x80 && byte < 0xa0 ? kWindowsExtras[byte - 0x80] : byte;
     run = byte < 0x80 ? 0 : run + 1;
-    if (code == 0 || run > kLongestRun) {
+    const bool is_utf8_here = (byte == 0xc3 || byte == 0xe2) && character_length(line.substr(i)) > 0;
+    if (code == 0 || run > kLongestRun || is_utf8_here) {
       throw InputError("line " + std::to_string(number) + " is neither UTF-8 nor Windows-1252. Save it in UTF-8");
     }
     append(text, code);

@@ -60,6 +60,7 @@ def test_text_decodes_as_in_python(readers, tmp_path):
     [
         ("fine\nрыжий кот".encode("cp1251"), "line 2 is neither UTF-8 nor Windows-1252"),
         ("一只橙色的猫".encode("gbk"), "line 1 is neither"),
+        ("a café, a café".encode()[:-1], "line 1 is neither"),
         ("a cat".encode("utf-16")[:-1], "cut short"),
         (picture_bytes(0), "it is not text"),
         (b"{\\rtf1\\ansi a cat}", "rich text"),
@@ -82,6 +83,7 @@ def test_text_that_would_be_misread_is_refused(readers, tmp_path, contents, caus
         "My pictures, March\n,,\n" + as_csv([{**row, "": ""} for row in ROWS]) + ",,,\n\n",
         as_csv([{"": i, **{key.upper(): row[key] for key in row}} for i, row in enumerate(ROWS)]),
         as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]),
+        as_csv(ROWS).replace("image", "File Name"),
         json.dumps(ROWS, indent=2),
     ],
 )
@@ -97,7 +99,7 @@ def test_csv_cells_come_back_as_python_wrote_them(readers, folder):
         assert [row[2][0] for row in readers("records", path=folder / "list.csv")["rows"]] == texts
 
 
-@pytest.mark.parametrize("written", ["sub\\b é.png", "SUB/B É.PNG", unicodedata.normalize("NFD", " sub/b é.png")])
+@pytest.mark.parametrize("written", ["sub\\b é.png", "SUB/B\u202fÉ.PNG", unicodedata.normalize("NFD", " sub/b é.png")])
 def test_a_path_written_on_another_system(readers, folder, written):
     write_files(folder, {"list.jsonl": [{**ROWS[0], "edges": written}, ROWS[1]]})
     assert readers("records", path=folder / "list.jsonl") == clean(folder)
@@ -171,7 +173,7 @@ def test_an_empty_folder(readers, tmp_path):
 
 def test_captions_from_files_and_from_names(readers, tmp_path):
     write_files(tmp_path, dict.fromkeys(["a.png", "b.png", "c.v2.png", "d.png", "e.png", "my-red_dog_(12).png"], ""))
-    write_files(tmp_path, {"a.txt": "one", "a.caption": "other", "B.CAPTION": "two", "c.v2.png.txt": "three"})
+    write_files(tmp_path, {"a.txt": "one", "a.caption": "other", "B.CAPTION": "\xa0two", "c.v2.png.txt": "three"})
     write_files(tmp_path, {"d.txt": "\n", "e.txt": b"\0\1\2\3\4\5\6\7", "captions/b.txt": "elsewhere"})
 
     def captions(**options):
