@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "dt/errors.h"
 #include "examples/data/problems.h"
 #include "examples/data/record.h"
 #include "examples/services/hub.h"
@@ -63,21 +62,5 @@ struct FolderOptions {
 
 /// A record for each image directly in the folder, sorted by name. Hidden and stray files are passed over.
 [[nodiscard]] std::vector<Record> read_image_folder(const FolderOptions& options, Problems& problems);
-
-struct Row {
-  std::vector<std::filesystem::path> images;
-  std::vector<std::string> captions;
-};
-[[nodiscard]] inline std::vector<Row> read_dataset(const DatasetOptions& options) {
-  Problems problems;
-  std::vector<Row> rows;
-  for (const Record& record : read_dataset(options, problems)) {
-    rows.push_back({{record.images[0].name(), record.images[1].name()}, record.captions});
-  }
-  if (!problems.empty()) {
-    throw InputError(problems[0]);
-  }
-  return rows;
-}
 
 } // namespace dt::examples

@@ -63,14 +63,6 @@ class Encoder {
   /// Encodes what the cache lacks, so that every rank finds every input there. A rehearsal leaves the cache alone, and
   /// encodes a batch of each size.
   [[nodiscard]] Entries encode(const Cache& cache, const Encoding& encoding) const;
-  void fill(const Cache& cache, const Encoding& encoding) const { static_cast<void>(encode(cache, encoding)); }
-  [[nodiscard]] static std::vector<Digest> digests(const std::vector<std::filesystem::path>& files) {
-    std::vector<Digest> result;
-    for (const auto& file : files) {
-      result.push_back(digest_of_file(file));
-    }
-    return result;
-  }
 
  private:
   /// Places in an Encoding's inputs.

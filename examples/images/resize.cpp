@@ -159,8 +159,4 @@ Image frame(const Image& image, const Framing& framing, Filter filter) {
   return resample(resample(image, Axis::Across, columns), Axis::Down, rows);
 }
 
-Image fit_square(const Image& image, int side, Filter filter) {
-  return frame(image, centred(image.size(), {side, side}), filter);
-}
-
 } // namespace dt::examples

@@ -32,8 +32,4 @@ struct Framing {
 /// Gives the very pixels of Pillow's resize, flip and crop, and computes only those.
 [[nodiscard]] Image frame(const Image& image, const Framing& framing, Filter filter);
 
-/// Scales the short side to `side` and keeps the middle square, with the very pixels that Pillow gives under
-/// torchvision's Resize and CenterCrop.
-[[nodiscard]] Image fit_square(const Image& image, int side, Filter filter);
-
 } // namespace dt::examples

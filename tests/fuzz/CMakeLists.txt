@@ -47,10 +47,11 @@ dt_fuzz(lists LIBRARIES dt_trainers
 dt_fuzz(tokenizers LIBRARIES dt_tokenizers dt_text
         PARSERS examples/diffusion/tokenizers/*.cpp
         NEEDS dt_text PkgConfig::DT_FUZZED)
-dt_fuzz(weights LIBRARIES dt dt_model_files
+dt_fuzz(weights LIBRARIES dt_trainers
         PARSERS runtime/base/safetensors.cpp runtime/base/weights.cpp runtime/checkpoint/manifest.cpp
-                examples/diffusion/models/config_file.cpp
-        NEEDS dt_base dt_text PkgConfig::DT_FUZZED)
+                examples/diffusion/models/config_file.cpp examples/diffusion/files/single_file.cpp
+                examples/diffusion/files/original_keys.cpp
+        NEEDS dt_trainers PkgConfig::DT_FUZZED)
 dt_fuzz(launcher LIBRARIES dt_launcher
         PARSERS launcher/accelerate.cpp launcher/choices.cpp launcher/command_line.cpp launcher/config*.cpp
                 launcher/deepspeed.cpp launcher/job.cpp launcher/programs.cpp launcher/reader.cpp

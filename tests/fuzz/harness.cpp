@@ -50,7 +50,8 @@ fs::path lay_out(const Files& files) {
     fs::remove(entry.path());
   }
   for (const auto& [name, bytes] : files) {
-    if (!name.starts_with('.') && name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789._") == std::string::npos) {
+    if (!name.starts_with('.') &&
+        name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789._") == std::string::npos) {
       std::ofstream(scratch.folder() / name, std::ios::binary) << bytes;
     }
   }
