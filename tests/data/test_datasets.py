@@ -61,11 +61,17 @@ def captions(reply):
     [
         ({"metadata.jsonl": listing("1"), "train/metadata.jsonl": listing("2"), "a.png": ""}, ["1"]),
         ({"train/metadata.jsonl": listing("1"), "train/a.png": "", "test/metadata.jsonl": listing("2")}, ["1"]),
-        ({"x/metadata.jsonl": listing("1"), "y/metadata.jsonl": listing("2"), "x/a.png": "", "y/a.png": ""}, ["1", "2"]),
+        (
+            {"x/metadata.jsonl": listing("1"), "y/metadata.jsonl": listing("2"), "x/a.png": "", "y/a.png": ""},
+            ["1", "2"],
+        ),
         ({"metadata.csv": "file_name,edges_file_name,text\na.png,a.png,1", "a.png": ""}, ["1"]),
         ({"metadata.parquet": parquet(listing("1")), "a.png": ""}, ["1"]),
         ({"train.jsonl": listing("1"), "validation.jsonl": listing("2"), "a.png": ""}, ["1"]),
-        ({"data/train-1.parquet": shard("2"), "data/train-0.parquet": shard("1"), "data/val-0.parquet": ""}, ["1", "2"]),
+        (
+            {"data/train-1.parquet": shard("2"), "data/train-0.parquet": shard("1"), "data/val-0.parquet": ""},
+            ["1", "2"],
+        ),
         ({"latest.parquet": shard("1"), ".cache/train.parquet": "", "README.md": b"\x81\x81"}, ["1"]),
     ],
 )
@@ -93,7 +99,9 @@ def test_a_folder_that_will_not_do(read, tmp_path, files, message):
 
 
 def test_pictures_without_a_list(read, tmp_path):
-    write_files(tmp_path, {"train/cat/a.png": "", "train/cat/a.txt": "purr", "train/dog/a.png": "", "test/cat/b.png": ""})
+    write_files(
+        tmp_path, {"train/cat/a.png": "", "train/cat/a.txt": "purr", "train/dog/a.png": "", "test/cat/b.png": ""}
+    )
     assert captions(read(tmp_path, columns=["image"], caption="label")) == ["cat", "dog"]
     reply = read(tmp_path, columns=["image"])
     assert reply["rows"][0][1] == ["purr"]

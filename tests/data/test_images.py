@@ -141,10 +141,14 @@ def test_a_rectangle_is_covered_and_cut_from_the_middle(readers, tmp_path):
     picture.save(tmp_path / "picture.png")
     for size, scaled, box in [((24, 8), (24, 20), (0, 6, 24, 14)), ((8, 25), (30, 25), (11, 0, 19, 25))]:
         expected = picture.resize(scaled, Image.Resampling.BILINEAR).crop(box)
-        np.testing.assert_array_equal(decoded(readers, tmp_path / "picture.png", size=size, filter="bilinear"), expected)
+        np.testing.assert_array_equal(
+            decoded(readers, tmp_path / "picture.png", size=size, filter="bilinear"), expected
+        )
 
 
-@pytest.mark.parametrize(("bits", "masks"), [(4, ()), (16, ()), (16, (0xF800, 0x7E0, 0x1F)), (32, (0xFF0000, 0xFF00, 0xFF))])
+@pytest.mark.parametrize(
+    ("bits", "masks"), [(4, ()), (16, ()), (16, (0xF800, 0x7E0, 0x1F)), (32, (0xFF0000, 0xFF00, 0xFF))]
+)
 @pytest.mark.parametrize("height", [5, -5])
 def test_bitmaps_that_pillow_reads_and_does_not_write(readers, tmp_path, bits, masks, height):
     chance = random.Random(0)
@@ -155,7 +159,9 @@ def test_bitmaps_that_pillow_reads_and_does_not_write(readers, tmp_path, bits, m
     assert_decodes_like_pillow(readers, tmp_path / "raw.bmp")
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "L"), ("WEBP", "RGBA"), ("JPEG", "RGB")])
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("PNG", "RGBA"), ("PNG", "LA"), ("PNG", "L"), ("WEBP", "RGBA"), ("JPEG", "RGB")]
+)
 def test_masks_and_alpha(readers, tmp_path, kind, mode):
     exif = Image.Exif()
     exif[0x0112] = 6

@@ -28,6 +28,7 @@ function(dt_fuzz name)
     add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp ${parsers})
     target_link_libraries(fuzz_${name} PRIVATE fuzz_harness fuzz_coverage ${libfuzzer} ${arg_NEEDS})
     dt_target(fuzz_${name})
+    set_target_properties(fuzz_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF) # Or the linter would see them twice.
     target_compile_options(fuzz_${name} PRIVATE ${sanitizers} -fsanitize-coverage=trace-pc,trace-cmp -Og -g1 -w
                            -D_GLIBCXX_ASSERTIONS)
     target_link_options(fuzz_${name} PRIVATE ${sanitizers} LINKER:--wrap=__sanitizer_cov_trace_pc LINKER:--as-needed)
