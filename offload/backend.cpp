@@ -29,8 +29,10 @@ Backend open_simulator(const BackendRequest& request) {
           .pin = sim::register_host_memory,
           .unpin = sim::unregister_host_memory,
           .clock = {sim::host_time, sim::advance_host_time,
-                    [](std::int64_t bytes) { sim::spend_host_update(bytes / kBytesPerUpdate); }, sim::spend_disk, sim::spend_staging},
- .hollow = request.hollow, .compute_capability = options.profile.compute_capability};
+                    [](std::int64_t bytes) { sim::spend_host_update(bytes / kBytesPerUpdate); }, sim::spend_disk,
+                    sim::spend_staging},
+          .hollow = request.hollow,
+          .compute_capability = options.profile.compute_capability};
 }
 
 } // namespace dt::offload

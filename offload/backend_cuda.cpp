@@ -78,7 +78,7 @@ Backend open_cuda(const BackendRequest& request) {
                 succeeded(cudaHostUnregister(data)); // No guard, which could throw in a deleter: any device will do.
               },
           .close = [=] { c10::cuda::CUDACachingAllocator::setMemoryFraction(fraction_before, index); },
- .compute_capability = (major * 10) + minor};
+          .compute_capability = (major * 10) + minor};
 }
 
 } // namespace dt::offload

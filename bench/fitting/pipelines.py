@@ -131,9 +131,9 @@ def write_configs(pipeline: Pipeline, folder: Path) -> Path:
 def write_weights(pipeline: Pipeline, folder: Path) -> Path:
     """Random bf16 weights that keep activations in range, written a tensor at a time."""
     # Imported here, so that a dry run does not wait for them.
-    import diffusers  # noqa: PLC0415
-    import torch  # noqa: PLC0415
-    import transformers  # noqa: PLC0415
+    import diffusers
+    import torch
+    import transformers
 
     write_configs(pipeline, folder)
     pool = torch.randn((1 << 22) + 1, generator=torch.Generator().manual_seed(0))

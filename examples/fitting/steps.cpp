@@ -16,7 +16,7 @@ Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fi
       accumulation_(engine.config().gradient_accumulation_steps),
       first_(span.first),
       next_(span.first),
- backwards_(engine, task),
+      backwards_(engine, task),
       batches_(
           std::max<std::int64_t>(span.last - span.first + 1, 0) * accumulation_,
           [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); }, loader_threads,

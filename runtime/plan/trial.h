@@ -86,6 +86,7 @@ struct Record {
 
 /// Rehearses each trial in a copy of this process, several at once. The engine must have no core, and the process no
 /// other thread.
-[[nodiscard]] std::vector<Record> rehearse(Engine& engine, const PlanRequest& request, const std::vector<Trial>& trials);
+[[nodiscard]] std::vector<Record> rehearse(Engine& engine, const PlanRequest& request,
+                                           const std::vector<Trial>& trials);
 
 } // namespace dt::runtime

@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
-#include <cmath>
 #include <sstream>
 
 #include "dt/errors.h"
@@ -117,7 +117,8 @@ void check_card(const std::string& name) {
       static_cast<void>(sim::profile_named(name));
     }
   } catch (const std::invalid_argument& error) {
-    throw InputError(fmt::format("--card: {}. For another card, pass the nearest, and its --device_memory.", error.what()));
+    throw InputError(
+        fmt::format("--card: {}. For another card, pass the nearest, and its --device_memory.", error.what()));
   }
 }
 

@@ -21,7 +21,8 @@ LOSS_TOLERANCE = 0.02
 PEAK_FLAGS = "--weight_cache 0 --max_train_steps 3 --lr_warmup_steps 0 --max_train_samples 16"
 FEW_PICTURES = "--num_validation_images 1 --validation_inference_steps 1"
 PEAK_CASES = {
-    "offloaded": "--micro_batch_size 384 --train_batch_size 384 --offload_optimizer_device cpu --offload_param_device cpu",
+    "offloaded": "--micro_batch_size 384 --train_batch_size 384 --offload_optimizer_device cpu "
+    "--offload_param_device cpu",
     "resident and recomputed": "--micro_batch_size 512 --train_batch_size 512 --gradient_checkpointing --zero_stage 0 "
     "--offload_optimizer_device none --offload_param_device none",
 }
@@ -187,7 +188,16 @@ def full_size(runner: Runner) -> None:
         return
     with runner.check("full_size") as check:
         check.result.output = check.run(
-            [python, "bench/fitting", "full-size", "--device", "cuda", "--verbose", "--scratch", runner.scratch],
+            [
+                python,
+                "bench/fitting/measure.py",
+                "full-size",
+                "--device",
+                "cuda",
+                "--verbose",
+                "--scratch",
+                runner.scratch,
+            ],
             {"DT_BUILD_DIR": str(runner.build)},
         )
         check.result.on_gpu = True

@@ -141,7 +141,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_least_that_would_do(train, la
 
 
 def test_full_size_flux_is_planned_for_a_6_gib_card_from_its_configs(tmp_path):
-    bench = Path(__file__).parents[2] / "bench/fitting"
+    bench = Path(__file__).parents[2] / "bench/fitting/measure.py"
     command = [sys.executable, bench, "table", "--only", "FLUX ControlNet 6", "--scratch", tmp_path]
     row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[1]
     card, host, device_peak, host_peak, disk = map(float, re.findall(r"([\d.]+) GiB", row))

@@ -46,7 +46,8 @@ def table(scratch: Path, data: Path, arguments: argparse.Namespace) -> bool:
         print(
             f"| {name} | {device} GiB ({plan['card']}) | {host} GiB | {plan['peak_device_bytes'] / GIB:.1f} GiB "
             f"| {plan['peak_host_bytes'] / GIB:.1f} GiB | {plan['disk_bytes_per_step'] / GIB:.1f} GiB "
-            f"| {plan['seconds_per_step']:.1f} s | {validation:.0f} s | {plan['bottleneck']} | {outcome.seconds:.0f} s |",
+            f"| {plan['seconds_per_step']:.1f} s | {validation:.0f} s | {plan['bottleneck']} "
+            f"| {outcome.seconds:.0f} s |",
             flush=True,
         )
         if arguments.verbose:
@@ -55,7 +56,7 @@ def table(scratch: Path, data: Path, arguments: argparse.Namespace) -> bool:
 
 
 def compare(name: str, outcome: Outcome, arguments: argparse.Namespace) -> bool:
-    """Prints a run's peaks beside its plan's, and says whether they agree. A card is not held to the simulator's bounds."""
+    """Prints a run's peaks beside its plan's, and says whether they agree. A card is not held to these bounds."""
     plan = outcome.plan
     device = max(step["peak_device_bytes"] for step in outcome.steps)
     simulated = arguments.device == "sim"
