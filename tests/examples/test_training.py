@@ -104,7 +104,7 @@ def test_the_same_global_batch_gives_the_same_run(train, baseline, changes):
         assert run.metric(name) == pytest.approx(baseline.metric(name), rel=1e-4), name
     torch.testing.assert_close(load_file(run.output / WEIGHTS), load_file(baseline.output / WEIGHTS), **SAME_WEIGHTS)
     assert np.abs(run.picture(4, "sheet") - baseline.picture(4, "sheet")).max() <= 1
-    assert run.stdout.count("ZeRO stage") == 1
+    assert run.stdout.count("This run fits") == 1
     assert all(run.metric("peak_device_bytes")) == (changes.get("device") == "sim")
 
 
