@@ -70,7 +70,7 @@ Optimizer Engine::prepare(const std::vector<TrainedModel>& models, const std::ve
   if (std::ranges::all_of(groups, [](const ParameterGroup& group) { return group.parameters.empty(); })) {
     throw InputError("Engine::prepare was given no parameter to train. For a frozen model, call Engine::manage.");
   }
-  return {core_, *core_->take_over(models, groups)};
+  return {core_, core_->take_over(models, groups)->handle()};
 }
 
 void Engine::backward(const at::Tensor& loss) {
@@ -118,8 +118,17 @@ MemoryReport Engine::memory() {
           ledger.holdings(offload::Tier::Disk)};
 }
 
-Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, runtime::TrainedSet& set)
-    : core_(std::move(core)), set_(&set) {}
+Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::TrainedSet> set)
+    : core_(std::move(core)), set_(std::move(set)) {}
+
+runtime::TrainedSet& Optimizer::set() const {
+  const auto alive = core();
+  const auto set = set_.lock();
+  if (!set) {
+    throw InputError("this optimizer has ended, since its models were released. Prepare them again for a new one.");
+  }
+  return *set;
+}
 
 std::shared_ptr<runtime::Core> Optimizer::core() const {
   return lock(core_, "An optimizer");
@@ -127,35 +136,33 @@ std::shared_ptr<runtime::Core> Optimizer::core() const {
 
 std::optional<StepResult> Optimizer::step() {
   const auto alive = core();
-  return alive->step(*set_, alive->config().gradient_accumulation_steps);
+  return alive->step(set(), alive->config().gradient_accumulation_steps);
 }
 
 std::optional<StepResult> Optimizer::step_now() {
-  return core()->step(*set_, 1);
+  return core()->step(set(), 1);
 }
 
 void Optimizer::zero_grad() {
-  core()->zero_grad(*set_);
+  core()->zero_grad(set());
 }
 
 void Optimizer::set_max_grad_norm(std::optional<double> max_norm) {
-  const auto alive = core();
   if (max_norm && (std::isnan(*max_norm) || *max_norm <= 0)) {
     throw InputError("the largest gradient norm must be above 0. To turn clipping off, pass std::nullopt.");
   }
-  set_->set_max_grad_norm(max_norm);
+  set().set_max_grad_norm(max_norm);
 }
 
 std::size_t Optimizer::group_count() const {
-  const auto alive = core();
-  return set_->groups().size();
+  return set().groups().size();
 }
 
 AdamW& Optimizer::options(std::size_t group) {
   if (group >= group_count()) {
     throw InputError("the optimizer has no group " + std::to_string(group) + ". Groups count from 0.");
   }
-  return set_->groups()[group];
+  return set().groups()[group];
 }
 
 } // namespace dt

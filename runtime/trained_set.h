@@ -31,6 +31,9 @@ class TrainedSet {
   TrainedSet(const TrainedSet&) = delete;
   TrainedSet& operator=(const TrainedSet&) = delete;
 
+  /// Expires with the set.
+  [[nodiscard]] std::weak_ptr<TrainedSet> handle() const { return self_; }
+
   /// `groups` has an entry for each of the bucket's parameters.
   void add(Bucket& bucket, const std::vector<std::size_t>& groups, bool accumulate_locally);
 
@@ -56,6 +59,7 @@ class TrainedSet {
   [[nodiscard]] double own_sum_of_squares();
   [[nodiscard]] std::vector<Segment> advance(TrainedBucket& trained) const;
 
+  std::shared_ptr<TrainedSet> self_{this, [](TrainedSet*) {}};
   Rank rank_;
   Pager& pager_;
   Reducer& reducer_;

@@ -27,6 +27,9 @@ struct ModelOptions {
   std::optional<at::ScalarType> dtype;
   /// Stores and moves the large frozen weights as fp8, which changes them. They still compute in `dtype`.
   bool store_as_fp8 = false;
+  /// For Engine::manage: the model is this rank's own, whole and with the values that it holds here. Neither manage()
+  /// nor release() is then collective.
+  bool alone = false;
 };
 
 /// A module with parameters to train.
@@ -52,7 +55,7 @@ enum class Reduction : std::uint8_t { Sum, Mean, Max };
 /// device while an operator needs it. The model is not changed or wrapped.
 ///
 /// Calls marked "collective" are made by every rank, in the same order. Between them ranks may do as they like: skip
-/// a layer, or run a model or save it alone. An operator that writes to a parameter is collective too.
+/// a layer, or run a model, save it or write to it alone. The other ranks see a write from their next backward() on.
 class Engine {
  public:
   /// Collective. Starts MPI unless the program has.
@@ -76,7 +79,8 @@ class Engine {
   /// Collective. Takes over a frozen model: its parameters stop requiring gradients, which still flow through it.
   void manage(torch::nn::Module& module, const ModelOptions& options = {});
 
-  /// Collective. Frees a model given to manage(). Its parameters are then empty.
+  /// Collective. Frees what one call of manage() or prepare() took over, all of which `module` must hold. Those
+  /// parameters are then empty, and their optimizer has ended.
   void release(torch::nn::Module& module);
 
   /// Collective. Takes over a model, and trains those of its parameters that require gradients.
@@ -89,6 +93,15 @@ class Engine {
   /// gradients go to their homes; `.grad()` stays undefined.
   void backward(const at::Tensor& loss);
 
+  /// What backward() multiplies the loss by, so that fp16 gradients do not vanish. Only gradients of tensors that the
+  /// engine does not train show it.
+  [[nodiscard]] double loss_scale() const;
+
+  /// Collective, between a step's last backward() and the step. Like torch.nn.utils.clip_grad_norm_, for the trained
+  /// ones among `parameters`: returns their gradient's norm, and scales it down to `max_norm`. They must be all or none
+  /// of each model's. Optimizer::set_max_grad_norm does the same for a whole optimizer, at no cost.
+  double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
+
   /// A model's parameters and buffers by name, each read on demand at the value it then has, as `dtype` if it is
   /// floating point. Trained ones come from their fp32 masters. One rank may read or save them alone.
   /// It is the only way to save a managed model: torch::save reads memory that may not be there, and cannot be stopped.
@@ -96,11 +109,14 @@ class Engine {
 
   /// Collective. Combines the ranks' values, element by element.
   [[nodiscard]] std::vector<double> all_reduce(std::vector<double> values, Reduction reduction);
+  /// Collective. The ranks' tensors, which have one shape and type, stacked by rank on the device of this one.
+  [[nodiscard]] at::Tensor all_gather(const at::Tensor& tensor);
   /// Collective.
   void barrier();
 
   /// Frees the device memory that caches weights. Call it before work that needs more memory than a training step,
   /// such as validation; the cache comes back after the next step. One rank may call it alone.
+  /// On one rank, after a micro-batch has failed, it also lets Optimizer::zero_grad discard the unfinished step.
   void trim();
 
   [[nodiscard]] MemoryReport memory();

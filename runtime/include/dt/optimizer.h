@@ -76,11 +76,12 @@ class Optimizer {
  private:
   friend class Engine;
   friend struct runtime::Access;
-  Optimizer(std::weak_ptr<runtime::Core> core, runtime::TrainedSet& set);
+  Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::TrainedSet> set);
   [[nodiscard]] std::shared_ptr<runtime::Core> core() const;
+  [[nodiscard]] runtime::TrainedSet& set() const;
 
   std::weak_ptr<runtime::Core> core_;
-  runtime::TrainedSet* set_; // Owned by the core.
+  std::weak_ptr<runtime::TrainedSet> set_; // The core owns it.
 };
 
 } // namespace dt
