@@ -2,6 +2,7 @@
 
 #include "simulator/backend.h"
 #include "simulator/machine.h"
+#include "simulator/products.h"
 #include "simulator/twins.h"
 
 namespace dt::sim {
@@ -110,6 +111,7 @@ Kernel::Kernel(const c10::OperatorHandle& op) {
   fused_optimizer_ = name.starts_with("aten::_fused_adam") || name.starts_with("aten::_fused_sgd");
   keeps_numbers_single_ = op.hasTag(at::Tag::pointwise) || op.hasTag(at::Tag::data_dependent_output) ||
                           name == "aten::fill_" || name == "aten::zero_" || name == "aten::all" || name == "aten::any";
+  multiplies_ = (name == "aten::mm" || name == "aten::addmm") && op.schema().overload_name().empty();
   gathers_ = name == "aten::index_select" || name == "aten::index" || name == "aten::gather";
   if (name == "aten::index" || name == "aten::_index_put_impl_") {
     host_wait_ = HostWait::ForMasks;
@@ -129,10 +131,10 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   if (generator_) {
     results[*generator_] = host_generator(arguments[*generator_].toOptional<at::Generator>());
   }
-  if (type == c10::kCPU) {
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &results);
-  } else {
+  if (type == c10::kMeta) {
     infer_shapes(op, results);
+  } else if (!multiplies_ || !multiply_widened(results)) {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &results);
   }
 
   for (const at::Tensor& tensor : operands.written) {

@@ -32,6 +32,8 @@ class Kernel final : public c10::OperatorKernel {
   /// It changes or reads only shapes and storages, so it launches nothing and accepts paged-out tensors.
   bool metadata_only_;
   bool fused_optimizer_;
+  /// It is aten::mm or aten::addmm.
+  bool multiplies_;
   /// Given only single numbers, it returns no more.
   bool keeps_numbers_single_;
   /// It reads only as much of its first argument as it returns.

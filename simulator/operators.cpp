@@ -1,5 +1,6 @@
 #include "simulator/operators.h"
 
+#include "simulator/autocast.h"
 #include "simulator/backend.h"
 #include "simulator/copy.h"
 #include "simulator/kernel.h"
@@ -122,6 +123,9 @@ void register_operators() {
     }
   }
   library("_", kKey).fallback(torch::CppFunction::makeFromBoxedFunction<&run_unlisted>());
+
+  register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1));
+  library("_", c10::DispatchKey::AutocastPrivateUse1).fallback(torch::CppFunction::makeFallthrough());
 }
 
 } // namespace dt::sim

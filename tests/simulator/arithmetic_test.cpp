@@ -31,6 +31,16 @@ TEST_F(Arithmetic, TrainingEqualsTheCpuToTheBit) {
   EXPECT_EQ(allocated(), before);
 }
 
+TEST_F(Arithmetic, ALargeProductIsRoundedOnce) {
+  const at::Tensor left = at::randn({192, 4096}).to(at::kBFloat16);
+  const at::Tensor right = at::randn({2800, 4096}).to(at::kBFloat16).t();
+  const at::Tensor bias = at::randn({2800}).to(at::kBFloat16);
+  const at::Tensor exact = bias.to(at::kFloat).addmm(left.to(at::kFloat), right.to(at::kFloat), 8, 0.5);
+  const at::Tensor actual = bias.to(device).addmm(left.to(device), right.to(device), 8, 0.5).cpu();
+  EXPECT_EQ(actual.scalar_type(), at::kBFloat16);
+  EXPECT_TRUE(actual.to(at::kFloat).allclose(exact, 1.0 / 256, 1e-3));
+}
+
 TEST_F(Arithmetic, CopiesConvertAndRearrange) {
   const at::Tensor values = at::arange(24, at::kFloat).view({4, 6});
   const auto layouts = [](const at::TensorOptions& options) {
