@@ -13,3 +13,8 @@ dt_target(bench_disk PCH)
 add_executable(bench_activations activations.cpp)
 target_link_libraries(bench_activations PRIVATE dt dt_simulator)
 dt_target(bench_activations GLUE)
+
+find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS program_options)
+add_executable(bench_step step.cpp)
+target_link_libraries(bench_step PRIVATE dt_models Boost::program_options)
+dt_target(bench_step PCH)
