@@ -51,7 +51,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {UnneededIfOn, "", "max_restarts", "a run that fails is not started again"},
     {UnneededIfOn, "", "debug quiet tee log_dir", "all ranks write to this output, and an error is shown once"},
     {UnneededIfOn, "", "enable_cpu_affinity", "each rank is bound to its share of the cores"},
-    {Unneeded, "", "no_python", "a program is always run directly"},
+    {Unneeded, "", "no_python", "only a .py file is run by Python"},
     {Unneeded, "",
      "main_training_function no_tpu_cluster tpu_name tpu_zone tpu_vm tpu_env vm env command_file commands", kForTpus},
     {UnneededIfOn, "", "downcast_bf16 tpu_use_cluster tpu_use_sudo", kForTpus},

@@ -45,6 +45,15 @@ bool knows(const po::options_description& flags, const std::string& name) {
   return !name.empty() && flags.find_nothrow(name, /*approx=*/false) != nullptr;
 }
 
+bool has(const std::vector<po::option>& flags, std::string_view name) {
+  return std::ranges::count(flags, name, &po::option::string_key) > 0;
+}
+
+/// Removes a switch that has had its effect, and says whether it was there.
+bool take(std::vector<po::option>& flags, std::string_view name) {
+  return std::erase_if(flags, [&](const po::option& flag) { return flag.string_key == name; }) > 0;
+}
+
 std::string suggest_flag(std::string_view typed, const po::options_description& known) {
   std::vector<std::string> names;
   for (const auto& option : known.options()) {
@@ -210,7 +219,7 @@ CommandLine parse_command_line(Words arguments, std::span<const examples::Progra
   const po::options_description leading_flags = describe_leading_flags();
   std::vector<po::option> flags = take_flags(arguments, leading_flags, programs);
   CommandLine line;
-  line.help = std::ranges::count(flags, "help", &po::option::string_key) > 0;
+  line.help = has(flags, "help");
   if (arguments.empty()) {
     if (line.help) {
       return line;
@@ -223,17 +232,25 @@ CommandLine parse_command_line(Words arguments, std::span<const examples::Progra
   if (name.starts_with('-')) {
     refuse_word(name, leading_flags);
   }
-  if (std::ranges::count(flags, "module", &po::option::string_key) > 0) {
-    throw InputError("--module is not supported: dt runs no Python modules. " + list_programs(programs));
+  const bool module = has(flags, "module");
+  if (module && has(flags, "no_python")) {
+    throw InputError("--module asks for Python, and --no_python forbids it. Keep one.");
   }
-  line.built_in = find_program(name, programs);
+  line.built_in = module ? nullptr : find_program(name, programs);
   line.help = line.help || (line.built_in != nullptr && std::ranges::any_of(rest, is_help));
   if (line.help) {
     return line;
   }
   Choices choices;
   if (line.built_in == nullptr) {
-    line.command.assign(arguments.begin(), arguments.end());
+    if (module) {
+      line.command.emplace_back("-m");
+    }
+    line.command.insert(line.command.end(), arguments.begin(), arguments.end());
+    line.python = module || (name.ends_with(".py") && !take(flags, "no_python"));
+    if (!module) {
+      check_runnable(name, line.python);
+    }
   } else {
     if (name != line.built_in->name) {
       line.notes.push_back(

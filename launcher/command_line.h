@@ -31,6 +31,8 @@ struct CommandLine {
   boost::program_options::variables_map flags;
   /// Without a built-in program: the file to run, and then its arguments.
   std::vector<std::string> command;
+  /// Whether `command` is for Python: it then starts with a script, or with -m and a module.
+  bool python = false;
 };
 
 /// The flags that every program has, as --help shows them.

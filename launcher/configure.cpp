@@ -235,10 +235,10 @@ void configure(CommandLine& line, const Entries& flags, Choices choices, const J
   line.dry_run = choices.find("dry_run").has_value();
   if (line.dry_run && line.built_in == nullptr) {
     throw InputError(
-        fmt::format("--dry_run works only for built-in programs: {} embeds dt, and cannot be rehearsed "
+        fmt::format("--dry_run works only for built-in programs: {} cannot be rehearsed "
                     "without running it. To see whether it fits, let it take one step, on --device sim "
                     "with --device_memory if the card is not at hand.",
-                    line.command.front()));
+                    line.python ? "a Python trainer" : line.command.front()));
   }
   read_environment(job, choices);
   const fs::path accelerate_config = read_accelerate_config(flags, job, line, choices);

@@ -13,6 +13,8 @@ Usage:
   dt_launch PROGRAM [flags]                       one rank
   dt_launch --num_processes 2 PROGRAM [flags]     several ranks on this machine
   mpirun -np 2 dt_launch PROGRAM [flags]          each process is a rank
+  dt_launch [flags] train.py [its arguments]      a Python script that was written for accelerate
+  dt_launch [flags] -m MODULE [its arguments]     the same, as a module
   dt_launch [flags] ./my_trainer [its arguments]  a program of your own that embeds dt
 
 Built-in programs (dt_launch PROGRAM --help shows the flags of one):

@@ -17,6 +17,8 @@
 #include "launcher/cores.h"
 #include "launcher/help.h"
 #include "launcher/job.h"
+#include "launcher/library_path.h"
+#include "launcher/python.h"
 #include "launcher/supervisor.h"
 #include "runtime/base/settings.h"
 
@@ -133,6 +135,19 @@ void settle(const Job& job, const CommandLine& line, const Words& arguments) {
   }
 }
 
+[[noreturn]] void hand_over(const CommandLine& line) {
+  restore_library_path();
+  Words command = line.python ? prepare_python() : Words();
+  command.insert(command.end(), line.command.begin(), line.command.end());
+  if (line.python) {
+    become(command, "Set DT_PYTHON to the interpreter of the script's environment.");
+  }
+  if (command.front().find('/') == std::string::npos) {
+    command.front().insert(0, "./");
+  }
+  become(command, "Check that it was built for this machine, or its first line if it is a script.");
+}
+
 /// The process that is rehearsed for has checked, bound and reported all that there is to.
 CommandLine prepare_rehearsal(const Words& arguments, std::span<const examples::Program> programs) {
   CommandLine line = parse_command_line(as_typed(arguments), programs, Job::inherited());
@@ -175,11 +190,7 @@ CommandLine prepare(const Words& arguments, std::span<const examples::Program> p
     }
   }
   if (line.built_in == nullptr) {
-    Words command = line.command;
-    if (command.front().find('/') == std::string::npos) {
-      command.front().insert(0, "./");
-    }
-    become(command, "Check that it was built for this machine, or its first line if it is a script.");
+    hand_over(line);
   }
   return line;
 }

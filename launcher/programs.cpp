@@ -49,23 +49,10 @@ bool is_diffusers_script(const fs::path& name) {
       covered + ".");
 }
 
-void check_runnable(const std::string& file, std::span<const examples::Program> programs) {
-  if (file.ends_with(".py")) {
-    const examples::Program* stand_in = stand_in_for(file, programs);
-    throw InputError(file + " is a Python file, and Python trainers are not supported yet. " +
-                     (stand_in == nullptr ? list_programs(programs)
-                                          : "If it is diffusers' own script, name " + stand_in->name + " instead."));
-  }
-  if (::access(file.c_str(), X_OK) != 0) {
-    throw InputError(file + " is not executable. If it is a program, allow that with chmod +x.");
-  }
-}
-
 } // namespace
 
 const examples::Program* find_program(const std::string& name, std::span<const examples::Program> programs) {
   if (std::error_code ignored; fs::is_regular_file(name, ignored)) {
-    check_runnable(name, programs);
     return nullptr;
   }
   std::vector<std::string> names;
@@ -87,12 +74,19 @@ const examples::Program* find_program(const std::string& name, std::span<const e
                    (guess ? "Did you mean " + *guess + "?" : list_programs(programs)));
 }
 
+void check_runnable(const std::string& file, bool by_python) {
+  if (::access(file.c_str(), by_python ? R_OK : X_OK) != 0) {
+    throw InputError(file + (by_python ? " is not readable. Allow that with chmod +r."
+                                       : " is not executable. If it is a program, allow that with chmod +x."));
+  }
+}
+
 std::string list_programs(std::span<const examples::Program> programs) {
   std::string names;
   for (const examples::Program& program : programs) {
     names += program.name + ", ";
   }
-  return "dt_launch runs " + names + "or a program of your own by its path; see dt_launch --help.";
+  return "dt_launch runs " + names + "or a script or program of your own by its path; see dt_launch --help.";
 }
 
 } // namespace dt::launcher

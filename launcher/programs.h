@@ -7,9 +7,12 @@
 
 namespace dt::launcher {
 
-/// The built-in program that `name` stands for, or null if it is a file that can be run. Throws InputError otherwise.
+/// The built-in program that `name` stands for, or null if it is a file. Throws InputError otherwise.
 [[nodiscard]] const examples::Program* find_program(const std::string& name,
                                                     std::span<const examples::Program> programs);
+
+/// Throws InputError if the file's permissions forbid running it.
+void check_runnable(const std::string& file, bool by_python);
 
 /// A sentence that says what can be run.
 [[nodiscard]] std::string list_programs(std::span<const examples::Program> programs);

@@ -21,6 +21,7 @@
 #include <vector>
 
 #include "dt/run.h"
+#include "examples/interpreters/interpreters.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -68,21 +69,6 @@ std::string variable(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-/// The first that has the package is used.
-std::vector<std::string> interpreters() {
-  if (!variable("DT_PYTHON").empty()) {
-    return {variable("DT_PYTHON")};
-  }
-  std::vector<std::string> found;
-  for (const char* name : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
-    if (!variable(name).empty()) {
-      found.push_back(variable(name) + "/bin/python");
-    }
-  }
-  found.insert(found.end(), {"python3", build_python()});
-  return found;
-}
-
 /// With MPI's variables, a library in the child would take itself for a rank of this job.
 std::vector<std::string> environment() {
   std::vector<std::string> entries = {"PYTHONSAFEPATH=1"};
@@ -108,7 +94,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& texts) {
 /// The child leads a process group, so that Ctrl-C is the program's to answer and one signal ends all that it started.
 pid_t start(const char* module, int channel, int script, bool shows_progress) {
   std::vector<std::string> variables = environment();
-  std::vector<std::string> pythons = interpreters();
+  std::vector<std::string> pythons = interpreters(); // The first that has the package is used.
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, channel, STDIN_FILENO);

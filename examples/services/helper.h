@@ -58,7 +58,5 @@ class Helper {
 
 /// The text of client.py.
 [[nodiscard]] std::string_view client_script();
-/// The interpreter that scripts/setup makes. It may be gone.
-[[nodiscard]] const char* build_python();
 
 } // namespace dt::examples

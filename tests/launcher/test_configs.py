@@ -104,7 +104,7 @@ def test_every_flag_of_accelerate_launch_is_known_with_its_number_of_values():
 
     words = []
     for action in launch_command_parser()._actions:
-        for flag in set(action.option_strings) - {"-h", "--help", "-m", "--module"}:  # The last two are refused.
+        for flag in set(action.option_strings) - {"-h", "--help", "-m", "--module"}:  # The last two take no probe.
             words += [flag] if action.nargs == 0 else [flag, "1"]
     assert len(words) > 200
     # Flags are split before any is judged, so only a clean split reaches the program's name.
@@ -354,7 +354,7 @@ def test_deepspeeds_settings_become_dts_and_the_trainers(launch, flags, deepspee
     [
         ("--tpu", None, None, "--tpu is not supported"),
         ("--use_megatron_lm", None, None, "--zero_stage 3"),
-        ("-m", None, None, "no Python modules"),
+        ("-m --no_python", None, None, "Keep one"),
         ("--cpu --multi_gpu", None, None, "Keep one"),
         ("--gpu_ids 0,0", None, None, "each GPU's number once"),
         ("--parallelism_config_tp_size 2", None, None, "--zero_stage 3"),

@@ -3,7 +3,9 @@
 import json
 import os
 import pty
+import shutil
 import subprocess
+import venv
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -98,15 +100,49 @@ def test_a_program_of_ones_own_gets_settings_arguments_and_its_status(tmp_path):
     assert sorted(result.stdout.splitlines()) == [f"{rank} 3 8G [--help] [a : b]" for rank in range(2)]
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [("mine.py", "Python trainers are not supported yet"), ("train_probe_flux.py", "name probe"), ("data", "chmod")],
-)
-def test_a_file_that_cannot_run_is_refused(tmp_path, name, cause):
-    (tmp_path / name).touch()
-    result = run(PROBE, name, cwd=tmp_path)
+def test_a_file_that_cannot_run_is_refused(tmp_path):
+    (tmp_path / "data").touch()
+    result = run(PROBE, "data", cwd=tmp_path)
     assert result.returncode == 2
-    assert cause in result.stderr
+    assert "chmod" in result.stderr
+
+
+@pytest.mark.parametrize("words", [["mine.py"], ["train_probe_flux.py"], ["-m", "probe"], ["--module", "a.b"]])
+def test_each_rank_hands_a_script_or_module_to_python(tmp_path, words):
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "train_probe_flux.py").touch()
+    python = script(tmp_path / "python", 'IFS="|"; echo "$OMPI_COMM_WORLD_RANK $DT_ZERO_STAGE $*"')
+    flags = ["--num_processes=2", "--zero_stage=3"]
+    result = run(PROBE, *flags, *words, "--help", "a : b", cwd=tmp_path, DT_PYTHON=str(python))
+    given = "|".join(words).replace("--module", "-m")
+    assert sorted(result.stdout.splitlines()) == [f"{rank} 3 -m|dt_runtime|{given}|--help|a : b" for rank in range(2)]
+
+
+def test_no_python_runs_a_script_by_its_first_line(tmp_path):
+    result = run(PROBE, "--no_python", script(tmp_path / "mine.py", "echo shell"))
+    assert (result.stdout, result.stderr) == ("shell\n", "")
+
+
+def test_the_first_python_with_torch_gets_the_launchers_own_package(tmp_path):
+    launcher = tmp_path / "build/bin/dt_launch"
+    launcher.parent.mkdir(parents=True)
+    shutil.copy(PROBE, launcher)
+    package = tmp_path / "build/python/dt_runtime"
+    package.mkdir(parents=True)
+    (package / "__main__.py").write_text("import os, sys; print(sys.prefix, os.environ['PYTHONPATH'])")
+    for name in ("bare", "full"):
+        venv.create(tmp_path / name, symlinks=True)
+    (torch := next(tmp_path.glob("full/lib/*/site-packages")) / "torch").mkdir()
+    (torch / "__init__.py").write_text("raise SystemExit('too slow to import for this')")
+    variables = {"VIRTUAL_ENV": f"{tmp_path}/bare", "CONDA_PREFIX": f"{tmp_path}/full", "PYTHONPATH": "mine"}
+    result = run(launcher, "-m", "any", DT_PYTHON="", **variables)
+    assert result.stdout == f"{tmp_path}/full {package.parent}:mine\n", result.stderr
+
+
+def test_a_missing_python_is_named(tmp_path):
+    result = run(PROBE, "-m", "any", DT_PYTHON=str(tmp_path / "python"))
+    assert result.returncode == 2
+    assert f"cannot run {tmp_path}/python" in result.stderr
 
 
 @pytest.mark.parametrize(
