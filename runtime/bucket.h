@@ -88,6 +88,8 @@ struct Bucket {
   at::ScalarType paged_type = at::kFloat;
   std::int64_t paged_numel = 0;
   std::vector<Parameter> parameters;
+  /// The other ranks do not know of it.
+  bool alone = false;
 
   /// What this rank's home holds: its slice, or the whole.
   Range share;

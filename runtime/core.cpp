@@ -4,7 +4,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cmath>
 #include <exception>
 #include <optional>
 #include <unordered_set>
@@ -99,6 +101,7 @@ at::ScalarType Core::dtype() const {
 }
 
 void Core::come_to_rest() {
+  settle_writes("changing its models");
   pager_.evict_all();
   rank_.sequencer.together("changing its models");
   worker_.finish_all();
@@ -106,6 +109,7 @@ void Core::come_to_rest() {
 }
 
 void Core::resize_buffers() {
+  residency_.forget();
   residency_.shrink();
   courier_.reserve();
   residency_.refit();
@@ -116,6 +120,11 @@ TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::
     check(group.options);
   }
   Survey found = survey(models, groups, dtype());
+  found.alone = found.alone && world_.size() > 1;
+  if (found.alone) {
+    manage_alone(std::move(found));
+    return nullptr;
+  }
   come_to_rest();
   std::int64_t frozen_before = 0;
   for (const Model& other : models_) {
@@ -143,6 +152,18 @@ TrainedSet* Core::take_over(const std::vector<TrainedModel>& models, const std::
   }
   resize_buffers();
   return set;
+}
+
+void Core::manage_alone(Survey survey) {
+  residency_.shrink();
+  Model& model = models_.emplace_back(rank_, std::move(survey), policy_, next_lone_bucket_id_, 0);
+  next_lone_bucket_id_ += static_cast<int>(model.buckets().size());
+  for (Bucket& bucket : model.buckets()) {
+    pager_.add(bucket);
+  }
+  model.load(pager_);
+  residency_.shrink();
+  residency_.refit();
 }
 
 TrainedSet& Core::train(Model& model, const std::vector<ParameterGroup>& groups) {
@@ -180,23 +201,51 @@ void Core::release(const torch::nn::Module& module) {
   for (const NamedTensor& parameter : parameters_of(module)) {
     own.insert(parameter.tensor.unsafeGetTensorImpl());
   }
-  const auto model = std::ranges::find_if(models_, [&](Model& candidate) {
+  // The newest first: an older one may still list parameters whose data was replaced since.
+  const auto found = std::find_if(models_.rbegin(), models_.rend(), [&](Model& candidate) {
     return !candidate.buckets().empty() && std::ranges::all_of(candidate.buckets(), [&](const Bucket& bucket) {
-      return bucket.masters == nullptr && std::ranges::all_of(bucket.parameters, [&](const Parameter& parameter) {
-               return own.contains(parameter.tensor.unsafeGetTensorImpl());
-             });
+      return std::ranges::all_of(bucket.parameters, [&](const Parameter& parameter) {
+        return own.contains(parameter.tensor.unsafeGetTensorImpl());
+      });
     });
   });
-  if (model == models_.end()) {
-    throw InputError("Engine::release takes a whole module that was given to this engine's manage(), once.");
+  if (found == models_.rend()) {
+    throw InputError(
+        "Engine::release takes a module with all that one call of this engine's manage() or prepare() was given, "
+        "once.");
   }
-  come_to_rest();
+  const auto model = std::prev(found.base());
+  const bool alone = model->alone();
+  if (!alone) {
+    come_to_rest();
+  }
   for (Bucket& bucket : model->buckets()) {
     pager_.remove(bucket);
-    courier_.remove(bucket);
+    if (!alone) {
+      courier_.remove(bucket);
+    }
   }
+  residency_.shrink();
+  end_training(*model);
   models_.erase(model);
-  resize_buffers();
+  if (alone) {
+    residency_.refit();
+  } else {
+    resize_buffers();
+  }
+}
+
+void Core::end_training(Model& model) {
+  const auto set = std::ranges::find_if(sets_, [&](TrainedSet& candidate) {
+    return candidate.buckets().front().bucket.id >= model.buckets().front().id &&
+           candidate.buckets().front().bucket.id <= model.buckets().back().id;
+  });
+  if (set != sets_.end()) {
+    for (const TrainedBucket& trained : set->buckets()) {
+      flow_.remove(trained);
+    }
+    sets_.erase(set);
+  }
 }
 
 void Core::backward(const at::Tensor& loss) {
@@ -206,6 +255,7 @@ void Core::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1) {
     throw InputError("Engine::backward takes a loss of one element. Take its mean first.");
   }
+  settle_writes("backward");
   residency_.before_backward();
   trace_.before_backward();
   // The last update reads the gradients that this backward overwrites. Forward has waited for nearly all of it.
@@ -221,6 +271,7 @@ std::optional<StepResult> Core::step(TrainedSet& set, int least_micro_batches) {
     attempts_at_rest_ = attempts();
     return std::nullopt;
   }
+  settle_writes("the optimizer's step");
   const double scale = set.window().loss_scale;
   const StepResult result = set.step();
   last_update_ = worker_.last_posted();
@@ -228,6 +279,37 @@ std::optional<StepResult> Core::step(TrainedSet& set, int least_micro_batches) {
   residency_.after_step();
   trace_.after_step();
   return result;
+}
+
+double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  std::unordered_set<const c10::TensorImpl*> given;
+  for (const at::Tensor& parameter : parameters) {
+    given.insert(parameter.unsafeGetTensorImpl());
+  }
+  const auto is_given = [&](const Parameter& member) { return given.contains(member.tensor.unsafeGetTensorImpl()); };
+  std::vector<TrainedBucket*> clipped;
+  std::array<double, 1> total{};
+  for (TrainedSet& set : sets_) {
+    std::vector<TrainedBucket*> chosen;
+    for (TrainedBucket& trained : set.buckets()) {
+      if (std::ranges::all_of(trained.bucket.parameters, is_given)) {
+        chosen.push_back(&trained);
+      } else if (std::ranges::any_of(trained.bucket.parameters, is_given)) {
+        throw InputError(fmt::format(
+            "gradients are clipped by whole models, but only some of the trained parameters from {} on were given. "
+            "Pass all of that model's, or none.",
+            trained.bucket.name));
+      }
+    }
+    total[0] += set.own_sum_of_squares(chosen) / (set.window().loss_scale * set.window().loss_scale);
+    clipped.insert(clipped.end(), chosen.begin(), chosen.end());
+  }
+  rank_.sequencer.together("clipping gradients", [&] { world_.all_reduce(total, comm::Combine::Sum); });
+  const double norm = std::sqrt(total[0]);
+  for (TrainedBucket* trained : clipped) {
+    trained->clip *= std::isfinite(norm) ? clip_factor(norm, max_norm) : 1;
+  }
+  return norm;
 }
 
 void Core::zero_grad(TrainedSet& set) {
@@ -273,7 +355,13 @@ at::Tensor Core::values(const at::Tensor& tensor, at::ScalarType dtype) {
   if (!managed) {
     return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
   }
-  return courier_.values(*storage->bucket, storage->parameter).view(tensor.sizes()).to(dtype);
+  Bucket& bucket = *storage->bucket;
+  const at::Tensor& written = storage->stands_for();
+  if (written.defined() && bucket.masters == nullptr) {
+    return written.view(tensor.sizes()).to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  }
+  const at::Tensor stored = courier_.values(bucket, storage->parameter);
+  return (written.defined() ? with_masters(written, stored, bucket.dtype) : stored).view(tensor.sizes()).to(dtype);
 }
 
 } // namespace dt::runtime

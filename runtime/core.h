@@ -46,6 +46,7 @@ class Core {
 
   void backward(const at::Tensor& loss);
   [[nodiscard]] std::optional<StepResult> step(TrainedSet& set, int least_micro_batches);
+  [[nodiscard]] double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
   void zero_grad(TrainedSet& set);
   /// Lets zero_grad() discard a window that a failed micro-batch has left unfinished.
   void give_up_work();
@@ -53,6 +54,8 @@ class Core {
   /// Collective. Afterwards no rank's transfer or update is in flight here, and none will start before the next joint
   /// task.
   void come_to_rest();
+  /// Collective. See Note [Writes].
+  void settle_writes(const char* occasion) { pager_.settle_writes(occasion); }
 
   /// A CPU copy of a parameter or buffer, as `dtype`.
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
@@ -60,6 +63,8 @@ class Core {
  private:
   TrainedSet& train(Model& model, const std::vector<ParameterGroup>& groups);
   void resize_buffers();
+  void manage_alone(Survey survey);
+  void end_training(Model& model);
   /// Grows whenever a managed weight is used or memory is refused.
   [[nodiscard]] std::int64_t attempts() const;
 
@@ -78,6 +83,8 @@ class Core {
 
   std::list<Model> models_;
   int next_bucket_id_ = 0;
+  /// Apart from the others, on whose numbers the ranks agree.
+  int next_lone_bucket_id_ = 1 << 28;
   Courier courier_;
   Pager pager_;
   Residency residency_;

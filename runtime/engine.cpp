@@ -1,5 +1,7 @@
 #include "dt/engine.h"
 
+#include <ATen/ops/empty.h>
+
 #include <cmath>
 #include <utility>
 
@@ -77,6 +79,17 @@ void Engine::backward(const at::Tensor& loss) {
   core_->backward(loss);
 }
 
+double Engine::loss_scale() const {
+  return core_->loss_scale().value();
+}
+
+double Engine::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  if (std::isnan(max_norm) || max_norm < 0) {
+    throw InputError("the largest gradient norm cannot be negative. For the norm alone, pass infinity.");
+  }
+  return core_->clip_grad_norm(parameters, max_norm);
+}
+
 Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
   Weights weights;
   for (const auto& tensors : {runtime::parameters_of(module), runtime::buffers_of(module)}) {
@@ -101,6 +114,17 @@ std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction red
     value /= reduction == Reduction::Mean ? world_size() : 1;
   }
   return values;
+}
+
+at::Tensor Engine::all_gather(const at::Tensor& tensor) {
+  const runtime::Rank& parts = core_->rank();
+  std::vector<std::int64_t> sizes = tensor.sizes().vec();
+  sizes.insert(sizes.begin(), world_size());
+  const at::Tensor all = at::empty(sizes, tensor.scalar_type());
+  all.select(0, rank()).copy_(tensor.detach());
+  parts.sequencer.together(c10::str("all_gather of ", tensor.scalar_type(), tensor.sizes()),
+                           [&] { parts.world.all_gather({static_cast<std::byte*>(all.data_ptr()), all.nbytes()}); });
+  return all.to(tensor.device());
 }
 
 void Engine::barrier() {

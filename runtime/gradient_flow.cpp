@@ -22,12 +22,18 @@ std::int64_t device_bytes(const at::Tensor& tensor) {
 } // namespace
 
 void GradientFlow::add(TrainedBucket& trained) {
-  Lane& lane = lanes_.emplace_back(trained);
+  Lane& lane = owned_lanes_.emplace_back(trained);
+  lanes_.push_back(&lane);
   for (std::size_t index = 0; index < trained.bucket.parameters.size(); ++index) {
     lane.taps.emplace_back(trained.bucket.parameters[index].tensor,
                            [this, &lane, index](at::Tensor gradient) { arrive(lane, index, std::move(gradient)); });
   }
   largest_bucket_bytes_ = std::max(largest_bucket_bytes_, trained.bucket.bytes());
+}
+
+void GradientFlow::remove(const TrainedBucket& trained) {
+  std::erase_if(lanes_, [&](const Lane* lane) { return &lane->trained == &trained; });
+  owned_lanes_.remove_if([&](const Lane& lane) { return &lane.trained == &trained; });
 }
 
 void GradientFlow::backward(const at::Tensor& loss, double loss_scale) {
@@ -52,7 +58,7 @@ void GradientFlow::abandon() {
   const std::scoped_lock lock(mutex_);
   running_ = false;
   order_.clear();
-  for (Lane& lane : lanes_) {
+  for (Lane& lane : owned_lanes_) {
     lane.held.clear();
     lane.trained.window.resting = false;
   }
@@ -62,7 +68,7 @@ void GradientFlow::plan(const at::Tensor& loss) {
   const auto schedule = gradient_schedule(loss);
   std::vector<std::pair<std::uint64_t, std::size_t>> last_nodes;
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    Lane& lane = lanes_[index];
+    Lane& lane = *lanes_[index];
     lane.due.assign(lane.taps.size(), std::nullopt);
     lane.outstanding = 0;
     lane.held.clear();
@@ -97,7 +103,7 @@ void GradientFlow::plan(const at::Tensor& loss) {
   order_.clear();
   for (const std::size_t index : indices) {
     if (turns[index] > 0) {
-      order_.push_back(&lanes_[index]);
+      order_.push_back(lanes_[index]);
     }
   }
   last_node_.reset();
@@ -130,7 +136,7 @@ void GradientFlow::arrive(Lane& lane, std::size_t parameter, at::Tensor gradient
 
 void GradientFlow::spill() {
   const auto too_much = [&] { return held_on_device_ > kBucketsHeld * largest_bucket_bytes_; };
-  for (auto lane = lanes_.rbegin(); lane != lanes_.rend() && too_much(); ++lane) {
+  for (auto lane = owned_lanes_.rbegin(); lane != owned_lanes_.rend() && too_much(); ++lane) {
     for (Gradient& gradient : lane->held) {
       if (const at::Tensor values = gradient.values; !values.is_cpu() && too_much()) {
         gradient.values =
@@ -158,13 +164,13 @@ void GradientFlow::finish() {
   }
   std::vector<double> late;
   late.reserve(lanes_.size());
-  for (const Lane& lane : lanes_) {
+  for (const Lane& lane : owned_lanes_) {
     late.push_back(lane.held.empty() ? 0 : 1);
   }
   rank_.sequencer.together("the end of backward", [&] { rank_.world.all_reduce(late, comm::Combine::Max); });
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
     if (late[index] > 0) {
-      submit(lanes_[index]);
+      submit(*lanes_[index]);
     }
   }
 }

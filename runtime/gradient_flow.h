@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -28,6 +29,7 @@ class GradientFlow {
   GradientFlow(const Rank& rank, Reducer& reducer) : rank_(rank), reducer_(reducer) {}
 
   void add(TrainedBucket& trained);
+  void remove(const TrainedBucket& trained);
 
   /// Collective. `loss` is already multiplied by `loss_scale`.
   void backward(const at::Tensor& loss, double loss_scale);
@@ -54,7 +56,9 @@ class GradientFlow {
 
   Rank rank_;
   Reducer& reducer_;
-  std::deque<Lane> lanes_;
+  /// Taps point at their lanes, so those never move.
+  std::list<Lane> owned_lanes_;
+  std::vector<Lane*> lanes_;
   std::int64_t largest_bucket_bytes_ = 0;
 
   std::mutex mutex_; // Backward may run on several threads.

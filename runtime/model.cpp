@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "dt/run.h"
@@ -38,10 +39,12 @@ std::string signature(const Survey& survey) {
 } // namespace
 
 Model::Model(const Rank& rank, Survey survey, const Policy& policy, int first_id, std::int64_t frozen_before)
-    : rank_(rank) {
-  rank_.sequencer.together("taking over " + signature(survey));
+    : rank_(rank), alone_(survey.alone) {
+  if (!alone_) {
+    rank_.sequencer.together("taking over " + signature(survey));
+  }
   lay_out(std::move(survey.parameters), policy, first_id);
-  if (policy.frozen.on_host) {
+  if (policy.frozen.on_host && !alone_) {
     offload_frozen(policy, frozen_before);
   }
   take_homes(policy);
@@ -52,9 +55,7 @@ Model::~Model() {
   for (Bucket& bucket : buckets_) {
     for (const Parameter& parameter : bucket.parameters) {
       if (PagedStorage* storage = parameter.storage.get()) {
-        storage->point_at(nullptr);
-        storage->source = nullptr;
-        storage->bucket = nullptr;
+        storage->forget();
         storage->why_empty =
             "this parameter's engine has released it or is gone. Read or save Engine::weights before that.";
       }
@@ -69,13 +70,15 @@ Model::~Model() {
 }
 
 void Model::lay_out(std::vector<Incoming> parameters, const Policy& policy, int first_id) {
-  std::map<std::pair<bool, at::ScalarType>, std::vector<Incoming>> kinds;
+  // Trained models do not share buckets, so that each has a gradient norm of its own.
+  std::map<std::tuple<bool, at::ScalarType, std::size_t>, std::vector<Incoming>> kinds;
   for (Incoming& parameter : parameters) {
-    kinds[{parameter.group.has_value(), parameter.dtype}].push_back(std::move(parameter));
+    const std::tuple kind(parameter.group.has_value(), parameter.dtype, parameter.group ? parameter.model : 0);
+    kinds[kind].push_back(std::move(parameter));
   }
   for (auto& [kind, members] : kinds) {
-    const auto [trained, dtype] = kind;
-    const int ranks = (trained ? policy.trained : policy.frozen).sliced ? rank_.world.size() : 1;
+    const auto [trained, dtype, model] = kind;
+    const int ranks = (trained ? policy.trained : policy.frozen).sliced && !alone_ ? rank_.world.size() : 1;
     std::vector<std::int64_t> numels;
     for (const Incoming& member : members) {
       numels.push_back(member.tensor.numel());
@@ -85,6 +88,7 @@ void Model::lay_out(std::vector<Incoming> parameters, const Policy& policy, int 
     for (const auto& layout : partition::lay_out(numels, target, trained ? rank_.world.size() : ranks)) {
       Bucket& bucket = buckets_.emplace_back();
       bucket.id = first_id + static_cast<int>(incoming_.size());
+      bucket.alone = alone_;
       bucket.name = members[layout.first_parameter].name;
       bucket.dtype = bucket.paged_type = dtype;
       bucket.numel = bucket.paged_numel = layout.numel;
@@ -122,10 +126,11 @@ void Model::take_homes(const Policy& policy) {
     const bool frozen = groups_of(bucket).empty();
     const Homes& homes = frozen ? policy.frozen : policy.trained;
     const char* name = frozen ? "frozen weights" : "trained weights";
-    if (homes.on_host && !frozen) {
+    if (homes.on_host && (!frozen || alone_)) {
       bucket.host = memory.on_host(name, bucket.share.size(), bucket.dtype, offload::Pinned::Yes);
     }
-    const bool permanent = homes.permanent && !bucket.has_fp8(); // A place for its wide form would undo the saving.
+    // A place for the wide form of fp8 would undo the saving.
+    const bool permanent = (homes.permanent || (alone_ && homes.on_device)) && !bucket.has_fp8();
     if (permanent) {
       bucket.permanent = memory.on_device(name, bucket.numel, bucket.dtype).zero_();
     }
@@ -223,6 +228,9 @@ std::optional<offload::SharedFile> Model::share_on_machine(std::int64_t bytes) c
 at::Tensor Model::values_of(const Incoming& incoming) const {
   if (incoming.stored) {
     return incoming.stored->read();
+  }
+  if (alone_) {
+    return incoming.tensor.detach().cpu().contiguous();
   }
   const bool root = rank_.world.rank() == 0;
   at::Tensor values = incoming.tensor.detach()

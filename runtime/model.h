@@ -16,14 +16,15 @@ namespace dt::runtime {
 /// The buckets made from one call to manage() or prepare(), and their homes.
 class Model {
  public:
-  /// Collective. Lays the parameters out and takes their memory, but leaves the tensors as they are.
-  /// `frozen_before` is the sum of frozen_on_host() over the engine's other models.
+  /// Collective, unless it is one rank's alone. Lays the parameters out and takes their memory, but leaves the tensors
+  /// as they are. `frozen_before` is the sum of frozen_on_host() over the engine's other models.
   Model(const Rank& rank, Survey survey, const Policy& policy, int first_id, std::int64_t frozen_before);
   /// Leaves the parameters empty, and the buffers on the CPU. Nothing may be using the buckets.
   ~Model();
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
+  [[nodiscard]] bool alone() const { return alone_; }
   [[nodiscard]] std::deque<Bucket>& buckets() { return buckets_; }
   /// The group of each of a bucket's parameters; empty for a frozen one.
   [[nodiscard]] std::vector<std::size_t> groups_of(const Bucket& bucket) const;
@@ -44,6 +45,7 @@ class Model {
   [[nodiscard]] at::Tensor values_of(const Incoming& incoming) const;
 
   Rank rank_;
+  bool alone_;
   std::deque<Bucket> buckets_;
   /// For each bucket, its parameters as they were given.
   std::vector<std::vector<Incoming>> incoming_;

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <mutex>
 #include <string>
 
 namespace dt::runtime {
@@ -15,6 +16,8 @@ class PageSource {
   /// Keeps the bucket on the device, ready for the current stream, until the matching release. Calls nest.
   virtual void acquire(Bucket& bucket) = 0;
   virtual void release(Bucket& bucket) noexcept = 0;
+  /// An operator is about to write to this parameter, and has not acquired it yet.
+  virtual void before_write(Bucket& bucket, std::size_t parameter) = 0;
   /// An operator has written to this parameter of an acquired bucket.
   virtual void write_back(Bucket& bucket, std::size_t parameter) = 0;
 
@@ -28,7 +31,13 @@ class PageSource {
 /// Tensors over this storage carry DispatchKey::DeferredInit, which ranks above autograd, and which their views and
 /// the copies saved for backward inherit. A fallback on that key acquires the buckets of an operator's arguments, so
 /// paging needs no hook in any module and sees a weight wherever it is used.
-struct PagedStorage final : c10::StorageImpl {
+///
+/// Note [Autocast's copies]
+/// Autocast converts a weight for an operator, and both its cache and autograd keep that copy: together, the whole
+/// model on the device. So the copy gets a paged storage too, which stands for the weight and is converted anew for
+/// each use.
+class PagedStorage final : public c10::StorageImpl {
+ public:
   PagedStorage(std::size_t bytes, c10::Device device);
 
   /// Null if the tensor has an ordinary storage.
@@ -38,15 +47,41 @@ struct PagedStorage final : c10::StorageImpl {
   static c10::intrusive_ptr<PagedStorage> install(const at::Tensor& parameter, at::ScalarType dtype,
                                                   c10::Device device);
 
+  /// Where its bucket has it. Of no effect while it stands for a tensor.
   void point_at(void* memory);
+  /// Leaves it empty.
+  void forget();
   /// Nothing stands behind it, so it has no values.
-  [[nodiscard]] bool is_empty() const { return source == nullptr && data() == nullptr && nbytes() > 0; }
+  [[nodiscard]] bool is_empty() const {
+    return source == nullptr && !stands_for_.defined() && data() == nullptr && nbytes() > 0;
+  }
+
+  /// From now on its values are those of `original`, as `dtype`, and not its bucket's. An undefined tensor ends that.
+  /// `converted` is that conversion, if it exists and the storage is about to be held.
+  void stand_for(at::Tensor original, at::ScalarType dtype, at::Tensor converted = {});
+  [[nodiscard]] const at::Tensor& stands_for() const { return stands_for_; }
+
+  /// Gives it memory with its values, ready for the current stream, until the matching let_go(). Calls nest.
+  void hold();
+  void let_go() noexcept;
+  /// Keeps what an operator has written while it is held.
+  void write_back();
 
   PageSource* source = nullptr;
   Bucket* bucket = nullptr;
   std::size_t parameter = 0;
   /// The message for an operator that reads it while it is empty.
   std::string why_empty;
+
+ private:
+  void set_memory(void* memory);
+
+  std::mutex mutex_; // Backward may run on several threads.
+  at::Tensor stands_for_;
+  at::ScalarType dtype_ = at::kFloat;
+  at::Tensor converted_;
+  int bucket_holds_ = 0;
+  int stand_in_holds_ = 0;
 };
 
 } // namespace dt::runtime

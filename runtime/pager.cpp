@@ -1,8 +1,5 @@
 #include "runtime/pager.h"
 
-#include <ATen/ops/where.h>
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -103,44 +100,6 @@ void Pager::bring(Residence& residence, bool news) {
 void Pager::release(Bucket& bucket) noexcept {
   const std::scoped_lock lock(mutex_);
   --residences_.find(bucket.id)->second.holders;
-}
-
-// Slow and plain: it serves initialisation and the resetting of rows, not the steady step.
-void Pager::write_back(Bucket& bucket, std::size_t parameter) {
-  const c10::NoGradGuard no_grad;
-  const Parameter& written = bucket.parameters.at(parameter);
-  std::unique_lock lock(mutex_);
-  Residence& residence = residences_.at(bucket.id);
-  residence.written = true;
-  leave_files(bucket);
-  if (rank_.memory.hollow()) {
-    return;
-  }
-  const at::Tensor weights = residence.whole.narrow(0, written.place.begin, written.place.size()).cpu();
-  lock.unlock();
-
-  // Past this point every rank has its copy, so none gathers half-written homes.
-  rank_.sequencer.together("a write to a parameter");
-  rank_.device.synchronize();
-  at::Tensor values =
-      weights.to(bucket.masters != nullptr ? at::kFloat : bucket.paged_type, /*non_blocking=*/false, /*copy=*/true);
-  if (const Range own = written.range.intersect(bucket.owned); bucket.masters != nullptr && !own.empty()) {
-    const at::Tensor masters = bucket.read(own);
-    const at::Tensor part = values.narrow(0, own.begin - written.range.begin, own.size());
-    part.copy_(at::where(rounded_masters(masters, bucket.dtype).eq(part), masters, part));
-  }
-  bucket.write(written, values);
-  rank_.sequencer.together("the end of a write to a parameter");
-}
-
-// A model's own files are never written, so the bucket moves to host memory for good.
-void Pager::leave_files(Bucket& bucket) const {
-  if (bucket.backing && bucket.masters == nullptr) {
-    const at::Tensor home = rank_.memory.on_host("frozen weights", bucket.numel, bucket.dtype, offload::Pinned::Yes);
-    bucket.backing->read(bucket.share, home);
-    bucket.host = home;
-    bucket.backing.reset();
-  }
 }
 
 bool Pager::place(Residence& residence, std::int64_t displaces_after) {

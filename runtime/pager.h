@@ -27,7 +27,10 @@ class Pager final : public PageSource {
 
   void acquire(Bucket& bucket) override;
   void release(Bucket& bucket) noexcept override;
+  void before_write(Bucket& bucket, std::size_t parameter) override;
   void write_back(Bucket& bucket, std::size_t parameter) override;
+  /// Collective, as part of the call that `occasion` names. Makes every rank's writes everyone's. See Note [Writes].
+  void settle_writes(const char* occasion);
 
   /// Drops the bucket's copy on the device, and any request for one.
   void evict(Bucket& bucket);
@@ -86,7 +89,9 @@ class Pager final : public PageSource {
   [[nodiscard]] std::vector<Expected> upcoming(int current);
   void prefetch(int current);
   void read_ahead(const Residence& current);
-  void leave_files(Bucket& bucket) const;
+  /// Flat, in an acquired bucket.
+  [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
+  void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights) const;
   void add_slab(const char* name, std::int64_t bytes);
   [[nodiscard]] std::int64_t paged_bytes() const;
 
@@ -101,9 +106,13 @@ class Pager final : public PageSource {
   Forecast forecast_;
   int last_recorded_ = -1;
   std::int64_t tick_ = 0;
+  std::atomic<bool> unsettled_ = false;
   std::atomic<std::int64_t> uses_ = 0;
   /// From the first operator on one bucket to the first on the next.
   offload::Timeline::Span computing_;
 };
+
+/// Written `weights` of type `dtype` in fp32, where those that the write left alone keep their masters' low bits.
+[[nodiscard]] at::Tensor with_masters(const at::Tensor& weights, const at::Tensor& masters, at::ScalarType dtype);
 
 } // namespace dt::runtime

@@ -74,6 +74,7 @@ void Residency::before_backward() {
     rank_.device.empty_cache();
     sample();
     measured_peak_ = 0;
+    measured_steps_ = 0;
     state_ = State::Measuring;
   }
 }
@@ -86,15 +87,20 @@ void Residency::after_step() {
   const auto& budget = rank_.device.backend().budget;
   if (state_ == State::Measuring) {
     sample();
-    // On the CPU activations cannot be measured, so there the cache is only what was asked for.
-    const std::int64_t left =
-        budget && unreported_peak_ ? *budget - measured_peak_ - (measured_peak_ / kMarginDivisor) : cap_.value_or(0);
-    room_ = std::clamp<std::int64_t>(left, 0, cap_.value_or(budget.value_or(0)));
+    if (!budget || !unreported_peak_) { // On the CPU activations cannot be measured.
+      room_ = cap_.value_or(0);
+    } else if (step_peak_ || ++measured_steps_ > 1) {
+      step_peak_ = std::max(step_peak_.value_or(0), measured_peak_);
+      room_ =
+          std::clamp<std::int64_t>(*budget - *step_peak_ - (*step_peak_ / kMarginDivisor), 0, cap_.value_or(*budget));
+    } else {
+      room_ = -1;
+    }
   }
   // All take the least room of any: with caches of one size, ranks want the same gathers.
   std::array<double, 1> negated{-static_cast<double>(room_)};
   rank_.sequencer.together("sizing the weight cache", [&] { rank_.world.all_reduce(negated, comm::Combine::Max); });
-  if (state_ == State::Measuring) {
+  if (state_ == State::Measuring && negated[0] <= 0) {
     grow(static_cast<std::int64_t>(-negated[0]));
   }
 }

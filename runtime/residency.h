@@ -12,7 +12,8 @@
 namespace dt::runtime {
 
 /// Decides how much of the device keeps paged weights between their uses. A plan says so for each phase of a run.
-/// Without one, a step first runs with the least, and is measured; the cache is then what it left of the budget.
+/// Without one, training first runs with the least, and is measured from one backward to the end of the next step, so
+/// that a whole step counts. The cache is then what that left of the budget.
 class Residency {
  public:
   /// `cap` limits that cache.
@@ -30,6 +31,8 @@ class Residency {
 
   /// Gives the cache back, until the end of another step.
   void shrink();
+  /// The models have changed, so a whole step must be measured again.
+  void forget() { step_peak_.reset(); }
   /// After shrink(), takes the cache that a plan gives this phase.
   void refit();
   void before_backward();
@@ -53,7 +56,10 @@ class Residency {
   std::string phase_;
   State state_ = State::Shrunk;
   std::int64_t measured_peak_ = 0;
-  /// What the last measured step left.
+  int measured_steps_ = 0;
+  /// The most that whole steps have needed.
+  std::optional<std::int64_t> step_peak_;
+  /// What that leaves; negative while it is not known.
   std::int64_t room_ = 0;
   std::optional<std::int64_t> unreported_peak_;
 };

@@ -106,7 +106,12 @@ Survey survey(const std::vector<TrainedModel>& models, const std::vector<Paramet
   Survey result;
   Index parameter_index;
   Index buffer_index;
-  for (const auto& [module, options] : models) {
+  for (std::size_t model = 0; model < models.size(); ++model) {
+    const auto& [module, options] = models[model];
+    if (options.alone && (!groups.empty() || options.store_as_fp8)) {
+      throw InputError("ModelOptions::alone is for Engine::manage, without store_as_fp8. Leave one of them out.");
+    }
+    result.alone = options.alone;
     const at::ScalarType dtype = options.dtype.value_or(default_dtype);
     if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
       throw InputError(fmt::format("a model cannot compute in {}. Choose Float, BFloat16 or Half.", toString(dtype)));
@@ -117,6 +122,7 @@ Survey survey(const std::vector<TrainedModel>& models, const std::vector<Paramet
     for (std::size_t index = first; index < result.parameters.size(); ++index) {
       require_values(result.parameters[index], options);
       result.parameters[index].store_as_fp8 = options.store_as_fp8;
+      result.parameters[index].model = model;
     }
   }
   assign_groups(groups, result.parameters, parameter_index);

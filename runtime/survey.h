@@ -22,12 +22,16 @@ struct Incoming {
   std::optional<std::size_t> group;
   /// Its model asks for that, which holds if it is a large frozen matrix.
   bool store_as_fp8 = false;
+  /// Its model's place among those given together.
+  std::size_t model = 0;
 };
 
 struct Survey {
   /// Each once, and none that the engine already has.
   std::vector<Incoming> parameters;
   std::vector<Incoming> buffers;
+  /// The other ranks take no part.
+  bool alone = false;
 };
 
 /// Lists the models' tensors and checks them against their weights and groups. Changes nothing; throws InputError.

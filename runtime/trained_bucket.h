@@ -54,6 +54,8 @@ struct TrainedBucket {
   std::vector<Member> members;
   /// The state has been sent a gradient since the last step.
   bool reduced = false;
+  /// What Engine::clip_grad_norm has scaled that gradient by.
+  double clip = 1;
   /// Its place among all submissions to the reducer.
   std::uint64_t last_submitted = 0;
 

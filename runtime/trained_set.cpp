@@ -13,9 +13,6 @@
 namespace dt::runtime {
 namespace {
 
-/// As in torch.nn.utils.clip_grad_norm_.
-constexpr double kClipEpsilon = 1e-6;
-
 void check_attached(const Bucket& bucket) {
   for (const Parameter& parameter : bucket.parameters) {
     if (PagedStorage::of(parameter.tensor) != parameter.storage.get()) {
@@ -27,6 +24,11 @@ void check_attached(const Bucket& bucket) {
 }
 
 } // namespace
+
+double clip_factor(double norm, double max_norm) {
+  constexpr double kEpsilon = 1e-6;
+  return std::min(max_norm / (norm + kEpsilon), 1.0);
+}
 
 void check(const AdamW& options) {
   const auto require = [](bool holds, const char* name, double value, const char* range) {
@@ -81,13 +83,19 @@ void TrainedSet::remember(const std::vector<TrainedModel>& models) {
   }
 }
 
-double TrainedSet::own_sum_of_squares() {
+double TrainedSet::own_sum_of_squares(const std::vector<TrainedBucket*>& chosen) {
+  const c10::NoGradGuard no_grad;
+  for (TrainedBucket* trained : chosen) {
+    reducer_.flush(*trained);
+  }
+  reducer_.drain();
   std::vector<at::Tensor> sums;
   bool counts = false;
-  for (TrainedBucket& trained : buckets_) {
-    if (trained.reduced) {
-      sums.push_back(trained.state->sum_of_squares());
-      counts = trained.bucket.sliced() || rank_.world.rank() == 0; // Whole gradients are the same on every rank.
+  for (TrainedBucket* trained : chosen) {
+    if (trained->reduced) {
+      const at::Tensor sum = trained->state->sum_of_squares();
+      sums.push_back(trained->clip == 1 ? sum : sum.mul(trained->clip * trained->clip));
+      counts = trained->bucket.sliced() || rank_.world.rank() == 0; // Whole gradients are the same on every rank.
     }
   }
   return counts ? at::stack(sums).sum().item<double>() : 0;
@@ -106,13 +114,11 @@ StepResult TrainedSet::step() {
       pager_.evict(trained.bucket);
     }
   }
-  // The next forward waits only for the bucket that it needs, so the update takes them in that order.
-  std::ranges::stable_sort(stepping, std::greater{}, &TrainedBucket::last_submitted);
   pager_.mark_step();
   auto waiting = rank_.timeline.span(offload::Lane::HostWait, "the gradient norm");
-  reducer_.drain();
-
-  std::vector<double> totals{own_sum_of_squares()};
+  std::vector<double> totals{own_sum_of_squares(stepping)};
+  // The next forward waits only for the bucket that it needs, so the update takes them in that order.
+  std::ranges::stable_sort(stepping, std::greater{}, &TrainedBucket::last_submitted);
   for (const TrainedBucket& trained : buckets_) {
     for (const TrainedBucket::Member& member : trained.members) {
       totals.push_back(member.touched ? 1 : 0);
@@ -140,11 +146,11 @@ StepResult TrainedSet::step() {
       member.touched = *touched++ > 0;
     }
   }
-  const double clip = max_grad_norm_ ? std::min(*max_grad_norm_ / (norm + kClipEpsilon), 1.0) : 1.0;
+  const double clip = max_grad_norm_ ? clip_factor(norm, *max_grad_norm_) : 1.0;
   for (std::size_t index = 0; index < changes.size(); ++index) {
     TrainedBucket& trained = *stepping[index];
-    trained.state->update(
-        {advance(trained), clip / window_.loss_scale, readers, std::move(changes[index]), trained.bucket.saved});
+    trained.state->update({advance(trained), clip * trained.clip / window_.loss_scale, readers,
+                           std::move(changes[index]), trained.bucket.saved});
   }
   zero_grad();
   return {.grad_norm = norm, .skipped = !std::isfinite(norm)};
@@ -175,6 +181,7 @@ void TrainedSet::zero_grad() {
   window_ = {};
   for (TrainedBucket& trained : buckets_) {
     trained.reduced = false;
+    trained.clip = 1;
     trained.local_sum_pending = false;
     for (TrainedBucket::Member& member : trained.members) {
       member.touched = false;

@@ -44,6 +44,8 @@ class TrainedSet {
   [[nodiscard]] std::shared_future<void>& saving() { return saving_; }
   void await_saved() const;
 
+  /// Joint. This rank's part of those buckets' gradients, which carry the loss scale.
+  [[nodiscard]] double own_sum_of_squares(const std::vector<TrainedBucket*>& chosen);
   /// Collective. The update itself may still be running when it returns.
   [[nodiscard]] StepResult step();
   void zero_grad();
@@ -56,7 +58,6 @@ class TrainedSet {
   void set_max_grad_norm(std::optional<double> max_norm) { max_grad_norm_ = max_norm; }
 
  private:
-  [[nodiscard]] double own_sum_of_squares();
   [[nodiscard]] std::vector<Segment> advance(TrainedBucket& trained) const;
 
   std::shared_ptr<TrainedSet> self_{this, [](TrainedSet*) {}};
@@ -73,6 +74,9 @@ class TrainedSet {
   std::unique_ptr<StateTier> tier_;
   std::deque<TrainedBucket> buckets_;
 };
+
+/// What torch.nn.utils.clip_grad_norm_ multiplies a gradient by.
+[[nodiscard]] double clip_factor(double norm, double max_norm);
 
 /// Throws InputError for a setting that torch.optim.AdamW would refuse.
 void check(const AdamW& options);

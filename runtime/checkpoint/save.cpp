@@ -284,6 +284,7 @@ PendingCheckpoint save_checkpoint(Engine& engine, const std::filesystem::path& f
     std::ranges::for_each(set.groups(), [](const AdamW& group) { runtime::check(group); });
     set.await_saved();
   }
+  core.settle_writes("saving a checkpoint");
   auto save = std::make_unique<runtime::checkpoint::Save>(core, folder, options);
   return PendingCheckpoint(
       std::async(std::launch::async, [own = std::move(save)]() mutable { std::exchange(own, nullptr)->run(); }));

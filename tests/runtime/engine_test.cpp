@@ -96,6 +96,52 @@ TEST(Engine, ReleasesOneModelAndKeepsTheOthers) {
   EXPECT_NEAR(kept.loss().item<double>(), Stack().loss().item<double>(), 1e-5);
 }
 
+TEST(Engine, ReleasingATrainedModelEndsItsOptimizerAlone) {
+  Engine engine(paging_config());
+  Stack ended;
+  Stack kept;
+  Optimizer old = engine.prepare(ended, {});
+  Optimizer optimizer = engine.prepare(kept, {});
+  engine.backward(ended.loss());
+  old.step();
+  engine.release(ended);
+  EXPECT_THAT([&] { old.step(); }, ThrowsMessage<InputError>(HasSubstr("has ended")));
+  engine.backward(kept.loss());
+  EXPECT_GT(optimizer.step().value_or(StepResult{}).grad_norm, 0);
+}
+
+TEST(Engine, OneRankManagesAModelAloneBetweenTheOthersCalls) {
+  for (const Config& config : placements(accelerator())) {
+    SCOPED_TRACE(describe(config));
+    Engine engine(config);
+    Stack first;
+    Optimizer optimizer = engine.prepare(first, {});
+    Stack own(10, 32, 7);
+    if (rank() == ranks() - 1) {
+      engine.manage(own, {.alone = true});
+      own.layers[0]->bias.add_(1);
+    }
+    Stack second;
+    engine.manage(second);
+    engine.backward(first.loss() + second.loss());
+    optimizer.step();
+    if (rank() == ranks() - 1) {
+      Stack plain(10, 32, 7);
+      plain.layers[0]->bias.detach().add_(1);
+      EXPECT_NEAR(own.loss().item<double>(), plain.loss().item<double>(), 1e-5);
+      engine.release(own);
+    }
+    EXPECT_NEAR(second.loss().item<double>(), Stack().loss().item<double>(), 1e-5);
+  }
+}
+
+TEST(Engine, GathersTensorsByRank) {
+  Engine engine(paging_config());
+  const at::Tensor all = engine.all_gather(at::full({2, 3}, rank(), at::kLong).to(engine.device()).t());
+  EXPECT_EQ(all.device(), engine.device());
+  EXPECT_TRUE(all.cpu().equal(at::arange(ranks()).view({-1, 1, 1}).expand({-1, 3, 2})));
+}
+
 TEST(Engine, AGuardKeepsAWeightReadableThroughItsPointer) {
   Config config = paging_config();
   config.device = DeviceKind::Cpu;

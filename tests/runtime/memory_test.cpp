@@ -203,7 +203,7 @@ TEST_F(Simulated, WhatTheBudgetLeavesKeepsWeightsUntilTrimmed) {
     engine.manage(frozen);
     Optimizer optimizer = engine.prepare(model, {});
     static_cast<void>(engine.memory());
-    train(engine, frozen, model, optimizer, 3);
+    train(engine, frozen, model, optimizer, 4);
     sim::reset_counters();
     train(engine, frozen, model, optimizer, 1);
     uploaded.push_back(sim::counters().uploaded_bytes);
@@ -216,6 +216,21 @@ TEST_F(Simulated, WhatTheBudgetLeavesKeepsWeightsUntilTrimmed) {
   EXPECT_LT(uploaded[0], kFrozenBytes * 2);
   EXPECT_LT(uploaded[1], kFrozenBytes);
   EXPECT_LT(uploaded[2], kFrozenBytes / 20);
+}
+
+TEST_F(Simulated, TheCacheLeavesRoomForAPeakBeforeBackward) {
+  config_.device_memory = 6 * kMiB;
+  config_.weight_cache.reset();
+  Engine engine(config_);
+  Stack frozen(128, 128);
+  Stack model(1, 128);
+  engine.manage(frozen);
+  Optimizer optimizer = engine.prepare(model, {});
+  for (int step = 0; step < 4; ++step) {
+    at::empty({3 * kMiB}, at::device(engine.device()).dtype(at::kByte));
+    train(engine, frozen, model, optimizer, 1);
+  }
+  EXPECT_GT(engine.memory().device["cached weights"], kMiB);
 }
 
 TEST_F(Simulated, TrimmingWaitsForTransfersInFlight) {
@@ -254,8 +269,8 @@ TEST_F(Simulated, ASteadyStepPinsNothingAndWaitsOnlyForTheNorm) {
       engine.manage(frozen);
       Optimizer optimizer = engine.prepare(model, {});
       const at::Tensor input = model.input();
-      for (int micro_batch = 0; micro_batch < 3 * accumulation; ++micro_batch) {
-        if (micro_batch == 2 * accumulation) {
+      for (int micro_batch = 0; micro_batch < 4 * accumulation; ++micro_batch) {
+        if (micro_batch == 3 * accumulation) {
           sim::reset_counters();
         }
         engine.backward(frozen.forward(model.forward(input)).square().mean());

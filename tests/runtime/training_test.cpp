@@ -5,6 +5,7 @@
 #include <dt/recompute.h>
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
 #include <array>
@@ -302,7 +303,7 @@ TEST(Training, AWriteToAParameterIsKeptAndOtherElementsKeepTheirMasters) {
       const at::Tensor expected = engine.weights(*stack).at("1.weight").read();
       expected.narrow(0, 5, 20).fill_(0.25);
       engine.trim();
-      if (rank() == 0) { // So it has the weight already, and serves the others' gather while it waits for their write.
+      if (rank() == 0) { // So it has the weight already, and serves the others' gather for their write.
         stack->layers[1]->weight.sum();
       }
       engine.barrier();
@@ -310,7 +311,60 @@ TEST(Training, AWriteToAParameterIsKeptAndOtherElementsKeepTheirMasters) {
       stack->loss(); // Takes it off the device, where weights are paged.
       EXPECT_TRUE(engine.weights(*stack).at("1.weight").read().equal(expected));
       EXPECT_LT(largest_difference(stack->layers[1]->weight, expected), 2e-3);
+      {
+        const c10::AutoGradMode with_gradients(true);
+        engine.backward(model.loss()); // Sends the write home.
+      }
+      EXPECT_TRUE(engine.weights(*stack).at("1.weight").read().equal(expected));
+      EXPECT_LT(largest_difference(stack->layers[1]->weight, expected), 2e-3);
     }
+  }
+}
+
+TEST(Training, OneRankMayWriteAloneAndTheOthersSeeItFromTheNextBackward) {
+  for (const Config& config : some_placements()) {
+    SCOPED_TRACE(describe(config));
+    Engine engine(config);
+    Stack model;
+    Optimizer optimizer = engine.prepare(model, kAdamW);
+    const at::Tensor weight = model.layers[2]->weight;
+    const at::Tensor before = weight.detach().clone().cpu();
+    const bool writer = rank() == ranks() - 1;
+    if (writer) {
+      weight.detach().add_(1);
+    }
+    engine.barrier();
+    engine.trim();
+    EXPECT_TRUE(weight.detach().clone().cpu().equal(writer ? before + 1 : before));
+    engine.backward(model.loss());
+    optimizer.zero_grad();
+    EXPECT_TRUE(weight.detach().clone().cpu().equal(before + 1));
+    EXPECT_TRUE(engine.weights(model).at("2.weight").read().equal(before + 1));
+  }
+}
+
+TEST(Training, ClippingOneModelLeavesTheOtherAlone) {
+  for (const Config& config : some_placements()) {
+    SCOPED_TRACE(describe(config));
+    torch::nn::Module plain;
+    const auto plain_first = plain.register_module("first", std::make_shared<Stack>(3));
+    const auto plain_second = plain.register_module("second", std::make_shared<Stack>(3, 32, 1));
+    auto reference = plain_adamw(plain);
+    (plain_first->loss() + plain_second->loss()).backward();
+    const double norm = torch::nn::utils::clip_grad_norm_(plain_first->parameters(), 1e-3);
+    reference.step();
+
+    Engine engine(config);
+    torch::nn::Module both;
+    const auto first = both.register_module("first", std::make_shared<Stack>(3));
+    const auto second = both.register_module("second", std::make_shared<Stack>(3, 32, 1));
+    Optimizer optimizer = engine.prepare({{*first, {}}, {*second, {}}}, {{both.parameters(), kAdamW}});
+    engine.backward(first->loss() + second->loss());
+    EXPECT_THAT([&] { engine.clip_grad_norm({first->layers[0]->weight}, 1); },
+                ThrowsMessage<InputError>(HasSubstr("whole models")));
+    EXPECT_NEAR(engine.clip_grad_norm(first->parameters(), 1e-3), norm, 1e-5 * norm);
+    optimizer.step();
+    EXPECT_LT(largest_difference(flat(both, &engine), flat(plain)), kClose);
   }
 }
 

@@ -4,6 +4,9 @@
 
 namespace dt {
 
+/// Whether the tensor is a managed parameter or a view of one, so that its `data_ptr()` needs a ResidentGuard.
+[[nodiscard]] bool is_paged(const at::Tensor& tensor);
+
 /// Keeps a managed parameter on the device for one scope, for code that reads its `data_ptr()` outside LibTorch's
 /// operators, on the current stream. Operators need no guard, and only their writes are kept.
 ///
