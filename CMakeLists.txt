@@ -23,7 +23,7 @@ include(cmake/LibTorch.cmake)
 include(cmake/Targets.cmake)
 
 # Lowest first: each folder uses only those before it.
-foreach(folder simulator offload comm partition runtime examples launcher)
+foreach(folder simulator offload comm partition runtime python examples launcher)
   add_subdirectory(${folder})
 endforeach()
 

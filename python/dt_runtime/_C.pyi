@@ -1,0 +1,265 @@
+"""The C++ API, whose headers say more. Every rank makes the collective calls, in the same order."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from types import TracebackType
+from typing import Literal, Self, TypeAlias, overload
+
+import torch
+
+_Path: TypeAlias = str | PathLike[str]
+_Model: TypeAlias = torch.nn.Module | Mapping[str, torch.Tensor]
+_Offload: TypeAlias = Literal["auto", "none", "cpu", "nvme"]
+_State: TypeAlias = Literal["fp32", "8bit", "8bit_sr"]
+
+class InputError(ValueError):
+    """A setting, file or argument that must change. The message names the cause and the remedy."""
+
+class DamagedCheckpoint(InputError):
+    """A checkpoint's file is missing or not as it was written. An older checkpoint may be sound."""
+
+class NonFiniteGradient(RuntimeError):
+    """So many steps in a row were skipped that going on is useless."""
+
+class Config:
+    """Settings, named and spelt as dt_launch's flags: `Config(zero_stage=3, device_memory="8GiB")`."""
+
+    def __init__(self, **settings: object) -> None: ...
+    @staticmethod
+    def from_environment(**settings: object) -> Config:
+        """What dt_launch was told, overridden by the `settings` that are not None."""
+    @property
+    def zero_stage(self) -> int | None: ...
+    @property
+    def offload_optimizer_device(self) -> _Offload: ...
+    @property
+    def offload_param_device(self) -> _Offload: ...
+    @property
+    def offload_activation_device(self) -> _Offload: ...
+    @property
+    def mixed_precision(self) -> Literal["no", "fp16", "bf16"]: ...
+    @property
+    def gradient_accumulation_steps(self) -> int: ...
+    @property
+    def device(self) -> Literal["auto", "cuda", "cpu", "sim"]: ...
+    @property
+    def device_memory(self) -> int | None: ...
+    @property
+    def host_memory(self) -> int | None: ...
+    @property
+    def weight_cache(self) -> int | None: ...
+    @property
+    def bucket_size(self) -> int | None: ...
+    @property
+    def trace(self) -> str: ...
+    @property
+    def nvme_path(self) -> str: ...
+    @property
+    def frozen_host_memory(self) -> int | None: ...
+    @property
+    def optimizer_host_memory(self) -> int | None: ...
+    @property
+    def card(self) -> str: ...
+    @property
+    def stall_timeout(self) -> int: ...
+
+class Weights:
+    """Named tensors, each read when it is asked for. `dict(weights)` reads them all."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None: ...
+    @staticmethod
+    def open(path: _Path) -> Weights:
+        """A safetensors file, or the shards that its index lists."""
+    def save(self, path: _Path, *, metadata: Mapping[str, str] = ..., max_shard_size: int = ...) -> None: ...
+    @property
+    def metadata(self) -> dict[str, str]: ...
+    def keys(self) -> list[str]: ...
+    def __contains__(self, name: str, /) -> bool: ...
+    def __getitem__(self, name: str, /) -> torch.Tensor: ...
+
+class AdamW:
+    """The settings of torch.optim.AdamW, with its defaults, and how the state is stored."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    @property
+    def state(self) -> _State: ...
+    def __init__(
+        self,
+        *,
+        lr: float = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        state: _State = "fp32",
+    ) -> None: ...
+
+class ParameterGroup:
+    def __init__(self, parameters: Iterable[torch.Tensor], options: AdamW) -> None: ...
+
+class TrainedModel:
+    def __init__(
+        self,
+        module: _Model,
+        *,
+        weights: Weights | None = None,
+        dtype: torch.dtype | None = None,
+        store_as_fp8: bool = False,
+    ) -> None: ...
+
+class StepResult:
+    @property
+    def grad_norm(self) -> float:
+        """Over all groups and ranks, before the optimizer's own clipping."""
+    @property
+    def skipped(self) -> bool:
+        """The gradient was not finite, so no weight changed."""
+
+class Optimizer:
+    def step(self) -> StepResult | None:
+        """Collective. Call it after each backward: it updates once `gradient_accumulation_steps` have come."""
+    def step_now(self) -> StepResult | None:
+        """Collective. Updates with however many micro-batches there are."""
+    def zero_grad(self) -> None:
+        """Discards gathered gradients. A step does so itself."""
+    def set_max_grad_norm(self, max_norm: float | None) -> None: ...
+    @property
+    def group_count(self) -> int: ...
+    def options(self, group: int = 0) -> AdamW:
+        """A copy of a group's settings."""
+    def set_options(self, options: AdamW, group: int = 0) -> None: ...
+
+class MemoryReport:
+    """This rank's bytes, by purpose."""
+
+    @property
+    def device(self) -> dict[str, int]: ...
+    @property
+    def host(self) -> dict[str, int]: ...
+    @property
+    def disk(self) -> dict[str, int]: ...
+    @property
+    def peak_device_bytes(self) -> int | None:
+        """Since the last report, activations included. None on the CPU."""
+
+class Engine:
+    """Gives each parameter a home, and brings it to the device while an operator needs it."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        """Collective. Without a config, it takes dt_launch's."""
+    def close(self) -> None:
+        """Collective. Frees everything; the models' parameters are then empty."""
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None, /
+    ) -> None:
+        """Closes the engine. After an exception it does not wait for the other ranks, whose next wait fails."""
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
+    @property
+    def local_rank(self) -> int: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of `mixed_precision`, which models compute in and expect of their inputs."""
+    @property
+    def config(self) -> Config: ...
+    @property
+    def loss_scale(self) -> float: ...
+    def manage(
+        self,
+        module: _Model,
+        *,
+        weights: Weights | None = None,
+        dtype: torch.dtype | None = None,
+        store_as_fp8: bool = False,
+        alone: bool = False,
+    ) -> None:
+        """Collective, unless `alone`. Takes over a frozen model."""
+    @overload
+    def prepare(
+        self,
+        module: _Model,
+        adamw: AdamW,
+        *,
+        weights: Weights | None = None,
+        dtype: torch.dtype | None = None,
+        store_as_fp8: bool = False,
+    ) -> Optimizer:
+        """Collective. Takes over a model, and trains the parameters that require gradients."""
+    @overload
+    def prepare(self, models: Sequence[TrainedModel], groups: Sequence[ParameterGroup]) -> Optimizer:
+        """Collective. Several models under one gradient norm. Parameters in no group are frozen."""
+    def release(self, module: _Model) -> None:
+        """Collective, unless it was managed alone. Frees what one call of manage or prepare took over."""
+    def backward(self, loss: torch.Tensor) -> None:
+        """Collective. Takes one micro-batch's mean loss. Trained parameters' `.grad` stays None."""
+    def clip_grad_norm(self, parameters: Iterable[torch.Tensor], max_norm: float) -> float:
+        """Collective, just before a step. Clips whole models' gradients, and returns their norm."""
+    def weights(self, module: _Model, dtype: torch.dtype | None = None) -> Weights:
+        """A model's parameters and buffers, by default in fp32. One rank may read or save them alone."""
+    def all_reduce(self, values: Sequence[float], reduction: Literal["sum", "mean", "max"]) -> list[float]:
+        """Collective."""
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Collective. The ranks' tensors, stacked."""
+    def barrier(self) -> None: ...
+    def trim(self) -> None:
+        """Frees the device's cache of weights until the next step. Call it before validating."""
+    def memory(self) -> MemoryReport: ...
+
+class PendingCheckpoint:
+    def ready(self) -> bool: ...
+    def wait(self) -> None: ...
+
+def save_checkpoint(
+    engine: Engine,
+    folder: _Path,
+    *,
+    shared: Mapping[str, bytes] = ...,
+    own: Mapping[str, bytes] = ...,
+    replaces: Sequence[_Path] = (),
+) -> PendingCheckpoint:
+    """Collective. Starts to save the engine's optimizers and trained weights. Keep the result while training goes on."""
+
+class Checkpoint:
+    @staticmethod
+    def open(folder: _Path, engine: Engine | None = None) -> Checkpoint:
+        """Checks every byte. With an engine it is collective, and the ranks share that work."""
+    @property
+    def world_size(self) -> int: ...
+    @property
+    def shared(self) -> dict[str, bytes]: ...
+    def own(self, rank: int) -> dict[str, bytes]: ...
+    def weights(self, optimizer: int = 0, model: int = 0) -> Weights: ...
+    def restore(self, engine: Engine) -> None:
+        """Collective. The engine must have prepared the same models, on any number of ranks."""
+
+class BuildEmpty:
+    """Modules that are built in this context skip their random initialisation, and those parameters hold no memory."""
+
+    def __init__(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class ResidentGuard:
+    """Keeps a managed parameter on the device, for code that takes its `data_ptr()`."""
+
+    def __init__(self, tensor: torch.Tensor, /) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+def is_paged(tensor: torch.Tensor) -> bool:
+    """Whether it is a managed parameter, or a view of one."""
+
+def report_progress() -> None:
+    """Says that this rank has not stalled, in long work that the other ranks wait for."""
+
+def _run(body: Callable[[], tuple[int, str] | None], /) -> int: ...
+def _default_generator(device: torch.device, /) -> torch.Generator: ...

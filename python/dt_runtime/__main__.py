@@ -1,0 +1,64 @@
+"""`python -m dt_runtime script.py ...` or `-m module ...`: runs a script with dt's Accelerator as accelerate's."""
+
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+from dt_runtime import _C
+
+FAILED, BAD_INPUT, DOES_NOT_FIT = 1, 2, 3
+
+
+def run_script(arguments: list[str]) -> None:
+    # Not at the top: under dt::run, a failure to import ends the other ranks too.
+    from dt_runtime._stand_in import session, substitution
+
+    substitution.replace_accelerator()
+    with session.ending():
+        try:
+            if arguments[0] == "-m":
+                sys.argv = arguments[1:]
+                runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+            else:
+                sys.argv = arguments
+                sys.path[0] = str(Path(arguments[0]).resolve().parent)
+                runpy.run_path(arguments[0], run_name="__main__")
+        except SystemExit as ending:
+            if ending.code not in (None, 0):
+                raise
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    if arguments in ([], ["-m"]):
+        print(__doc__, file=sys.stderr)
+        return BAD_INPUT
+    own_status = 0
+
+    def body() -> tuple[int, str] | None:
+        nonlocal own_status
+        try:
+            run_script(arguments)
+        except SystemExit as ending:
+            if not isinstance(ending.code, int):
+                return FAILED, str(ending.code)
+            own_status = ending.code
+            return FAILED, f"the script ended with status {own_status}."
+        except BaseException as error:
+            traceback.print_exc()
+            if isinstance(error, _C.InputError | torch.OutOfMemoryError):
+                return BAD_INPUT if isinstance(error, _C.InputError) else DOES_NOT_FIT, str(error)
+            return FAILED, f"{type(error).__name__}: {error}"
+        finally:
+            sys.stdout.flush()
+        return None
+
+    status = _C._run(body)
+    return own_status or status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
