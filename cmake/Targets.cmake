@@ -39,6 +39,12 @@ function(dt_target target)
   endif()
 endfunction()
 
+# The same for a target that must not link LibTorch.
+function(dt_target_without_torch target)
+  target_compile_options(${target} PRIVATE $<TARGET_PROPERTY:dt_options,INTERFACE_COMPILE_OPTIONS> -O1)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+endfunction()
+
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/pch.cpp CONTENT "")
 add_library(dt_pch OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/pch.cpp)
 target_precompile_headers(dt_pch PRIVATE

@@ -12,9 +12,9 @@ if(NOT DT_HAS_CUDA)
 endif()
 
 # The part that needs no MPI, which the probe shares.
-add_library(dt_nccl STATIC nccl/cuda_platform.cpp nccl/link.cpp nccl/probe_child.cpp)
-target_link_libraries(dt_nccl PUBLIC dt_torch PRIVATE dt_cuda ${DT_NCCL})
-set_source_files_properties(nccl/cuda_platform.cpp PROPERTIES
+add_library(dt_nccl STATIC nccl/cuda_platform.cpp nccl/link.cpp nccl/locations.cpp nccl/probe_child.cpp)
+target_link_libraries(dt_nccl PUBLIC dt_torch PRIVATE dt_cuda ${DT_NCCL} ${CMAKE_DL_LIBS})
+set_source_files_properties(nccl/locations.cpp PROPERTIES
                             COMPILE_DEFINITIONS DT_NCCL_PROBE="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/dt_nccl_probe")
 dt_target(dt_nccl GLUE)
 

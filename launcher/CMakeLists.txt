@@ -14,3 +14,12 @@ dt_target(dt_launcher GLUE)
 add_executable(dt_launch main.cpp)
 target_link_libraries(dt_launch PRIVATE dt_launcher dt_trainers)
 dt_target(dt_launch GLUE)
+
+# What is installed as bin/dt_launch.
+list(JOIN DT_LIBRARIES_WITH_TORCH ":" with_torch)
+list(JOIN DT_LIBRARIES_APART ":" apart)
+add_executable(dt_starter starter.cpp)
+target_link_libraries(dt_starter PRIVATE dt_interpreters)
+target_compile_definitions(dt_starter PRIVATE DT_TORCH_VERSION="${DT_TORCH_VERSION}" DT_TORCH_ROOT="${DT_TORCH_ROOT}"
+                           DT_LIBRARIES_WITH_TORCH="${with_torch}" DT_LIBRARIES_APART="${apart}")
+dt_target_without_torch(dt_starter)

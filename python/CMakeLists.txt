@@ -1,6 +1,6 @@
 # The package dt_runtime, assembled in <build>/python.
 
-option(DT_BUILD_PYTHON "Build the Python package if LibTorch comes from a torch wheel" ON)
+option(DT_BUILD_PYTHON "Build the Python package if LibTorch comes from a torch wheel" ${PROJECT_IS_TOP_LEVEL})
 file(REAL_PATH "${DT_TORCH_ROOT}" torch_root)
 if(NOT DT_BUILD_PYTHON OR NOT EXISTS ${torch_root}/version.py)
   return()

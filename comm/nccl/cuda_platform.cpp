@@ -1,10 +1,8 @@
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
-#include <unistd.h>
 
-#include <filesystem>
-
+#include "comm/nccl/locations.h"
 #include "comm/nccl/platform.h"
 
 namespace dt::comm::nccl {
@@ -22,17 +20,9 @@ class CudaPlatform final : public Platform {
 
   [[nodiscard]] void* handle(c10::Stream stream) const override { return c10::cuda::CUDAStream(stream).stream(); }
 
-  // Beside the running program if that was installed with dt's, otherwise where the build left it.
   [[nodiscard]] std::vector<std::string> probe_command() const override {
-    namespace fs = std::filesystem;
-    const fs::path built = DT_NCCL_PROBE;
-    std::error_code ignored;
-    for (const fs::path& path : {fs::read_symlink("/proc/self/exe", ignored).parent_path() / built.filename(), built}) {
-      if (path.is_absolute() && access(path.c_str(), X_OK) == 0) {
-        return {path.string()};
-      }
-    }
-    return {};
+    const std::string path = probe_path();
+    return path.empty() ? std::vector<std::string>() : std::vector{path};
   }
 };
 

@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "comm/backoff.h"
+#include "comm/nccl/locations.h"
 #include "comm/nccl/probe_protocol.h"
 
 namespace dt::comm::nccl {
@@ -103,8 +104,11 @@ std::vector<std::string> child_environment(bool without_peer_access) {
     environment.emplace_back("NCCL_P2P_DISABLE=1"); // The first of two wins.
   }
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    environment.emplace_back(*entry);
+    if (!std::string_view(*entry).starts_with("LD_LIBRARY_PATH=")) {
+      environment.emplace_back(*entry);
+    }
   }
+  environment.push_back("LD_LIBRARY_PATH=" + child_library_path());
   return environment;
 }
 

@@ -29,8 +29,11 @@ if(wheels AND arrow_libraries)
   add_executable(dt_parquet parquet_main.cpp)
   target_include_directories(dt_parquet SYSTEM PRIVATE ${wheels}/include)
   target_link_libraries(dt_parquet PRIVATE ${arrow_libraries} nlohmann_json::nlohmann_json)
-  # Not dt_target(), which would link LibTorch.
-  target_compile_options(dt_parquet PRIVATE $<TARGET_PROPERTY:dt_options,INTERFACE_COMPILE_OPTIONS> -O1)
+  dt_target_without_torch(dt_parquet)
+  # Installed with it: a user's own pyarrow, if there is one, is of another version.
+  file(GLOB arrow_licenses "${wheels}-*.dist-info/licenses/*")
+  set_target_properties(dt_parquet PROPERTIES INSTALL_RPATH $ORIGIN/arrow
+                                              DT_ARROW_FILES "${arrow_libraries};${arrow_licenses}")
   add_dependencies(dt_trainers dt_parquet)
 else()
   message(STATUS "pyarrow was not found, so this build will refuse parquet files. scripts/setup installs it.")

@@ -1,0 +1,6 @@
+add_executable(owns_mpi owns_mpi.cpp)
+target_include_directories(owns_mpi PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
+target_compile_definitions(owns_mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_link_libraries(owns_mpi PRIVATE $<IF:$<TARGET_EXISTS:dt_shared>,dt_shared,dt> MPI::MPI_C)
+dt_target(owns_mpi PCH)
+dt_mpi_test(owns_mpi.np2 2 $<TARGET_FILE:owns_mpi>)
