@@ -24,6 +24,17 @@ PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dt/
 COMMON_INPUTS = [ROOT / "requirements/lint.txt", ROOT / "requirements/build.txt", Path(__file__).resolve()]
 INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
+# Parsing LibTorch's headers would be most of the work. clang-tidy cannot write a precompiled header, but it does keep
+# the modules that it builds. So a source that uses LibTorch starts with one of these two.
+MODULES = ROOT / "build/clang-tidy"
+COMMON_HEADERS = ["ATen/core/Tensor.h", "fmt/format.h", "nlohmann/json.hpp", "filesystem", "fstream", "future", "span"]
+MODULE_HEADERS = {
+    "tensors": COMMON_HEADERS,
+    "operators": [*COMMON_HEADERS, "torch/nn/module.h", "torch/nn/modules/linear.h"],
+}
+# A module is built once for each setting of these. Its headers read no other macro that the build defines.
+MODULE_MACROS = {"AT_PER_OPERATOR_HEADERS", "FMT_HEADER_ONLY", "NDEBUG"}
+
 
 @functools.cache
 def included_names(file: Path) -> list[str]:
@@ -49,6 +60,25 @@ class Source:
                 found |= headers
         return found
 
+    def module_flags(self) -> list[str]:
+        names = {name for file in self.files for name in included_names(file)}
+        if any(name == "ATen/ATen.h" or name.startswith("torch/nn/") for name in names):
+            module = "operators"
+        elif any(name == "ATen/core/Tensor.h" or name.startswith("ATen/ops/") for name in names):
+            module = "tensors"
+        else:
+            return []
+        macros = {flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("-D")}
+        return [
+            "-fmodules",
+            "-fno-implicit-module-maps",
+            "-fmodules-validate-system-headers",
+            f"-fmodules-cache-path={MODULES}",
+            f"-fmodule-map-file={MODULES / module}.modulemap",
+            *(f"-fmodules-ignore-macro={macro}" for macro in macros - MODULE_MACROS),
+            f"--include={MODULES / module}.h",
+        ]
+
     def fingerprint(self) -> str:
         """Of all that the verdict depends on. It is the same in any copy of the project."""
         configs = [folder / ".clang-tidy" for folder in self.path.parents if folder.is_relative_to(ROOT)]
@@ -59,14 +89,25 @@ class Source:
         return digest.hexdigest()
 
 
+def describe_modules() -> None:
+    MODULES.mkdir(exist_ok=True)
+    for name, headers in MODULE_HEADERS.items():
+        for file, text in {
+            MODULES / f"{name}.h": "".join(f"#include <{header}>\n" for header in headers),
+            MODULES / f"{name}.modulemap": f'module {name} [system] {{ header "{name}.h" export * }}\n',
+        }.items():
+            if not file.exists() or file.read_text() != text:  # A newer file would have its module built again.
+                file.write_text(text)
+
+
 def clang_flags(command: str) -> list[str]:
-    """GCC's flags, without its precompiled header, which clang cannot read, and without its warnings."""
+    """GCC's flags, without its precompiled header, which clang cannot read, its warnings and its code generation."""
     flags = []
     words = iter(shlex.split(command)[1:])
     for word in words:
         if word in ("-o", "-c", "-include"):
             next(words)
-        elif not word.startswith("-W"):
+        elif not word.startswith(("-W", "-O", "-fPI", "-ffp-")):
             flags.append(word)
     return flags
 
@@ -96,7 +137,7 @@ def check(source: Source) -> bool:
     if record.exists():
         return True
     start = time.monotonic()
-    command = [str(CLANG_TIDY), "--quiet", str(source.path), "--", *source.flags]
+    command = [str(CLANG_TIDY), "--quiet", str(source.path), "--", *source.flags, *source.module_flags()]
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     passed = result.returncode == 0
     if passed:
@@ -113,6 +154,7 @@ def main() -> int:
     arguments = parser.parse_args()
     sources = choose(read_sources(), [file.resolve() for file in arguments.files])
     PASSES.mkdir(parents=True, exist_ok=True)
+    describe_modules()
     with ThreadPoolExecutor(arguments.jobs) as pool:
         verdicts = list(pool.map(check, sources))
     return 0 if all(verdicts) else 1
