@@ -226,7 +226,7 @@ def save_checkpoint(
     own: Mapping[str, bytes] = ...,
     replaces: Sequence[_Path] = (),
 ) -> PendingCheckpoint:
-    """Collective. Starts to save the engine's optimizers and trained weights. Keep the result while training goes on."""
+    """Collective. Starts to save the engine's optimizers and trained weights. Dropping the result waits."""
 
 class Checkpoint:
     @staticmethod

@@ -12,7 +12,7 @@ _built = json.loads(_record.read_text())
 if _built["torch"] != str(torch.__version__):
     raise ImportError(
         f"dt_runtime was built for torch {_built['torch']}, but this is torch {torch.__version__}. "
-        "Install dt again from its source with pip's --force-reinstall --no-deps --no-cache-dir, or go back to that torch."
+        "Go back to that torch, or install dt again from its source with --force-reinstall --no-deps --no-cache-dir."
     )
 
 __version__: str = _built["dt"]

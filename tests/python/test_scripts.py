@@ -12,9 +12,10 @@ from safetensors.numpy import load_file
 SCRIPTS = Path(__file__).with_name("scripts")
 # Relative for losses and norms; for weights, relative to how far training moved them; levels of 255 for pictures.
 TOLERANCES = {
-    "no": {"loss": 1e-5, "norm": 1e-4, "weights": 1e-3, "picture": 1},
-    "fp16": {"loss": 5e-3, "norm": 3e-2, "weights": 5e-2, "picture": 4},
-    "bf16": {"loss": 2e-2, "norm": 5e-2, "weights": 1e-1, "picture": 16},
+    "no": {"loss": 1e-5, "norm": 1e-4, "weights": 1e-4, "picture": 2},
+    "fp16": {"loss": 1e-3, "norm": 1e-2, "weights": 2e-2, "picture": 6},
+    # Guidance magnifies bf16's rounding: accelerate's own picture is as far from its fp32 one.
+    "bf16": {"loss": 5e-3, "norm": 2e-2, "weights": 5e-2, "picture": 40},
 }
 SMALL_CARD = 14 << 20
 
@@ -126,10 +127,11 @@ def test_merging_loras_in_fp16_on_a_card_smaller_than_the_frozen_weights(
 def t5(python, programs):
     """The pretrained t5-small, kept in the build folder."""
     fetch = """if True:
-        import sys, huggingface_hub
+        import sys
+        from huggingface_hub import snapshot_download
         try:
             files = ["model.safetensors", "*.json", "spiece.model"]
-            print(huggingface_hub.snapshot_download("google-t5/t5-small", allow_patterns=files, ignore_patterns="onnx/*"))
+            print(snapshot_download("google-t5/t5-small", allow_patterns=files, ignore_patterns="onnx/*"))
         except Exception as error:
             print(error, file=sys.stderr)
     """

@@ -145,7 +145,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         for buffer in inner.buffers() if engine.world_size > 1 else ():
             buffer.detach().copy_(engine.all_gather(buffer.cpu())[0])
         super().prepare_model(inner, device_placement=False, evaluation_mode=True)
-        inner._is_accelerate_prepared = True  # type: ignore[assignment]
+        inner._is_accelerate_prepared = True
         replicated = engine.world_size > 1 and not evaluation_mode and any(p.requires_grad for p in inner.parameters())
         return Replica(inner) if replicated and inner is model else model
 

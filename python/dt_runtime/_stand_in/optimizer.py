@@ -72,7 +72,8 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             return
         if obstacle:
             session.say_once(
-                f"{obstacle}, so it runs as it is, with its parameters and state on the device. Frozen weights still page."
+                f"{obstacle}, so it runs as it is, with its parameters and state on the device. "
+                "Frozen weights still page."
             )
         session.placement.keep_resident(trained, together=True)
         for parameter in trained if session.engine.world_size > 1 else ():

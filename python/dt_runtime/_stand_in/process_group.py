@@ -54,15 +54,15 @@ class EngineGroup(dist.ProcessGroup):
         self._session.meet().barrier()
         return _done(None)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         for tensor in tensors:
             tensor.detach().copy_(_combine(self._gather(tensor), opts.reduceOp))
         return _done(tensors)
 
-    def reduce(self, tensors: Any, opts: Any = None) -> Any:
+    def reduce(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         return self.allreduce(tensors if self.rank() == opts.rootRank else [t.clone() for t in tensors], opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+    def broadcast(self, tensors: Any, opts: Any = None) -> Any:  # type: ignore[override]
         for tensor in tensors:
             tensor.detach().copy_(self._gather(tensor)[opts.rootRank])
         return _done(tensors)
@@ -73,7 +73,7 @@ class EngineGroup(dist.ProcessGroup):
             output.detach().copy_(part)
         return _done(outputs)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:  # type: ignore[override]
         return self.allgather(outputs, inputs)
 
     def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Any:
@@ -96,4 +96,6 @@ def connect(session: Session) -> None:
     if not hasattr(dist.Backend, BACKEND.upper()):
         dist.Backend.register_backend(BACKEND, create, devices=["cpu"])
     engine = session.engine
-    dist.init_process_group(BACKEND, store=dist.HashStore(), rank=engine.rank, world_size=engine.world_size)
+    dist.init_process_group(
+        BACKEND, store=torch._C._distributed_c10d.HashStore(), rank=engine.rank, world_size=engine.world_size
+    )

@@ -29,6 +29,9 @@ class _HostCopy:
         return self._values[1].view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
 
+_copies = weakref.WeakValueDictionary[tuple[int, int], _HostCopy]()
+
+
 def _asks_for_cpu(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
     targets = (*arguments[1:2], keywords.get("device")) if name == "to" else ()
     return name == "cpu" or any(isinstance(t, str | torch.device) and torch.device(t).type == "cpu" for t in targets)
@@ -42,12 +45,11 @@ class SavedWeight(torch.Tensor):
     """
 
     _host: _HostCopy
-    _copies: "weakref.WeakValueDictionary[tuple[int, int], _HostCopy]" = weakref.WeakValueDictionary()
 
     @classmethod
     def of(cls, placement: Placement, parameter: torch.Tensor, occasion: int) -> Self:
         """Entries of one `occasion` share their copies."""
-        host = cls._copies.setdefault((occasion, id(parameter)), _HostCopy(placement, parameter))
+        host = _copies.setdefault((occasion, id(parameter)), _HostCopy(placement, parameter))
         return cls._over(parameter.detach(), host)
 
     @classmethod

@@ -74,7 +74,7 @@ def start(config: _C.Config | None = None) -> Session:
 
 @contextlib.contextmanager
 def ending() -> Iterator[None]:
-    """Closes the engine afterwards. Until every rank has come that far, it serves those that still run or save models."""
+    """Closes the engine afterwards. Until all ranks are that far, it serves those that still run or save models."""
     try:
         yield
         if _sessions:

@@ -1,4 +1,4 @@
-"""What else scripts do, each beside plain torch. Every rank runs them all, in one process, since starting one is slow."""
+"""What else scripts do, each beside plain torch. One process runs them all, since starting it is slow."""
 
 import copy
 import gc
