@@ -1,10 +1,12 @@
 // The rates of the disk tier and of frozen weights in their file, beside the disk's own sequential rate.
-//
-//   bench_disk FOLDER [MILLIONS_OF_PARAMETERS]
+// Prints each round's bytes a second as a line of JSON, for `bench/run disk`.
 
 #include <dt/engine.h>
+#include <dt/errors.h>
+#include <dt/run.h>
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/mman.h>
 #include <torch/nn/module.h>
 #include <torch/utils.h>
 #include <unistd.h>
@@ -14,7 +16,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
-#include <limits>
 #include <memory>
 #include <string>
 
@@ -24,7 +25,6 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t kMatrix = std::int64_t{2048} * 2048;
 constexpr std::int64_t kRequest = std::int64_t{16} << 20;
-constexpr int kRounds = 3;
 
 /// Its loss needs every weight and next to no arithmetic.
 struct Matrices : torch::nn::Module {
@@ -43,59 +43,46 @@ struct Matrices : torch::nn::Module {
   }
 };
 
-double best_seconds(const std::function<void()>& work, const std::function<void()>& before = [] {}) {
-  double best = std::numeric_limits<double>::max();
-  for (int round = 0; round < kRounds; ++round) {
-    before();
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return best;
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-struct Rates {
-  double read = 0;
-  double write = 0;
+/// A file without a name, which is read or written from end to end by direct I/O.
+class Sequential {
+ public:
+  Sequential(const fs::path& folder, std::int64_t bytes)
+      : file_(open(folder.c_str(), O_TMPFILE | O_RDWR | O_DIRECT, S_IRUSR | S_IWUSR)),
+        requests_(std::max<std::int64_t>(bytes / kRequest, 1)) {
+    TORCH_CHECK(file_ >= 0, folder.string(), " is no folder on a file system with direct I/O");
+    // A request of scattered small pages is cut into pieces, which would understate the disk.
+    madvise(buffer_.get(), kRequest, MADV_HUGEPAGE);
+    std::fill_n(buffer_.get(), kRequest, 1);
+  }
+  ~Sequential() { close(file_); }
+  Sequential(const Sequential&) = delete;
+  Sequential& operator=(const Sequential&) = delete;
+
+  /// `call` is pread or pwrite.
+  [[nodiscard]] double rate(auto call) const {
+    const double seconds = seconds_of([&] {
+      for (std::int64_t index = 0; index < requests_; ++index) {
+        TORCH_CHECK(call(file_, buffer_.get(), kRequest, index * kRequest) == kRequest, "the disk failed");
+      }
+    });
+    return static_cast<double>(requests_ * kRequest) / seconds;
+  }
+
+ private:
+  int file_;
+  std::int64_t requests_;
+  std::unique_ptr<char, void (*)(void*)> buffer_{static_cast<char*>(std::aligned_alloc(kRequest, kRequest)), std::free};
 };
 
-Rates sequential(const fs::path& folder, std::int64_t bytes) {
-  const int file = open(folder.c_str(), O_TMPFILE | O_RDWR | O_DIRECT, S_IRUSR | S_IWUSR);
-  TORCH_CHECK(file >= 0, folder.string(), " is no folder on a file system with direct I/O");
-  const std::unique_ptr<char, void (*)(void*)> buffer(static_cast<char*>(std::aligned_alloc(4096, kRequest)),
-                                                      std::free);
-  std::fill_n(buffer.get(), kRequest, 1);
-  const std::int64_t requests = std::max<std::int64_t>(bytes / kRequest, 1);
-  const auto rate = [&](auto call) {
-    return static_cast<double>(requests * kRequest) / best_seconds([&] {
-             for (std::int64_t index = 0; index < requests; ++index) {
-               TORCH_CHECK(call(file, buffer.get(), kRequest, index * kRequest) == kRequest, "the disk failed");
-             }
-           });
-  };
-  Rates rates;
-  rates.write = rate(pwrite);
-  rates.read = rate(pread);
-  close(file);
-  return rates;
-}
-
-double update_seconds(const dt::Config& config, std::int64_t count) {
-  dt::Engine engine(config);
-  Matrices model(count);
-  dt::Optimizer optimizer = engine.prepare(model, {});
-  const dt::Weights weights = engine.weights(model);
-  return best_seconds(
-      [&] {
-        optimizer.step();
-        weights.at(weights.names().back()).read(); // It is updated last, and read once it has been written.
-      },
-      [&] { engine.backward(model.loss()); });
-}
-
-double pass_seconds(dt::Config config, std::int64_t count) {
-  const fs::path path = fs::path(config.nvme_path) / fmt::format("bench-{}.safetensors", getpid());
-  Matrices model(count);
+/// The model's values, in a file that is gone once they are dropped.
+dt::Weights in_a_file(const Matrices& model, const fs::path& folder) {
+  const fs::path path = folder / fmt::format("bench-{}.safetensors", getpid());
   dt::Weights weights;
   for (const auto& item : model.named_parameters()) {
     weights.set(item.key(), dt::StoredTensor::of(item.value()));
@@ -103,34 +90,48 @@ double pass_seconds(dt::Config config, std::int64_t count) {
   weights.save(path);
   weights = dt::Weights::open(path);
   fs::remove(path);
-  config.frozen_host_memory = 0;
-  dt::Engine engine(config);
-  engine.manage(model, {.weights = weights});
-  return best_seconds([&] { static_cast<void>(model.loss()); }, [&] { engine.trim(); });
+  return weights;
+}
+
+void measure(const fs::path& folder, std::int64_t count, int rounds) {
+  const std::int64_t state = count * kMatrix * 10; // Two fp32 moments and the masters' rest.
+  const Sequential disk(folder, state);
+  Matrices trained(count);
+  Matrices frozen(count);
+  dt::Engine engine({.offload_optimizer_device = dt::Offload::Nvme,
+                     .mixed_precision = dt::Precision::Bf16,
+                     .device = dt::DeviceKind::Cpu,
+                     .nvme_path = folder,
+                     .frozen_host_memory = 0});
+  engine.manage(frozen, {.weights = in_a_file(frozen, folder)});
+  dt::Optimizer optimizer = engine.prepare(trained, {});
+  const dt::Weights weights = engine.weights(trained);
+  for (int round = 0; round <= rounds; ++round) {
+    const double write = disk.rate(pwrite);
+    const double read = disk.rate(pread);
+    engine.backward(trained.loss());
+    const double update = seconds_of([&] {
+      optimizer.step();
+      weights.at(weights.names().back()).read(); // It is updated last, and read once it has been written.
+    });
+    engine.trim();
+    const double pass = seconds_of([&] { static_cast<void>(frozen.loss()); });
+    if (round > 0) { // The first gives the files their blocks, and teaches the pager the order.
+      fmt::print(R"({{"sequential read": {}, "sequential write": {}, "update on the disk": {}, )"
+                 R"("frozen weights from their file": {}}})"
+                 "\n",
+                 read, write, 2 * static_cast<double>(state) / update, static_cast<double>(2 * count * kMatrix) / pass);
+    }
+  }
 }
 
 } // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 2) {
-    fmt::print(stderr, "usage: bench_disk FOLDER [MILLIONS_OF_PARAMETERS]\n");
-    return 2;
-  }
-  const std::int64_t count = std::max<std::int64_t>((argc > 2 ? std::stoll(argv[2]) : 200) * 1'000'000 / kMatrix, 1);
-  const auto parameters = static_cast<double>(count * kMatrix);
-  const Rates disk = sequential(argv[1], count * kMatrix * 10);
-  fmt::print("sequential direct I/O       reads {:.2f} GB/s, writes {:.2f} GB/s\n", disk.read / 1e9, disk.write / 1e9);
-
-  dt::Config config{.mixed_precision = dt::Precision::Bf16,
-                    .device = dt::DeviceKind::Cpu,
-                    .bucket_size = 2 * kMatrix * 4,
-                    .nvme_path = argv[1]};
-  fmt::print("update in host memory       {:.2f} s\n", update_seconds(config, count));
-  config.offload_optimizer_device = dt::Offload::Nvme;
-  const double update = update_seconds(config, count);
-  const double state = parameters * 10; // Two fp32 moments and the masters' rest, read and written.
-  fmt::print("update on the disk          {:.2f} s, {:.2f} GB/s; reading and then writing it would take {:.2f} s\n",
-             update, 2 * state / update / 1e9, (state / disk.read) + (state / disk.write));
-  const double pass = pass_seconds(config, count);
-  fmt::print("frozen weights from a file  {:.2f} s a pass, {:.2f} GB/s\n", pass, parameters * 2 / pass / 1e9);
+  return dt::run([&] {
+    if (argc != 4) {
+      throw dt::InputError("usage: bench_disk FOLDER MILLIONS_OF_PARAMETERS ROUNDS");
+    }
+    measure(argv[1], std::max<std::int64_t>(std::stoll(argv[2]) * 1'000'000 / kMatrix, 1), std::stoi(argv[3]));
+  });
 }

@@ -1,4 +1,5 @@
 // The host update of bf16 weights, against the speed of memory and against the same update made of LibTorch operators.
+// Prints each round's seconds as a line of JSON, for `bench/run update`.
 
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
@@ -8,13 +9,14 @@
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <chrono>
 #include <cmath>
-#include <limits>
+#include <cstdio>
 
 #include "offload/kernels/host_kernels.h"
 #include "offload/kernels/moment_codes.h"
@@ -22,12 +24,6 @@
 
 namespace dt::offload {
 namespace {
-
-constexpr double kMemoryGoal = 0.9;
-constexpr double kLibTorchGoal = 2;
-constexpr double kEightBitGoal = 1;
-/// The update reads 14 bytes of each parameter, and writes all but the gradient's 2.
-constexpr double kBytesMoved = 26;
 
 struct Options {
   int millions = 100;
@@ -37,7 +33,6 @@ struct Options {
 struct Contender {
   std::string_view name;
   std::function<void()> run;
-  double best_seconds = std::numeric_limits<double>::infinity();
 };
 
 struct Arrays {
@@ -105,25 +100,23 @@ void libtorch_update(const Arrays& arrays, const AdamWRun& run) {
 }
 
 /// The contenders take turns, so that a busy spell of the machine slows them all.
-void race(std::span<Contender> contenders, int rounds) {
+void race(std::span<const Contender> contenders, int rounds) {
   for (int round = 0; round < rounds; ++round) {
-    for (Contender& contender : contenders) {
-      // LibTorch's threads spin for a while after their work.
+    std::vector<std::string> fields;
+    for (const Contender& contender : contenders) {
+      // LibTorch's threads spin for a while after their work, and bench/run stops this process after each round.
       std::this_thread::sleep_for(std::chrono::milliseconds(30));
       const auto start = std::chrono::steady_clock::now();
       contender.run();
       const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      contender.best_seconds = std::min(contender.best_seconds, elapsed.count());
+      fields.push_back(fmt::format(R"("{}": {})", contender.name, elapsed.count()));
     }
+    fmt::print("{{{}}}\n", fmt::join(fields, ", "));
+    std::fflush(stdout);
   }
 }
 
-bool report(std::string_view against, double ratio, double goal) {
-  fmt::print("{:<46}{:6.2f}x   goal {:.1f}x: {}\n", against, ratio, goal, ratio >= goal ? "met" : "MISSED");
-  return ratio >= goal;
-}
-
-bool measure(const Options& options) {
+void measure(const Options& options) {
   const std::int64_t count = options.millions * std::int64_t{1'000'000} / codes::kBlock * codes::kBlock;
   const int threads = at::get_num_threads();
   const Arrays arrays(count);
@@ -144,31 +137,15 @@ bool measure(const Options& options) {
   without_masters.master.rest = nullptr;
   HostKernels kernels(threads);
   ThreadPool pool(threads);
-  auto contenders = std::to_array<Contender>({
-      {"plain read-modify-write loop", [&] { plain_loop(run, pool, threads); }},
-      {"dt: update", [&] { kernels.adamw({&run, 1}); }},
-      {"dt: norm, update", [&] { norm_and_update(kernels, run); }},
-      {"LibTorch: cast, norm, scale, fused AdamW, copy", [&] { libtorch_update(arrays, run); }},
-      {"dt: update, 8bit", [&] { kernels.adamw({&coded, 1}); }},
-      {"dt: update, 8bit_sr", [&] { kernels.adamw({&without_masters, 1}); }},
+  const auto contenders = std::to_array<Contender>({
+      {"a plain loop", [&] { plain_loop(run, pool, threads); }},
+      {"dt", [&] { kernels.adamw({&run, 1}); }},
+      {"dt with its norm", [&] { norm_and_update(kernels, run); }},
+      {"LibTorch with its norm", [&] { libtorch_update(arrays, run); }},
+      {"dt, 8bit", [&] { kernels.adamw({&coded, 1}); }},
+      {"dt, 8bit_sr", [&] { kernels.adamw({&without_masters, 1}); }},
   });
-  fmt::print("{} M bf16 parameters, {}, threads: {}, best of {} rounds\n\n", options.millions,
-             name_of(supported_instruction_sets().front()), threads, options.rounds);
   race(contenders, options.rounds);
-  for (const Contender& contender : contenders) {
-    fmt::print("{:<46}{:7.1f} ms {:6.2f} G parameters/s\n", contender.name, contender.best_seconds * 1e3,
-               static_cast<double>(count) / contender.best_seconds / 1e9);
-  }
-  const auto& [plain, update, with_norm, libtorch, eight_bit, eight_bit_sr] = contenders;
-  fmt::print("\nThe update moves {:.1f} GB/s.\n", kBytesMoved * static_cast<double>(count) / update.best_seconds / 1e9);
-  const bool near_memory =
-      report("update against the plain loop", plain.best_seconds / update.best_seconds, kMemoryGoal);
-  const bool beats_libtorch =
-      report("norm and update against LibTorch", libtorch.best_seconds / with_norm.best_seconds, kLibTorchGoal);
-  const double slower_coded = std::max(eight_bit.best_seconds, eight_bit_sr.best_seconds);
-  const bool coded_keeps_up =
-      report("the slower 8-bit update against fp32", update.best_seconds / slower_coded, kEightBitGoal);
-  return near_memory && beats_libtorch && coded_keeps_up;
 }
 
 bool parse_count(std::string_view text, int& count) {
@@ -187,5 +164,5 @@ int main(int argc, char** argv) {
     std::fputs("usage: bench_host_adamw [MILLIONS_OF_PARAMETERS [ROUNDS]]\n", stderr);
     return 2;
   }
-  return dt::offload::measure(options) ? 0 : 1;
+  dt::offload::measure(options);
 }

@@ -33,21 +33,31 @@ double seconds_of(const Venue& venue, const PhaseRecord& phase) {
   return std::max(phase.seconds, phase.disk_bytes * venue.local_ranks / sim::profile_named(venue.card).disk_bytes);
 }
 
-std::string bottleneck(const Venue& venue, const Verdict& verdict) {
+/// Modelled seconds of a step for which each part is at work.
+struct Part {
+  const char* key;
+  const char* name;
+  double seconds;
+};
+
+std::vector<Part> parts_of(const Venue& venue, const Verdict& verdict) {
   const Record& record = verdict.record;
   const Config& config = verdict.setup.config;
   const sim::Profile& card = sim::profile_named(venue.card);
   const double micro_batches = config.gradient_accumulation_steps;
   const double updated = static_cast<double>(record.trained_elements) / (config.zero_stage > 0 ? venue.ranks : 1);
-  const std::map<double, const char*> parts{
-      {record.load.compute * micro_batches, "arithmetic"},
-      {record.load.launching * micro_batches, "launching kernels"},
-      {record.load.upload * micro_batches, "the link to the device"},
-      {record.load.download * micro_batches, "the link from the device"},
-      {record.load.collective * micro_batches, "communication between ranks"},
-      {config.offload_optimizer_device == Offload::None ? 0 : updated / card.host_update_elements, "the host's update"},
-      {record.phase(kTrainingPhase)->disk_bytes * venue.local_ranks / card.disk_bytes, "the disk"}};
-  return parts.rbegin()->second;
+  return {{"compute", "arithmetic", record.load.compute * micro_batches},
+          {"launching", "launching kernels", record.load.launching * micro_batches},
+          {"upload", "the link to the device", record.load.upload * micro_batches},
+          {"download", "the link from the device", record.load.download * micro_batches},
+          {"collective", "communication between ranks", record.load.collective * micro_batches},
+          {"host_update", "the host's update",
+           config.offload_optimizer_device == Offload::None ? 0 : updated / card.host_update_elements},
+          {"disk", "the disk", record.phase(kTrainingPhase)->disk_bytes * venue.local_ranks / card.disk_bytes}};
+}
+
+std::string bottleneck(const Venue& venue, const Verdict& verdict) {
+  return std::ranges::max(parts_of(venue, verdict), {}, &Part::seconds).name;
 }
 
 /// Rounded up to three digits' worth of MiB, so that the figure as printed is enough.
@@ -216,6 +226,9 @@ std::string to_json(const Question& question, const Verdict& verdict) {
     json["disk_bytes_per_step"] = std::llround(step.disk_bytes) * venue.local_ranks;
     json["seconds_per_step"] = on_card(seconds_of(venue, step));
     json["bottleneck"] = on_card(bottleneck(venue, verdict));
+    for (const Part& part : parts_of(venue, verdict)) {
+      json["busy_seconds"][part.key] = on_card(part.seconds);
+    }
   } else {
     const Needs least = least_budgets(venue, record);
     json["least_device_memory"] = least.device;

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shutil
 from collections.abc import Callable
@@ -26,6 +25,7 @@ PEAK_CASES = {
     "resident and recomputed": "--micro_batch_size 512 --train_batch_size 512 --gradient_checkpointing --zero_stage 0 "
     "--offload_optimizer_device none --offload_param_device none",
 }
+BENCH_ROWS = ["step", "offload", "controlnet", "start"]
 REFERENCE_PACKAGES = ["pytest", "torch", "diffusers", "transformers", "accelerate", "sentencepiece", "PIL"]
 
 
@@ -204,11 +204,18 @@ def full_size(runner: Runner) -> None:
 
 
 def bench(runner: Runner) -> None:
-    names = sorted(path.name for path in runner.build.glob("bin/bench_*") if os.access(path, os.X_OK))
-    for name in names or ["bench_overlap"]:
-        with runner.check(name) as check:
-            # They measure the host and the simulator.
-            check.result.output = check.run([runner.program(name)], {"CUDA_VISIBLE_DEVICES": ""})
+    """The rows of bench/run that train beside a peer. Its others measure the host and the simulator."""
+    python = machine.python_with(REFERENCE_PACKAGES)
+    if not python:
+        runner.skip("bench", "needs the packages of requirements/test.txt")
+        return
+    for row in BENCH_ROWS:
+        with runner.check(f"bench, {row}") as check:
+            check.result.output = check.run(
+                [python, "-m", "suite", row, "--device", "cuda", "--json", runner.scratch / f"bench-{row}.json"],
+                {"DT_BUILD_DIR": str(runner.build), "PYTHONPATH": str(machine.ROOT / "bench")},
+            )
+            check.result.on_gpu = True
 
 
 STEPS: dict[str, Callable[[Runner], None]] = {

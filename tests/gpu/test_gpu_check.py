@@ -42,7 +42,6 @@ PROGRAMS = {
     "runtime_test": passes("Matrix/Parity.Matches/accelerator_stage3"),
     "dt_launch": trainer(),
     "models_probe": "",
-    "bench_one": "echo 1.13x",
 }
 
 
@@ -56,7 +55,7 @@ class Project:
             self.script(f"tools/{name}", body)
         for name, body in PROGRAMS.items():
             self.program(name, body)
-        self.script(".venv/bin/python", PYTEST)
+        self.bench_row("step", "echo 1.13x")
         # With no site-packages, it finds no torch or pytest but those of the test.
         self.script("tools/python3", f'exec "{Path(sys.executable).resolve()}" -S "$@"')
         self.environment = {
@@ -81,6 +80,9 @@ class Project:
 
     def program(self, name, body):
         self.script(f"build-gpu/bin/{name}", body)
+
+    def bench_row(self, name, body):
+        self.script(".venv/bin/python", f'if [ "$2 $3" = "suite {name}" ]; then {body}; fi\n{PYTEST}')
 
     def start(self, *arguments, **variables):
         return subprocess.Popen(
@@ -133,10 +135,11 @@ def has_ended(pid_file):
 
 def test_a_whole_run_passes_and_installs_nothing(project):
     project.run(status=0, CARDS="3", NCCL_DEBUG="WARN")
-    assert list(project.verdicts.values()) == ["passed"] * 14
+    assert list(project.verdicts.values()) == ["passed"] * 17
     for fact in ("2.11.0+cu130", "T4", "GPU0 X PHB", "NCCL_DEBUG=WARN", "1.13x", "1100 MiB on the card, 1000 sim"):
         assert fact in project.report
     assert not project.calls("apt-get")
+    assert any("-m suite controlnet --device cuda" in call for call in project.calls("python"))
 
 
 def test_ranks_get_the_cards_that_the_user_chose(project):
@@ -200,7 +203,7 @@ def test_the_trainers_tests_do_not_count_where_cuda_fails(project):
 
 
 def test_a_run_that_never_uses_the_gpu_is_no_pass(project):
-    assert "no test ran on a GPU" in project.run("build", "bench", status=3)
+    assert "no test ran on a GPU" in project.run("build", status=3)
 
 
 @pytest.mark.parametrize(
@@ -248,18 +251,18 @@ def test_a_libtorch_without_cuda_fails_the_build(project):
 
 
 def test_a_check_that_hangs_is_ended_with_its_children(project):
-    project.program("bench_hangs", 'sleep 600 & echo $! >"$CALLS.pid"; wait')
+    project.bench_row("step", 'sleep 600 & echo $! >"$CALLS.pid"; wait')
     project.run("bench", "--timeout", "3", status=1)
-    assert project.verdicts == {"bench_hangs": "FAILED", "bench_one": "passed"}
+    assert list(project.verdicts.values()) == ["FAILED", "passed", "passed", "passed"]
     assert "ran out of time" in project.report
     wait_until(lambda: has_ended(project.root / "calls.pid"))
 
 
 def test_a_run_that_is_stopped_leaves_a_report_and_no_process(project):
-    project.program("bench_hangs", 'echo so far; echo $$ >"$CALLS.new"; mv "$CALLS.new" "$CALLS.pid"; exec sleep 600')
+    project.bench_row("step", 'echo so far; echo $$ >"$CALLS.new"; mv "$CALLS.new" "$CALLS.pid"; exec sleep 600')
     process = project.start("demo", "bench")
     wait_until((project.root / "calls.pid").exists)
-    assert project.verdicts == {"demo": "passed", "bench_hangs": "UNFINISHED"}
+    assert project.verdicts == {"demo": "passed", "bench, step": "UNFINISHED"}
     process.send_signal(signal.SIGTERM)
     process.communicate(timeout=60)
     assert process.returncode == 1
@@ -268,7 +271,7 @@ def test_a_run_that_is_stopped_leaves_a_report_and_no_process(project):
 
 
 def test_the_report_keeps_secrets_out(project):
-    project.program("bench_one", 'echo "$HF_TOKEN https://me:hunter2@example.invalid $HOME/x"; printf "\\377"; exit 1')
+    project.bench_row("step", 'echo "$HF_TOKEN https://me:hunter2@example.invalid $HOME/x"; printf "\\377"; exit 1')
     project.run("bench", status=1, HF_TOKEN="hf_abcdef", HOME="/home/ada", PLAN="private", NCCL_KEY="ghijklm")
     assert "[hidden] https://[hidden]@example.invalid ~/x" in project.report
     for secret in ("hf_abcdef", "hunter2", "/home/ada", "private", "ghijklm"):

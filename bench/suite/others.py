@@ -1,0 +1,85 @@
+"""Rows that are programs of their own, which print their tables and judge themselves."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from suite import ROOT
+from suite.figures import BenchError, Figure
+from suite.setting import NO_CARD, Command, Setting, output_of, program
+
+DEMO_FLAGS = {
+    "fp32": [],
+    "8bit": ["--use_8bit_adam"],
+    "8bit_sr": ["--optimizer_state", "8bit_sr", "--mixed_precision", "bf16"],
+}
+
+
+def show(command: Command) -> Iterator[Figure]:
+    status = subprocess.run(list(map(str, command)), env=os.environ | NO_CARD, check=False).returncode
+    if status != 0:
+        raise BenchError(f"it ended with status {status}.")
+    return iter(())
+
+
+def script(name: str, *arguments: object) -> Iterator[Figure]:
+    return show([sys.executable, ROOT / "bench" / name, *arguments])
+
+
+def overlap(setting: Setting) -> Iterator[Figure]:
+    """A step with paged weights against its lower bound, simulated"""
+    return show([program("bench_overlap")])
+
+
+def activations(setting: Setting) -> Iterator[Figure]:
+    """What keeping recomputation's inputs on the host saves and costs, simulated"""
+    return show([program("bench_activations")])
+
+
+def eight_bit(setting: Setting) -> Iterator[Figure]:
+    """Host memory and the demo's loss with each --optimizer_state"""
+    report = output_of([program("state_test"), "--gtest_filter=*HostBytes*"], NO_CARD)
+    for state, size in zip(DEMO_FLAGS, re.findall(r"for each parameter: (\S+)", report), strict=True):
+        yield Figure(f"{state}: host memory for a parameter", [float(size)], "bytes")
+    for state, flags in DEMO_FLAGS.items():
+        folder = setting.scratch / state
+        demo = [program("dt_launch"), "train_controlnet", "--train_batch_size", 16, "--output_dir", folder]
+        output_of([*demo, *flags], NO_CARD)
+        losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()][-100:]
+        yield Figure(f"{state}: the demo's mean loss in its last 100 steps", [10 * sum(losses)], "/1000")
+
+
+def fit_table(setting: Setting) -> Iterator[Figure]:
+    """Plans for full-size runs on small cards"""
+    return script("fitting/measure.py", "table", "--scratch", setting.scratch)
+
+
+def fit_accuracy(setting: Setting) -> Iterator[Figure]:
+    """Planned peaks beside those of real runs on the simulated card"""
+    return script("fitting/measure.py", "accuracy", "--scratch", setting.scratch)
+
+
+def full_size(setting: Setting) -> Iterator[Figure]:
+    """The same at FLUX.1-dev's size; needs 45 GB of disk and 22 GiB of memory"""
+    return script("fitting/measure.py", "full-size", "--scratch", setting.scratch)
+
+
+def kills(setting: Setting) -> Iterator[Figure]:
+    """A run that is killed and resumed 100 times"""
+    return script("kills.py")
+
+
+def flat_memory(setting: Setting) -> Iterator[Figure]:
+    """Memory, files and threads through 2,000 steps"""
+    return script("flat_memory.py")
+
+
+def data_scale(setting: Setting) -> Iterator[Figure]:
+    """The start of a run as its data grow tenfold"""
+    return script("data_scale.py")
+
+
+ROWS = [overlap, activations, eight_bit, fit_table, fit_accuracy, full_size, kills, flat_memory, data_scale]

@@ -1,0 +1,171 @@
+"""A FLUX transformer trained at stage 3: its step and memory beside the peers', and how they grow."""
+
+import collections
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from kills import wait_until
+
+from suite.contender import ENDLESS, Contender, check_agreement, fastest, race, running
+from suite.figures import BenchError, Figure, ratios
+from suite.setting import Command, Setting, deepspeed_variables, mpirun, output_of, peer, program
+
+TINY: Command = ["--heads", 1, "--double_blocks", 1, "--single_blocks", 1, "--side", 2, "--text_tokens", 4]
+COMPARED_STEPS = 8
+#: By the first pattern that a sample's library and symbol match.
+PROFILE_GROUPS = {
+    "matrix products": r"\[JIT\]|dnnl|mkl_|gemm|gemv",
+    "dt's update, norm and sums": r"dt::offload|dt::comm|hwy::",
+    "copies and fills": r"memcpy|memmove|memset|direct_copy|copy_kernel",
+    "the system: page faults, switches, copies between ranks": r"\[kernel",
+    "other operators, and their dispatch": r"libtorch|libc10",
+    "the rest": "",
+}
+
+
+def rank_count(setting: Setting) -> int:
+    """The peers cannot share a card."""
+    if setting.device == "cpu":
+        return 2
+    import torch
+
+    return min(2, torch.cuda.device_count())
+
+
+def enter(setting: Setting, name: str, ranks: int, command: Command, **variables: str) -> Contender:
+    on_cpu = setting.device == "cpu"
+    threads = 1 if on_cpu else max(len(os.sched_getaffinity(0)) // ranks, 1)
+    variables |= {**setting.variables, "OMP_NUM_THREADS": str(threads)}
+    return Contender(name, [*mpirun(ranks, bind=on_cpu), *command], variables, setting.scratch)
+
+
+def enter_dt(setting: Setting, name: str, ranks: int, offload: bool, flags: Command) -> Contender:
+    tier = "cpu" if offload else "none"
+    placement = {"DT_ZERO_STAGE": "3", "DT_OFFLOAD_OPTIMIZER_DEVICE": tier, "DT_OFFLOAD_PARAM_DEVICE": tier}
+    command = [program("bench_step"), "--json", "--steps", ENDLESS, *flags]
+    return enter(setting, name, ranks, command, DT_DEVICE=setting.device, DT_STALL_TIMEOUT="0", **placement)
+
+
+def bytes_per_parameter(setting: Setting, contender: Contender) -> Iterator[Figure]:
+    count = contender.steps[0]["parameters"]
+    goal = 9 if contender.name.startswith("dt") and setting.device == "cpu" else None
+    yield Figure(
+        f"{contender.name}: a rank's peak for a parameter", [contender.peak_host_bytes() / count], "bytes", goal
+    )
+    if setting.device != "cpu":
+        peak = max(step["peak_device_bytes"] for step in contender.steps)
+        yield Figure(f"{contender.name}: the same on the card", [peak / count], "bytes")
+
+
+def heat(setting: Setting, offload: bool) -> Iterator[Figure]:
+    flags, ranks, model = TINY if setting.tiny else [], rank_count(setting), setting.scratch / "transformer"
+    output_of([program("bench_step"), "--save", model, *flags])
+    suffix = ", offloaded" if offload else ""
+
+    def enter_peer(name: str, kind: str, count: int, **variables: str) -> Contender:
+        command = [*peer("transformer"), kind, model, setting.device, *(["--offload"] if offload else [])]
+        return enter(setting, name, count, command, **variables)
+
+    ours = enter_dt(setting, f"dt{suffix}", ranks, offload, flags)
+    peers = [enter_peer(f"FSDP2{suffix}", "fsdp2", ranks)] if "fsdp2" in setting.peers else []
+    if "deepspeed" in setting.peers:
+        peers.append(enter_peer(f"ZeRO-3{suffix}", "deepspeed", ranks, **deepspeed_variables(setting.device)))
+    floors = [enter_dt(setting, f"LibTorch, forward and backward alone{suffix}", ranks, offload, [*flags, "--bare"])]
+    if "diffusers" in setting.peers and not offload:
+        floors.append(enter_peer("PyTorch, forward and backward alone", "bare", ranks))
+        floors.append(enter_peer("PyTorch, one plain process", "plain", 1))
+
+    everyone = [ours, *peers, *floors]
+    with running(everyone):
+        race(everyone, setting.rounds)
+        yield from (Figure(f"{contender.name}: step", contender.seconds, "s") for contender in everyone)
+        for contender in (ours, *peers):
+            yield from bytes_per_parameter(setting, contender)
+    if peers:
+        for figure in check_agreement(ours, peers, COMPARED_STEPS):
+            yield dataclasses.replace(figure, name=figure.name + suffix)
+        best = fastest(peers)
+        yield Figure(f"{ours.name}: step against the faster peer's", ratios(ours.seconds, best.seconds), at_most=0.5)
+        yield Figure(f"{floors[0].name}: against that peer's", ratios(floors[0].seconds, best.seconds))
+
+
+def step(setting: Setting) -> Iterator[Figure]:
+    """Stage 3 on two ranks, without offload: time and memory beside FSDP2's and DeepSpeed's"""
+    return heat(setting, offload=False)
+
+
+def offload(setting: Setting) -> Iterator[Figure]:
+    """The same with weights and optimizer offloaded"""
+    return heat(setting, offload=True)
+
+
+def scaling(setting: Setting) -> Iterator[Figure]:
+    """Cost as the parameters grow tenfold, and memory from 1 to 8 ranks"""
+    setting = dataclasses.replace(setting, device="cpu")
+
+    # With so few tokens, nearly all is the runtime's.
+    def enter_model(depth: int, ranks: int) -> Contender:
+        sizes = ["--heads", 1 if setting.tiny else 4, "--double_blocks", depth, "--single_blocks", 2 * depth]
+        return enter_dt(setting, f"dt of depth {depth}", ranks, True, [*sizes, "--side", 2, "--text_tokens", 4])
+
+    growth, whole = {}, {}
+    for ranks in (1, 2, 4, 8):
+        models = small, large = enter_model(1, ranks), enter_model(11, ranks)
+        with running(models):
+            race(models, setting.rounds if ranks == 2 else 0)
+            peaks = [model.peak_host_bytes() for model in models]
+        few, many = (model.steps[0]["parameters"] for model in models)
+        whole[ranks], growth[ranks] = peaks[1] / many, (peaks[1] - peaks[0]) / (many - few)
+        if ranks == 2:
+            yield from (
+                Figure(f"parameters of {model.name}", [model.steps[0]["parameters"] / 1e6], "M") for model in models
+            )
+            each = [ratio * few / many for ratio in ratios(large.seconds, small.seconds)]
+            yield Figure("time for a parameter, large against small", each, at_most=1.1)
+            yield Figure("memory for a parameter, large against small", [whole[2] * few / peaks[0]], at_most=1.1)
+    for ranks, peak in whole.items():
+        yield Figure(f"a rank's peak for a parameter, of {ranks}", [peak], "bytes")
+        yield Figure(f"a rank's growth for an added parameter, of {ranks}", [growth[ranks]], "bytes")
+    yield Figure("8 ranks' peak against an eighth of one rank's", [8 * whole[8] / whole[1]], at_most=1.1)
+    yield Figure("8 ranks' growth against an eighth of one rank's", [8 * growth[8] / growth[1]], at_most=1.1)
+
+
+def profile(setting: Setting) -> Iterator[Figure]:
+    """Where a rank's processor time goes in the rows step and offload; needs perf"""
+    if not shutil.which("perf"):
+        raise BenchError("perf is not installed. Debian has it in linux-perf.")
+    samples = setting.scratch / "perf.data"
+    for name, offloaded in (("dt", False), ("dt, offloaded", True)):
+        ours = enter_dt(setting, name, rank_count(setting), offloaded, TINY if setting.tiny else [])
+        with running([ours]):
+            ours.turn(2)
+            record = [
+                "perf",
+                "record",
+                "--quiet",
+                "--no-buildid",
+                "--event=cpu-clock",
+                "--freq=999",
+                "--output",
+                str(samples),
+            ]
+            with subprocess.Popen([*record, "--pid", str(ours.ranks[0])]) as recorder:
+                try:
+                    wait_until(lambda: samples.exists() and samples.stat().st_size > 0, 30)
+                    ours.turn(setting.rounds, least_seconds=1)
+                finally:
+                    recorder.terminate()
+        report = output_of(
+            ["perf", "report", "--stdio", "--quiet", "--show-nr-samples", "--sort", "dso,symbol", "--input", samples]
+        )
+        counts = collections.Counter[str]()
+        for count, place in re.findall(r"%\s+(\d+)\s+(.*)", report):
+            counts[next(group for group, pattern in PROFILE_GROUPS.items() if re.search(pattern, place))] += int(count)
+        samples.unlink()
+        if not counts:
+            raise BenchError("perf took no samples. See /proc/sys/kernel/perf_event_paranoid.")
+        yield from (Figure(f"{name}: {group}", [100 * counts[group] / counts.total()], "%") for group in PROFILE_GROUPS)
