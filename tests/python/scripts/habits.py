@@ -277,7 +277,7 @@ for name in sys.argv[2:]:
     try:
         globals()[name]()
         outcomes[name] = ""
-    except Exception:
+    except (Exception, pytest.fail.Exception):
         outcomes[name] = traceback.format_exc()
         if ranks > 1:  # The others would be out of step.
             raise
