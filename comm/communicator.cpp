@@ -26,36 +26,17 @@ bool overlap(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && begin(a) < begin(b) + b.nbytes() && begin(b) < begin(a) + a.nbytes();
 }
 
-// One pass on the calling thread. LibTorch's operators would make several, allocate to mix types, and start a team of
-// threads beside the compute threads.
-template <class T>
-void sum_on_host(const at::Tensor& result, const std::vector<at::Tensor>& terms, float scale) {
-  constexpr std::int64_t kBlock = 2048;
-  std::array<float, kBlock> sums{};
-  for (std::int64_t start = 0; start < result.numel(); start += kBlock) {
-    const std::int64_t count = std::min(kBlock, result.numel() - start);
-    std::copy_n(terms.front().const_data_ptr<T>() + start, count, sums.begin());
-    for (std::size_t r = 1; r < terms.size(); ++r) {
-      const T* term = terms[r].const_data_ptr<T>() + start;
-      for (std::int64_t i = 0; i < count; ++i) {
-        sums[i] += static_cast<float>(term[i]);
-      }
-    }
-    T* out = result.mutable_data_ptr<T>() + start;
-    for (std::int64_t i = 0; i < count; ++i) {
-      out[i] = static_cast<T>(sums[i] * scale);
-    }
-  }
+void check_summed(at::ScalarType dtype) {
+  TORCH_CHECK(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf,
+              "sums over ranks take fp32, bf16 or fp16, not ", dtype);
 }
 
-void sum_on_host(const at::Tensor& result, const std::vector<at::Tensor>& terms, float scale) {
-  if (result.scalar_type() == at::kFloat) {
-    sum_on_host<float>(result, terms, scale);
-  } else if (result.scalar_type() == at::kBFloat16) {
-    sum_on_host<at::BFloat16>(result, terms, scale);
-  } else {
-    sum_on_host<at::Half>(result, terms, scale);
-  }
+/// `result` is term `own`.
+void sum_on_host(const at::Tensor& result, const std::vector<at::Tensor>& terms, int own, float scale) {
+  std::vector<const void*> starts(terms.size());
+  std::ranges::transform(terms, starts.begin(), [](const at::Tensor& term) { return term.const_data_ptr(); });
+  sum_with(std::array{Piece{0, result}}, 0, starts, own, result.scalar_type(), scale,
+           {static_cast<std::byte*>(result.data_ptr()), result.nbytes()});
 }
 
 void sum_on_device(const at::Tensor& result, const std::vector<at::Tensor>& terms, float scale,
@@ -72,11 +53,15 @@ void sum_on_device(const at::Tensor& result, const std::vector<at::Tensor>& term
 
 } // namespace
 
-void Communicator::check_buffer(const at::Tensor& buffer) const {
-  TORCH_CHECK(buffer.defined() && buffer.dim() == 1 && buffer.is_contiguous(),
+void Communicator::check_tensor(const at::Tensor& tensor) const {
+  TORCH_CHECK(tensor.defined() && tensor.dim() == 1 && tensor.is_contiguous(),
               "a collective needs a flat, contiguous tensor");
-  TORCH_CHECK(buffer.device().type() == device_.type() && (!device_.has_index() || buffer.device() == device_),
-              "this communicator serves ", device_, ", but the tensor is on ", buffer.device());
+  TORCH_CHECK(tensor.device().type() == device_.type() && (!device_.has_index() || tensor.device() == device_),
+              "this communicator serves ", device_, ", but the tensor is on ", tensor.device());
+}
+
+void Communicator::check_buffer(const at::Tensor& buffer) const {
+  check_tensor(buffer);
   TORCH_CHECK(buffer.numel() % world_.size() == 0, buffer.numel(), " elements do not make ", world_.size(),
               " equal slices");
 }
@@ -109,7 +94,7 @@ void Communicator::all_to_all(const at::Tensor& receive, const at::Tensor& send)
 // Scratch holds every rank's term for this rank's slice, and after them, on a device, fp32 sums of 16-bit terms. Sums
 // of fp32 terms use the place of this rank's own term, which stays in the buffer.
 std::int64_t Communicator::scratch_bytes(std::int64_t numel, at::ScalarType dtype) const {
-  if (world_.size() == 1) {
+  if (world_.size() == 1 || sums_pieces()) {
     return 0;
   }
   const std::int64_t terms = aligned(numel * static_cast<std::int64_t>(at::elementSize(dtype)));
@@ -120,16 +105,19 @@ std::int64_t Communicator::scratch_bytes(std::int64_t numel, at::ScalarType dtyp
 void Communicator::reduce_scatter(const at::Tensor& buffer, const at::Tensor& scratch, double scale) {
   check_buffer(buffer);
   const at::ScalarType dtype = buffer.scalar_type();
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf,
-              "sums over ranks take fp32, bf16 or fp16, not ", dtype);
+  check_summed(dtype);
   const int rank = world_.rank();
   const int ranks = world_.size();
   const auto factor = static_cast<float>(scale);
   if (buffer.numel() == 0 || (ranks == 1 && factor == 1.0F)) {
     return;
   }
+  if (sums_pieces()) {
+    sum_pieces(slice(buffer, rank, ranks), std::array{Piece{0, buffer}}, factor);
+    return;
+  }
   if (ranks == 1) {
-    // On the CPU, mul_(Scalar) would first round the factor to the buffer's type.
+    // With the CPU's kernels, mul_(Scalar) would first round the factor to the buffer's type.
     buffer.mul_(at::scalar_tensor(factor, at::kFloat));
     return;
   }
@@ -152,13 +140,36 @@ void Communicator::reduce_scatter(const at::Tensor& buffer, const at::Tensor& sc
   }
   const at::Tensor& result = terms[rank];
   if (device_.is_cpu()) {
-    sum_on_host(result, terms, factor);
+    sum_on_host(result, terms, rank, factor);
   } else if (dtype == at::kFloat) {
     sum_on_device(result, terms, factor, slice(received, rank, ranks));
   } else {
     const auto sum_bytes = result.numel() * static_cast<std::int64_t>(sizeof(float));
     sum_on_device(result, terms, factor, scratch.narrow(0, aligned(bytes), sum_bytes).view(at::kFloat));
   }
+}
+
+void Communicator::reduce_scatter(const at::Tensor& result, Pieces pieces, double scale) {
+  TORCH_CHECK(sums_pieces(), "this transport (", description(), ") sums whole buffers only");
+  check_tensor(result);
+  check_summed(result.scalar_type());
+  std::int64_t end = 0;
+  for (const auto& [offset, values] : pieces) {
+    check_tensor(values);
+    TORCH_CHECK(values.scalar_type() == result.scalar_type() && offset >= end && !overlap(values, result),
+                "the pieces of a sum must ascend, be of its type, and lie apart from each other and from it");
+    end = offset + values.numel();
+  }
+  TORCH_CHECK(end <= result.numel() * world_.size(), "the pieces of a sum end past its ", world_.size(), " slices");
+  if (result.numel() > 0) {
+    sum_pieces(result, pieces, static_cast<float>(scale));
+  }
+}
+
+void Communicator::sum_pieces(const at::Tensor& result, Pieces pieces, float scale) {
+  std::array<const void*, 1> own{};
+  sum_with(pieces, 0, own, 0, result.scalar_type(), scale,
+           {static_cast<std::byte*>(result.data_ptr()), result.nbytes()});
 }
 
 void Communicator::all_reduce(const at::Tensor& buffer, const at::Tensor& scratch, double scale) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "comm/pieces.h"
 #include "comm/world.h"
 
 namespace dt::comm {
@@ -31,6 +32,11 @@ class Communicator {
   /// `scratch` is a byte tensor of at least scratch_bytes(), and may be undefined where that is 0.
   void reduce_scatter(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
+  /// The same sum, into `result`, for a buffer of one such slice a rank that is given in pieces of the same type. It
+  /// needs sums_pieces(), and then saves packing them. Each rank may choose either form.
+  void reduce_scatter(const at::Tensor& result, Pieces pieces, double scale);
+  [[nodiscard]] virtual bool sums_pieces() const { return device_.is_cpu() && world_.size() == 1; }
+
   /// reduce_scatter, then all_gather.
   void all_reduce(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
@@ -52,14 +58,18 @@ class Communicator {
   virtual void gather_bytes(const at::Tensor& buffer) = 0;
   /// all_to_all, but this rank's own slice is neither read nor written.
   virtual void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) = 0;
+  /// Only where sums_pieces(), and in a world of one too.
+  virtual void sum_pieces(const at::Tensor& result, Pieces pieces, float scale);
 
+  void check_tensor(const at::Tensor& tensor) const;
   void check_buffer(const at::Tensor& buffer) const;
 
   World& world_; // Must outlive the communicator.
   at::Device device_;
 };
 
-/// Collective. NCCL where each rank has a GPU of its own, otherwise MPI.
+/// Collective. NCCL where each rank has a GPU of its own, shared memory for the CPU ranks of one machine, otherwise
+/// MPI.
 [[nodiscard]] std::unique_ptr<Communicator> connect(World& world, at::Device device);
 
 } // namespace dt::comm

@@ -6,6 +6,7 @@
 #include "comm/communicator.h"
 #include "comm/mpi_communicator.h"
 #include "comm/nccl_communicator.h"
+#include "comm/shared_communicator.h"
 
 namespace dt::comm {
 
@@ -17,8 +18,12 @@ std::unique_ptr<Communicator> connect(World& world, at::Device device) {
                                kinds[rank] + ". Give all ranks one kind of device with --device.");
     }
   }
-  if (device.is_cpu() || world.size() == 1 || world.is_rehearsal()) {
+  if (world.size() == 1 || world.is_rehearsal()) {
     return connect_mpi(world, device);
+  }
+  if (device.is_cpu()) {
+    std::unique_ptr<Communicator> shared = connect_shared(world);
+    return shared ? std::move(shared) : connect_mpi(world, device);
   }
   if (!device.has_index()) {
     device = c10::impl::VirtualGuardImpl(device.type()).getDevice();

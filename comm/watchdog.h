@@ -18,6 +18,9 @@ namespace dt::comm {
 /// Says that this process has done real work. It is cheap enough to call for each operator, from any thread.
 void note_progress() noexcept;
 
+/// A shorter wait is not worth a Waiting.
+inline constexpr std::chrono::milliseconds kNotableWait{50};
+
 /// While one lives, this process counts as blocked on other ranks.
 class Waiting {
  public:

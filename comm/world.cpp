@@ -31,11 +31,15 @@ using ConstBytes = std::span<const std::byte>;
 // Far below MPI's limit of 2^31, so that finished pieces show whether a transfer is moving.
 constexpr std::size_t kPieceBytes = std::size_t{4} << 20;
 constexpr std::size_t kInlineBytes = 2048;
-/// A shorter wait is not worth telling the watchdog of.
-constexpr auto kNotableWait = 50ms;
 
-enum class Call : std::uint8_t { Barrier, AllReduce, Broadcast, AllGather, AllToAll };
-constexpr std::array kCallNames{"barrier", "all_reduce", "broadcast", "all_gather", "all_to_all"};
+enum class Call : std::uint8_t { Barrier, AllReduce, Broadcast, AllGather, AllToAll, SharedGather, SharedExchange };
+constexpr std::array kCallNames{"barrier",
+                                "all_reduce",
+                                "broadcast",
+                                "all_gather",
+                                "all_to_all",
+                                "all_gather in shared memory",
+                                "all_to_all in shared memory"};
 
 struct Header {
   Call call = Call::Barrier;
@@ -364,6 +368,21 @@ std::vector<std::string> World::all_gather_text(std::string_view text) {
     texts.push_back(all.substr(texts.size() * longest, length));
   }
   return texts;
+}
+
+void World::agree(Transfer transfer, std::size_t part_bytes) {
+  state_->collective(
+      {transfer == Transfer::Gather ? Call::SharedGather : Call::SharedExchange, 0, part_bytes},
+      [](int) { return ConstBytes{}; }, [](int) { return Bytes{}; });
+}
+
+void World::attend() {
+  state_->throw_if_abandoned();
+  if (state_->session != nullptr) {
+    int found = 0;
+    check_mpi(MPI_Iprobe(MPI_ANY_SOURCE, state_->data_tag, state_->session->communicator(), &found, MPI_STATUS_IGNORE),
+              "MPI_Iprobe");
+  }
 }
 
 void World::send(int to, std::span<const std::int64_t> words) {

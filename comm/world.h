@@ -66,6 +66,14 @@ class World {
   /// Each rank's text, by rank.
   [[nodiscard]] std::vector<std::string> all_gather_text(std::string_view text);
 
+  enum class Transfer : std::uint8_t { Gather, Exchange };
+  /// The check with which all_gather() or exchange() begins, for `part_bytes` that move some other way. When it
+  /// returns, every rank has come to the same call.
+  void agree(Transfer transfer, std::size_t part_bytes);
+  /// For a thread that waits for other ranks outside this class, to call now and then. Keeps this rank's messages
+  /// moving, and throws PeerFailure once the World is abandoned.
+  void attend();
+
   /// Sends a short message without waiting, to this rank too. Those from one rank to another arrive in order.
   void send(int to, std::span<const std::int64_t> words);
   /// The next message, if one has arrived.

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,6 +18,11 @@ std::string identity(const struct stat& status) {
 } // namespace
 
 std::optional<SharedFile> SharedFile::create(std::int64_t bytes) {
+  rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+  getrlimit(RLIMIT_FSIZE, &limit);
+  if (static_cast<rlim_t>(bytes) > limit.rlim_cur) { // Trying would end the process with SIGXFSZ.
+    return std::nullopt;
+  }
   SharedFile file(memfd_create("dt", MFD_CLOEXEC));
   if (file.descriptor_ < 0 || ftruncate(file.descriptor_, bytes) != 0) {
     return std::nullopt;

@@ -44,11 +44,10 @@ HWY_INLINE auto roundable_bits(D d, hn::Vec<D> values) {
 }
 
 /// The update is too long for the processor to look far ahead of it, and its own prefetcher stops at each page.
-template <typename T>
+template <typename T, std::int64_t Ahead = 512>
 HWY_INLINE void prefetch(const void* array, std::int64_t i) {
-  constexpr std::int64_t kAhead = 512;
   // An address, since a pointer may not go past the end of its array.
-  const std::uintptr_t address = std::bit_cast<std::uintptr_t>(array) + ((i + kAhead) * sizeof(T));
+  const std::uintptr_t address = std::bit_cast<std::uintptr_t>(array) + ((i + Ahead) * sizeof(T));
   __builtin_prefetch(std::bit_cast<const void*>(address));
 }
 
@@ -390,6 +389,29 @@ struct Add {
   }
 };
 
+/// `Terms` is a span, or an array, whose addresses stay in registers.
+template <typename Format, typename Terms>
+struct Total {
+  void* result;
+  Terms terms;
+  float scale;
+
+  template <typename D>
+  HWY_INLINE hn::Vec<D> term(D d, std::size_t index, std::int64_t i) const {
+    prefetch<typename Format::Bits, 2048 / sizeof(typename Format::Bits)>(terms[index], i);
+    return terms[index] != nullptr ? Format::load(d, terms[index], i) : hn::Zero(d);
+  }
+
+  template <typename D>
+  HWY_INLINE void operator()(D d, std::int64_t i) const {
+    auto sum = term(d, 0, i);
+    for (std::size_t index = 1; index < terms.size(); ++index) {
+      sum = hn::Add(sum, term(d, index, i));
+    }
+    Format::store(d, hn::Mul(sum, hn::Set(d, scale)), result, i);
+  }
+};
+
 template <typename Weight>
 struct Split {
   MasterWeights to;
@@ -511,6 +533,16 @@ double accumulate(const Accumulation& job, Range range) {
   });
 }
 
+void add_terms(void* result, std::span<const void* const> terms, Element element, std::int64_t count, float scale) {
+  with_format(element, [&]<typename Format>(Format) HWY_ATTR {
+    if (terms.size() == 2) {
+      for_each_element({0, count}, Total<Format, std::array<const void*, 2>>{result, {terms[0], terms[1]}, scale});
+    } else {
+      for_each_element({0, count}, Total<Format, std::span<const void* const>>{result, terms, scale});
+    }
+  });
+}
+
 void split_masters(const MasterWeights& to, const float* masters) {
   with_masters(to,
                [&]<typename Weight>(Weight) HWY_ATTR { for_each_element({0, to.count}, Split<Weight>{to, masters}); });
@@ -521,7 +553,7 @@ void join_masters(const MasterWeights& from, float* masters) {
       from, [&]<typename Weight>(Weight) HWY_ATTR { for_each_element({0, from.count}, Join<Weight>{from, masters}); });
 }
 
-constexpr VectorKernels kKernels{adamw, sum_of_squares, accumulate, split_masters, join_masters};
+constexpr VectorKernels kKernels{adamw, sum_of_squares, accumulate, add_terms, split_masters, join_masters};
 
 } // namespace
 } // namespace dt::offload::HWY_NAMESPACE

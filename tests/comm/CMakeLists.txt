@@ -23,8 +23,8 @@ add_library(comm_conformance OBJECT conformance.cpp)
 target_link_libraries(comm_conformance PUBLIC dt_comm GTest::gmock GTest::gtest_main)
 dt_target(comm_conformance GLUE)
 
-dt_test(comm_test SOURCES backends_test.cpp world_test.cpp LIBRARIES comm_conformance dt_nccl_stand_in dt_simulator
-        RANKS 1 2 3)
+dt_test(comm_test SOURCES backends_test.cpp ring_test.cpp world_test.cpp
+        LIBRARIES comm_conformance dt_nccl_stand_in dt_simulator RANKS 1 2 3)
 if(DT_HAS_CUDA)
   target_sources(comm_test PRIVATE nccl_test.cpp)
   add_dependencies(comm_test comm_stand_in_probe)

@@ -1,7 +1,9 @@
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 
 #include "comm/mpi_communicator.h"
+#include "comm/shared_communicator.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 #include "tests/comm/conformance.h"
@@ -14,8 +16,35 @@ auto staged_through(std::int64_t bytes) {
   return [bytes](World& world, at::Device device) { return connect_mpi(world, device, {}, bytes); };
 }
 
+at::Device cpu(World& /*world*/) {
+  return at::kCPU;
+}
+
+/// As under `ulimit -f 0`, which applies to files in memory too.
+std::unique_ptr<Communicator> connect_without_sharing(World& world, at::Device device) {
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit none{0, usual.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &none);
+  auto communicator = connect(world, device);
+  setrlimit(RLIMIT_FSIZE, &usual);
+  return communicator;
+}
+
 const std::vector<Backend> kBackends{
-    {.name = "Cpu", .prepare = [](World&) { return at::Device(at::kCPU); }, .transport = "MPI", .huge = true},
+    {.name = "SharedMemory", .prepare = cpu, .transport = "shared memory", .huge = true},
+    {.name = "SharedMemoryInManyRounds",
+     .prepare = cpu,
+     .transport = "shared memory",
+     .connect =
+         [](World& world, at::Device device) {
+           return world.size() > 1 ? connect_shared(world, 200) : connect(world, device);
+         }},
+    {.name = "CpuWhereSharingFails",
+     .prepare = cpu,
+     .transport = "MPI",
+     .connect = connect_without_sharing,
+     .huge = true},
     {.name = "Staged",
      .prepare = [](World&) { return sim::install(); },
      .transport = "MPI through pinned",

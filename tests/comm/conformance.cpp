@@ -144,6 +144,49 @@ TEST_P(Conformance, SumsInFp32InRankOrderAndRoundsOnce) {
   }
 }
 
+TEST_P(Conformance, SumsPiecesAsTheBufferThatTheyMake) {
+  if (!communicator->sums_pieces()) {
+    GTEST_SKIP() << "this transport sums whole buffers only";
+  }
+  constexpr std::int64_t kSlice = 5003;
+  const std::int64_t numel = kSlice * ranks;
+  // Each rank has gaps of its own, at both ends too, and the third has no piece at all.
+  const auto pieces_of = [&](int owner, at::ScalarType dtype) {
+    const at::Tensor values = values_of(owner, numel, dtype);
+    std::vector<Piece> pieces;
+    for (std::int64_t offset = 3 + owner, length = 0; owner != 2 && offset + length < numel;
+         offset += length + (length % 3 * 41), length = (length * 7 + 1 + owner) % 1201) {
+      pieces.push_back({offset, values.narrow(0, offset, length).clone()});
+    }
+    return pieces;
+  };
+  for (const auto dtype : kSummed) {
+    const auto buffer_of = [&](int owner) {
+      at::Tensor buffer = at::zeros({numel}, dtype);
+      for (const auto& [offset, values] : pieces_of(owner, dtype)) {
+        buffer.narrow(0, offset, values.numel()).copy_(values);
+      }
+      return buffer;
+    };
+    at::Tensor sum = buffer_of(0).to(at::kFloat);
+    for (int r = 1; r < ranks; ++r) {
+      sum = sum.add(buffer_of(r).to(at::kFloat));
+    }
+    const at::Tensor expected = slice_of(sum.mul(1.0 / 3).to(dtype), rank, ranks);
+    for (const int whole_on : {-1, 1}) {
+      at::Tensor result = at::full({kSlice}, 7, dtype);
+      if (rank == whole_on) {
+        const at::Tensor buffer = buffer_of(rank);
+        communicator->reduce_scatter(buffer, scratch_for(buffer), 1.0 / 3);
+        result = slice_of(buffer, rank, ranks);
+      } else {
+        communicator->reduce_scatter(result, pieces_of(rank, dtype), 1.0 / 3);
+      }
+      EXPECT_TRUE(same_bits(result, expected));
+    }
+  }
+}
+
 TEST_P(Conformance, AnFp16MeanOverflowsOnlyIfATermHas) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   const at::Tensor host = at::full({ranks * 3L}, 49152.0, at::kHalf);
@@ -253,12 +296,25 @@ TEST_P(Conformance, RefusesBadTensorsAndStillWorks) {
   EXPECT_THAT([&] { communicator->all_gather(good.to(at::kMeta)); }, refused("the tensor is on meta"));
   EXPECT_THAT([&] { communicator->all_to_all(good, good); }, refused("memory that it sends"));
   EXPECT_THAT([&] { communicator->all_to_all(good.to(at::kHalf), good); }, refused("receives"));
-  EXPECT_THAT([&] { communicator->reduce_scatter(good.to(at::kInt), {}, 1.0); }, refused("fp32, bf16 or fp16"));
+  EXPECT_THAT([&] { communicator->reduce_scatter(good.to(at::kInt), at::Tensor(), 1.0); },
+              refused("fp32, bf16 or fp16"));
   if (ranks > 1) {
     EXPECT_THAT([&] { communicator->all_gather(good.narrow(0, 0, ranks + 1)); }, refused("equal slices"));
+  }
+  if (ranks > 1 && !communicator->sums_pieces()) {
     EXPECT_THAT([&] { communicator->reduce_scatter(good, scratch_for(good).slice(0, 4), 1.0); }, refused("scratch"));
   } else {
     EXPECT_EQ(communicator->scratch_bytes(1 << 20, at::kHalf), 0);
+  }
+  const auto sum = [&](const std::vector<Piece>& pieces) {
+    communicator->reduce_scatter(good.slice(0, 0, 4).clone(), pieces, 1.0);
+  };
+  if (communicator->sums_pieces()) {
+    EXPECT_THAT([&] { sum({{1, good}}); }, refused("end past"));
+    EXPECT_THAT([&] { sum({{0, good}, {0, good}}); }, refused("must ascend"));
+    EXPECT_THAT([&] { sum({{0, good.to(at::kHalf)}}); }, refused("of its type"));
+  } else {
+    EXPECT_THAT([&] { sum({{0, good}}); }, refused("whole buffers only"));
   }
   communicator->all_reduce(good, scratch_for(good), 1.0);
   EXPECT_TRUE(same_bits(good, sum_of(ranks, 4L * ranks, at::kFloat, 1.0)));

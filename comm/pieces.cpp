@@ -1,0 +1,71 @@
+#include "comm/pieces.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "offload/kernels/host_kernels.h"
+
+namespace dt::comm {
+namespace {
+
+std::size_t begin_of(const Piece& piece) {
+  return piece.offset * piece.values.element_size();
+}
+
+std::size_t end_of(const Piece& piece) {
+  return begin_of(piece) + piece.values.nbytes();
+}
+
+/// Calls `visit(source, run)` for consecutive runs of `into`. The source of zeros is null.
+template <class Visit>
+void for_each_run(Pieces pieces, std::size_t begin, std::span<std::byte> into, const Visit& visit) {
+  auto piece = std::ranges::upper_bound(pieces, begin, {}, end_of);
+  while (!into.empty()) {
+    const std::byte* source = nullptr;
+    std::size_t bytes = into.size();
+    if (piece != pieces.end() && begin_of(*piece) > begin) {
+      bytes = std::min(bytes, begin_of(*piece) - begin);
+    } else if (piece != pieces.end()) {
+      source = static_cast<const std::byte*>(piece->values.const_data_ptr()) + (begin - begin_of(*piece));
+      bytes = std::min(bytes, end_of(*piece++) - begin);
+    }
+    visit(source, into.first(bytes));
+    into = into.subspan(bytes);
+    begin += bytes;
+  }
+}
+
+offload::Element element_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) {
+    return offload::Element::Fp32;
+  }
+  return dtype == at::kHalf ? offload::Element::Fp16 : offload::Element::Bf16;
+}
+
+} // namespace
+
+void copy_from(Pieces pieces, std::size_t begin, std::span<std::byte> into) {
+  for_each_run(pieces, begin, into, [](const std::byte* source, std::span<std::byte> run) {
+    if (source != nullptr) {
+      std::memcpy(run.data(), source, run.size());
+    } else {
+      std::memset(run.data(), 0, run.size());
+    }
+  });
+}
+
+// One pass on the calling thread. LibTorch's operators would make several, allocate to mix types, and start a team of
+// threads beside the compute threads.
+void sum_with(Pieces pieces, std::size_t begin, std::span<const void*> terms, int own, at::ScalarType dtype,
+              float scale, std::span<std::byte> into) {
+  for_each_run(pieces, begin, into, [&](const std::byte* source, std::span<std::byte> run) {
+    terms[own] = source;
+    offload::sum_terms(run.data(), terms, element_of(dtype),
+                       static_cast<std::int64_t>(run.size() / at::elementSize(dtype)), scale);
+    for (const void*& term : terms) {
+      term = term != nullptr ? static_cast<const std::byte*>(term) + run.size() : nullptr;
+    }
+  });
+}
+
+} // namespace dt::comm

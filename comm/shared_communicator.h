@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "comm/communicator.h"
+
+namespace dt::comm {
+
+/// Collective, among two ranks or more. The back end for CPU tensors on one machine; see Ring. Null, on all ranks, if
+/// they span machines or cannot share memory.
+[[nodiscard]] std::unique_ptr<Communicator> connect_shared(World& world, std::size_t slot_bytes = 256 << 10);
+
+} // namespace dt::comm
