@@ -78,6 +78,12 @@ class Backing {
 };
 
 /// Parameters of one type that travel as one flat run, and the home of this rank's share of them.
+///
+/// Note [In place on the CPU]
+/// Where the device is the CPU, a home in host memory is as good a place for operators as any, so nothing travels. The
+/// ranks of one machine map their slices side by side, and a gather is then only a barrier behind each rank's gate.
+/// No rank's update can overtake another's reading: it follows a joint task, which a rank joins only once it has
+/// evicted the bucket, and an operator on the CPU has ended when it returns.
 struct Bucket {
   int id = 0;
   /// After its first parameter.
@@ -104,6 +110,8 @@ struct Bucket {
   std::int64_t device_version = -1;
   /// A place of its own for the whole bucket on the device, of which `device` is then a part. Without one it is paged.
   at::Tensor permanent;
+  /// `host` is that place, or this rank's slice of it. See Note [In place on the CPU].
+  bool in_place = false;
   /// Null for a frozen bucket.
   Masters* masters = nullptr;
   Gate gate;

@@ -40,7 +40,7 @@ void Courier::reserve() {
   std::int64_t largest_landing = 0;
   std::vector<const Bucket*> on_disk;
   for (const auto& [id, bucket] : buckets_) {
-    largest_gather = std::max(largest_gather, bucket->sliced() ? bucket->bytes() : 0);
+    largest_gather = std::max(largest_gather, bucket->sliced() && !bucket->in_place ? bucket->bytes() : 0);
     largest_landing = std::max(largest_landing, bucket->has_fp8() && !bucket->device.defined() ? bucket->bytes() : 0);
     if (bucket->backing) {
       on_disk.push_back(bucket);
@@ -122,7 +122,11 @@ offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, of
   uploaded.hold(collective);
   on_stream.reset_stream(collective);
   span = rank_.timeline.span(offload::Lane::Collective, "gather " + bucket.name, collective);
-  rank_.communicator.all_gather(whole);
+  if (bucket.in_place) {
+    rank_.world.barrier();
+  } else {
+    rank_.communicator.all_gather(whole);
+  }
   return offload::Fence(collective);
 }
 
@@ -157,6 +161,8 @@ void Courier::serve(std::int64_t key) {
   lock.unlock();
   if (key == values_key(bucket)) {
     static_cast<void>(gather_values(bucket));
+  } else if (bucket.in_place) {
+    send_weights(bucket, bucket.permanent, {});
   } else {
     spare_free_ = send_weights(bucket, offload::view_as(spare_, bucket.numel, bucket.dtype), {spare_free_});
   }

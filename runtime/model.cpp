@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "comm/sharing.h"
 #include "dt/run.h"
 #include "runtime/base/file.h"
 #include "runtime/base/safetensors.h"
@@ -122,21 +123,49 @@ std::vector<std::size_t> Model::groups_of(const Bucket& bucket) const {
 
 void Model::take_homes(const Policy& policy) {
   offload::Memory& memory = rank_.memory;
+  const auto stays_home = [&](const Homes& homes) {
+    return rank_.device.id().is_cpu() && homes.on_host && !homes.on_device;
+  };
+  if (stays_home(policy.trained) && policy.trained.sliced && rank_.world.local_size() == rank_.world.size()) {
+    join_trained_homes();
+  }
   for (Bucket& bucket : buckets_) {
     const bool frozen = groups_of(bucket).empty();
     const Homes& homes = frozen ? policy.frozen : policy.trained;
     const char* name = frozen ? "frozen weights" : "trained weights";
-    if (homes.on_host && (!frozen || alone_)) {
+    if (homes.on_host && (!frozen || alone_) && !bucket.in_place) {
       bucket.host = memory.on_host(name, bucket.share.size(), bucket.dtype, offload::Pinned::Yes);
     }
+    if (stays_home(homes) && bucket.host.defined() && !bucket.sliced() && !bucket.has_fp8()) {
+      bucket.permanent = bucket.host;
+      bucket.in_place = true;
+    }
     // A place for the wide form of fp8 would undo the saving.
-    const bool permanent = (homes.permanent || (alone_ && homes.on_device)) && !bucket.has_fp8();
+    const bool permanent = (homes.permanent || (alone_ && homes.on_device)) && !bucket.has_fp8() && !bucket.in_place;
     if (permanent) {
       bucket.permanent = memory.on_device(name, bucket.numel, bucket.dtype).zero_();
     }
     if (homes.on_device) {
       bucket.device = permanent ? bucket.permanent.narrow(0, bucket.share.begin, bucket.share.size())
                                 : memory.on_device(name, bucket.share.size(), bucket.dtype).zero_();
+    }
+  }
+}
+
+void Model::join_trained_homes() {
+  std::int64_t total = 0;
+  for (const Bucket& bucket : buckets_) {
+    total += groups_of(bucket).empty() ? 0 : offload::Memory::whole_pages(bucket.bytes());
+  }
+  const auto file = total > 0 ? share_on_machine(total) : std::nullopt;
+  std::int64_t offset = 0;
+  for (Bucket& bucket : buckets_) {
+    if (file && !groups_of(bucket).empty()) {
+      bucket.permanent =
+          rank_.memory.shared("trained weights", bucket.numel, bucket.dtype, file, offset, rank_.world.size());
+      bucket.host = bucket.permanent.narrow(0, bucket.share.begin, bucket.share.size());
+      bucket.in_place = true;
+      offset += offload::Memory::whole_pages(bucket.bytes());
     }
   }
 }
@@ -175,6 +204,9 @@ void Model::offload_frozen(const Policy& policy, std::int64_t frozen_before) {
   rank_.sequencer.together("placing frozen weights", [&] { world.all_reduce(facts, comm::Combine::Max); });
   const auto file = memory.hollow() ? std::nullopt : share_on_machine(total);
   const bool shared = file || (memory.hollow() && world.local_size() > 1);
+  if (!shared && world.local_size() > 1 && world.local_rank() == 0) {
+    fmt::print(stderr, "dt: this machine's ranks cannot share memory, so each keeps its own copy of frozen weights.\n");
+  }
   const int copies = shared ? 1 : world.local_size();
 
   auto room = static_cast<std::int64_t>(-facts.back()) / copies;
@@ -205,24 +237,9 @@ void Model::offload_frozen(const Policy& policy, std::int64_t frozen_before) {
 }
 
 std::optional<offload::SharedFile> Model::share_on_machine(std::int64_t bytes) const {
-  comm::World& world = rank_.world;
   std::optional<offload::SharedFile> file;
-  bool everywhere = false;
-  rank_.sequencer.together("sharing frozen weights", [&] {
-    if (world.local_rank() == 0) {
-      file = offload::SharedFile::create(bytes);
-    }
-    const std::vector<std::string> addresses = world.all_gather_text(file ? file->address() : "");
-    if (world.local_rank() != 0) {
-      file = offload::SharedFile::open(addresses.at(world.local_ranks().front()));
-    }
-    const std::vector<std::string> opened = world.all_gather_text(file ? "yes" : "");
-    everywhere = std::ranges::none_of(world.local_ranks(), [&](int rank) { return opened.at(rank).empty(); });
-  });
-  if (!everywhere && world.local_rank() == 0) {
-    fmt::print(stderr, "dt: this machine's ranks cannot share memory, so each keeps its own copy of frozen weights.\n");
-  }
-  return everywhere && world.local_size() > 1 ? std::move(file) : std::nullopt;
+  rank_.sequencer.together("sharing weights", [&] { file = comm::share_on_machine(rank_.world, bytes); });
+  return rank_.world.local_size() > 1 ? std::move(file) : std::nullopt;
 }
 
 at::Tensor Model::values_of(const Incoming& incoming) const {

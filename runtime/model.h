@@ -38,6 +38,7 @@ class Model {
   void lay_out(std::vector<Incoming> parameters, const Policy& policy, int first_id);
   [[nodiscard]] const std::vector<Incoming>& given_for(const Bucket& bucket) const;
   void take_homes(const Policy& policy);
+  void join_trained_homes();
   void offload_frozen(const Policy& policy, std::int64_t frozen_before);
   [[nodiscard]] std::int64_t spare_host_memory() const;
   [[nodiscard]] std::optional<offload::SharedFile> share_on_machine(std::int64_t bytes) const;

@@ -91,7 +91,9 @@ class Pager final : public PageSource {
   void read_ahead(const Residence& current);
   /// Flat, in an acquired bucket.
   [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
-  void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights) const;
+  /// `masters` are this rank's from before the write, if the home no longer has them.
+  void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
+             const at::Tensor& masters = {}) const;
   void add_slab(const char* name, std::int64_t bytes);
   [[nodiscard]] std::int64_t paged_bytes() const;
 
@@ -106,6 +108,8 @@ class Pager final : public PageSource {
   Forecast forecast_;
   int last_recorded_ = -1;
   std::int64_t tick_ = 0;
+  /// While an operator writes to weights that are in place.
+  std::map<const Parameter*, at::Tensor> masters_before_write_;
   std::atomic<bool> unsettled_ = false;
   std::atomic<std::int64_t> uses_ = 0;
   /// From the first operator on one bucket to the first on the next.

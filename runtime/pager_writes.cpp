@@ -34,6 +34,12 @@ void Pager::before_write(Bucket& bucket, std::size_t parameter) {
   const Parameter& written = bucket.parameters.at(parameter);
   if (bucket.alone || rank_.world.size() == 1) {
     bucket.await_saved(); // The operator may write straight into the home.
+
+    if (bucket.in_place && bucket.masters != nullptr) { // There a weight is part of its master.
+      at::Tensor masters = bucket.read(written.range);
+      const std::scoped_lock lock(mutex_);
+      masters_before_write_[&written] = std::move(masters);
+    }
   } else if (!has_copy(written)) {
     const c10::NoGradGuard no_grad;
     const at::Tensor copy =
@@ -54,15 +60,20 @@ at::Tensor Pager::on_device(const Bucket& bucket, const Parameter& parameter) {
 void Pager::write_back(Bucket& bucket, std::size_t parameter) {
   const Parameter& written = bucket.parameters.at(parameter);
   const at::Tensor weights = on_device(bucket, written);
+  at::Tensor masters;
   {
     const std::scoped_lock lock(mutex_);
     residences_.at(bucket.id).written = true;
+    if (auto kept = masters_before_write_.extract(&written)) {
+      masters = std::move(kept.mapped());
+    }
   }
   rank_.device.synchronize();
-  store(bucket, written, rank_.memory.hollow() ? weights : weights.cpu());
+  store(bucket, written, rank_.memory.hollow() ? weights : weights.cpu(), masters);
 }
 
-void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights) const {
+void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
+                  const at::Tensor& masters) const {
   const c10::NoGradGuard no_grad;
   bucket.await_saved();
   bucket.gate.pass().done.await();
@@ -79,7 +90,7 @@ void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& 
       weights.to(bucket.masters != nullptr ? at::kFloat : bucket.paged_type, /*non_blocking=*/false, /*copy=*/true);
   if (const Range own = parameter.range.intersect(bucket.owned); bucket.masters != nullptr && !own.empty()) {
     const at::Tensor part = values.narrow(0, own.begin - parameter.range.begin, own.size());
-    part.copy_(with_masters(part, bucket.read(own), bucket.dtype));
+    part.copy_(with_masters(part, masters.defined() ? masters : bucket.read(own), bucket.dtype));
   }
   bucket.write(parameter, values);
 }

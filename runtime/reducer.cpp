@@ -35,6 +35,25 @@ void pack(const Bucket& bucket, std::vector<Gradient>& gradients, const at::Tens
   zero_until(bucket.numel);
 }
 
+std::vector<comm::Piece> pieces_of(const Bucket& bucket, std::vector<Gradient>& gradients) {
+  std::ranges::stable_sort(gradients, {}, &Gradient::parameter);
+  std::vector<comm::Piece> pieces;
+  pieces.reserve(gradients.size());
+  for (const Gradient& gradient : gradients) {
+    const Range range = bucket.parameters[gradient.parameter].range;
+    const at::Tensor values = gradient.values.to(bucket.dtype).contiguous().view(-1);
+    if (range.empty()) {
+      continue;
+    }
+    if (!pieces.empty() && pieces.back().offset == range.begin) { // A second gradient for the same parameter.
+      pieces.back().values = pieces.back().values.add(values);
+    } else {
+      pieces.push_back({range.begin, values});
+    }
+  }
+  return pieces;
+}
+
 } // namespace
 
 void Reducer::reserve(const TrainedBucket& trained) {
@@ -45,6 +64,10 @@ void Reducer::reserve(const TrainedBucket& trained) {
     }
   };
   const Bucket& bucket = trained.bucket;
+  if (rank_.communicator.sums_pieces()) {
+    grow(scratch_, bucket.share_bytes());
+    return;
+  }
   for (SendBuffer& buffer : buffers_) {
     grow(buffer.data, bucket.bytes());
   }
@@ -72,6 +95,14 @@ void Reducer::submit(TrainedBucket& trained, std::vector<Gradient> gradients, do
   }
   SendBuffer& buffer = buffers_.at(submitted_ % buffers_.size());
   reclaim(buffer);
+  if (rank_.communicator.sums_pieces()) {
+    buffer.pieces = pieces_of(bucket, gradients);
+    send(trained, buffer, {}, rescale);
+    if (!buffer.ticket) { // It is done, and the next gradients can have this memory while it is in the cache.
+      buffer.pieces.clear();
+    }
+    return;
+  }
   const at::Tensor whole = offload::view_as(buffer.data, bucket.numel, bucket.dtype);
   pack(bucket, gradients, whole);
   send(trained, buffer, whole, rescale);
@@ -85,11 +116,15 @@ void Reducer::flush(TrainedBucket& trained) {
 
 void Reducer::drain() {
   rank_.sequencer.wait(last_);
+  for (SendBuffer& buffer : buffers_) {
+    buffer.pieces.clear();
+  }
 }
 
 void Reducer::reclaim(SendBuffer& buffer) const {
   rank_.sequencer.wait(buffer.ticket);
   buffer.free.hold(rank_.device.current());
+  buffer.pieces.clear();
 }
 
 void Reducer::send(TrainedBucket& trained, SendBuffer& buffer, const at::Tensor& whole, double scale) {
@@ -103,16 +138,38 @@ void Reducer::send(TrainedBucket& trained, SendBuffer& buffer, const at::Tensor&
     packed.hold(rank_.device.collective());
     const c10::StreamGuard on_stream(rank_.device.collective());
     auto span = rank_.timeline.span(offload::Lane::Collective, "reduce " + bucket.name, rank_.device.collective());
-    if (bucket.sliced()) {
-      rank_.communicator.reduce_scatter(whole, scratch_, mean);
-    } else {
-      rank_.communicator.all_reduce(whole, scratch_, mean);
-    }
+    const at::Tensor share =
+        whole.defined() ? sum_whole(bucket, whole, mean) : sum_pieces(trained, buffer.pieces, first, mean);
     span.reset();
-    buffer.free = trained.state->receive(whole.narrow(0, bucket.share.begin, bucket.share.size()), first);
+    buffer.free = trained.state->receive(share, first);
   };
   last_ = buffer.ticket =
       rank_.sequencer.join("reducing bucket " + std::to_string(trained.bucket.id), std::move(reduce));
+}
+
+at::Tensor Reducer::sum_whole(const Bucket& bucket, const at::Tensor& whole, double scale) const {
+  if (bucket.sliced()) {
+    rank_.communicator.reduce_scatter(whole, scratch_, scale);
+  } else {
+    rank_.communicator.all_reduce(whole, scratch_, scale);
+  }
+  return whole.narrow(0, bucket.share.begin, bucket.share.size());
+}
+
+at::Tensor Reducer::sum_pieces(const TrainedBucket& trained, comm::Pieces pieces, bool first, double scale) const {
+  const Bucket& bucket = trained.bucket;
+  at::Tensor share = first ? trained.state->first_gradient_place() : at::Tensor();
+  if (!share.defined()) {
+    share = offload::view_as(scratch_, bucket.share.size(), bucket.dtype);
+  }
+  if (bucket.sliced()) {
+    rank_.communicator.reduce_scatter(share, pieces, scale);
+  } else {
+    const Range own = partition::slice_of(bucket.numel, rank_.world.rank(), rank_.world.size());
+    rank_.communicator.reduce_scatter(share.narrow(0, own.begin, own.size()), pieces, scale);
+    rank_.communicator.all_gather(share);
+  }
+  return share;
 }
 
 } // namespace dt::runtime

@@ -36,13 +36,19 @@ class Reducer {
 
  private:
   void reclaim(SendBuffer& buffer) const;
+  /// Without `whole`, the buffer's pieces are sent.
   void send(TrainedBucket& trained, SendBuffer& buffer, const at::Tensor& whole, double scale);
+  /// These return the bucket's share of the sum.
+  [[nodiscard]] at::Tensor sum_whole(const Bucket& bucket, const at::Tensor& whole, double scale) const;
+  [[nodiscard]] at::Tensor sum_pieces(const TrainedBucket& trained, comm::Pieces pieces, bool first,
+                                      double scale) const;
 
   Rank rank_;
   int accumulation_steps_;
   /// One is packed while the other travels.
   std::array<SendBuffer, 2> buffers_;
   std::uint64_t submitted_ = 0;
+  /// The communicator's, or the place for a sum of pieces.
   at::Tensor scratch_;
   partition::Sequencer::Ticket last_;
 };

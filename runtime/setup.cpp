@@ -97,7 +97,8 @@ offload::Backend open_backend(const Config& config, const comm::World& world) {
 
 Config resolve(Config config, const offload::Backend& backend) {
   if (config.device == DeviceKind::Auto) {
-    config.device = backend.device.is_cpu() ? DeviceKind::Cpu : DeviceKind::Cuda;
+    const bool cpu = rehearsing() ? Venue::of_rehearsal().on_cpu() : backend.device.is_cpu();
+    config.device = cpu ? DeviceKind::Cpu : DeviceKind::Cuda;
   }
   config.device_memory = backend.budget;
   if (!config.host_memory) {

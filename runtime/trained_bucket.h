@@ -35,6 +35,9 @@ struct Window {
 /// A buffer on the device that a reduction uses. See Note [Issued and done].
 struct SendBuffer {
   at::Tensor data;
+  /// In its place, where the gradients are summed as they lie. The sequencer's thread only reads them: freeing a tensor
+  /// that Python has seen takes the interpreter's lock.
+  std::vector<comm::Piece> pieces;
   partition::Sequencer::Ticket ticket;
   offload::Fence free;
 };

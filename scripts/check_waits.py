@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
-WAIT = re.compile(r"\.hold\([^;]*\)(?=;)|\.await\(\)|\.synchronize\(\)")
+WAIT = re.compile(r"\.hold\([^;]+\)(?=;)|\.await\(\)|\.synchronize\(\)")
 # Its wait lines the ranks' timelines up, and protects no memory.
 EXEMPT = {"trace_file.cpp"}
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
@@ -36,7 +36,7 @@ class Wait:
 
 def find_waits() -> list[Wait]:
     waits = []
-    for source in sorted((ROOT / "runtime").glob("*.cpp")):
+    for source in sorted((ROOT / "runtime").rglob("*.cpp")):
         text = source.read_text()
         for match in [] if source.name in EXEMPT else WAIT.finditer(text):
             # The object is still evaluated, so that only the wait itself is gone.

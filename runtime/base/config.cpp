@@ -41,7 +41,7 @@ constexpr auto kSettings = std::to_array<Setting>({
      "The most host memory that keeps optimizer state offloaded to nvme. Default: what is left."},
     {"weight_cache", "SIZE",
      "The most device memory that keeps paged weights between uses. Default: what a step leaves of the budget."},
-    {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB."},
+    {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB, or 8MiB on the CPU."},
     {"stall_timeout", "SECONDS",
      "How long a rank waits for another before it ends the job; 0 is for ever. Default: 1800."},
     {"trace", "FILE", "Writes a timeline of the first ten steps, which Perfetto opens."},

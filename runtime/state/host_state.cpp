@@ -129,6 +129,10 @@ class HostState final : public OptimizerState {
     }
   }
 
+  [[nodiscard]] at::Tensor first_gradient_place() const override {
+    return gradient_.scalar_type() == bucket_.dtype ? gradient_ : at::Tensor();
+  }
+
   offload::Fence receive(const at::Tensor& reduced, bool first) override {
     const Rank& rank = tier_.rank;
     const bool direct = first && reduced.scalar_type() == gradient_.scalar_type();
@@ -139,7 +143,9 @@ class HostState final : public OptimizerState {
     offload::Fence(rank.device.collective()).hold(rank.device.download());
     const c10::StreamGuard on_stream(rank.device.download());
     auto span = rank.timeline.span(offload::Lane::Download, bucket_.name, rank.device.download());
-    target.copy_(reduced, /*non_blocking=*/true);
+    if (!target.is_same(reduced)) {
+      target.copy_(reduced, /*non_blocking=*/true);
+    }
     span.reset();
     offload::Fence downloaded(rank.device.download());
 

@@ -49,6 +49,9 @@ class OptimizerState : public Masters {
 
   /// Announces a receive(), so that memory is never taken on the sequencer's thread.
   virtual void expect(bool /*first*/) {}
+  /// Where the step's first gradient may be reduced to, in the weights' type, which saves receive() a copy. Undefined
+  /// if there is no such place on the CPU.
+  [[nodiscard]] virtual at::Tensor first_gradient_place() const { return {}; }
   /// Takes the share of a reduced gradient, which is ready on the collective stream, as the step's first or in
   /// addition. Returns the point after which `reduced` may be reused.
   [[nodiscard]] virtual offload::Fence receive(const at::Tensor& reduced, bool first) = 0;

@@ -117,6 +117,28 @@ TEST(Memory, UnderStage3ARanksShareFallsAsOneOverRanks) {
   RecordProperty("device_bytes_per_parameter", ::testing::PrintToString(resident.device));
 }
 
+TEST(Memory, OnTheCpuOperatorsReadTheOneCopyOfTheWeights) {
+  constexpr double kParameters = 32 * 512 * 513;
+  for (const Offload offload : {Offload::Cpu, Offload::None}) {
+    Engine engine({.zero_stage = 3,
+                   .offload_optimizer_device = offload,
+                   .offload_param_device = offload,
+                   .mixed_precision = Precision::Bf16,
+                   .device = DeviceKind::Cpu});
+    Stack(1, 512).loss().backward(); // What the libraries take once is not counted.
+    const std::int64_t before = host_bytes();
+    Stack model(32, 512);
+    Optimizer optimizer = engine.prepare(model, {});
+    engine.backward(model.loss());
+    optimizer.step();
+    model.loss().item(); // The update has ended, so every page has been touched.
+    engine.barrier();
+    // A second place for the weights would take 2 bytes more, and each for a whole gradient as much.
+    EXPECT_NEAR(static_cast<double>(host_bytes() - before) / kParameters, (14.0 / ranks()) + 0.5, 1);
+    engine.barrier();
+  }
+}
+
 TEST(Memory, DestroyingAnEngineFreesAllThatItTook) {
   const at::Device device = Engine(paging_config()).device();
   const auto use_engines = [] {

@@ -48,7 +48,8 @@ void expect_plain_result(const Config& config, const std::function<at::Tensor(St
 /// The placements that differ in kind.
 std::vector<Config> some_placements() {
   const std::vector<Config> all = placements(accelerator());
-  return {all[0], all[3], all[4], all[10], all[12], all[13], all[14], all[15]};
+  const std::vector<Config> cpu = placements(DeviceKind::Cpu);
+  return {all[0], all[3], all[4], all[10], all[12], all[13], all[14], all[15], cpu[0], cpu[12], cpu[15]};
 }
 
 TEST(Training, OneOperatorMayUseEveryWeight) {
@@ -118,7 +119,9 @@ TEST(Training, RanksMayUseLayersInOppositeOrders) {
 }
 
 TEST(Training, AModelMayRunBetweenBackwardAndStep) {
-  for (const Config& config : placements(accelerator())) {
+  std::vector<Config> configs = placements(accelerator());
+  configs.push_back(placements(DeviceKind::Cpu).back());
+  for (const Config& config : configs) {
     Stack plain(20);
     auto reference = plain_adamw(plain);
     plain.loss().backward();
