@@ -23,7 +23,8 @@ def draw(figures: list[Figure], device: str, file: Path) -> None:
     from matplotlib.figure import Figure as Canvas  # type: ignore[import-not-found]
 
     names = [figure.name.removesuffix(": step") for figure in figures if figure.name.endswith(": step")]
-    names = [name for name in names if not name.endswith("alone, offloaded")]
+    if any(name.endswith("alone") for name in names):  # Both rows time the same floor.
+        names = [name for name in names if not name.endswith("alone, offloaded")]
     names.sort(key=lambda name: "Torch" in name)
     by_name = {figure.name: figure for figure in figures}
     canvas = Canvas(figsize=(10, 1.2 + 0.34 * len(names)), layout="constrained")
@@ -34,7 +35,7 @@ def draw(figures: list[Figure], device: str, file: Path) -> None:
                 spread = [[figure.median - least], [most - figure.median]] if most > least else None
                 axes.barh(place, figure.median, xerr=spread, color=colour(name), capsize=2)
                 axes.annotate(f"{figure.median:.3g}", (most, place), (5, 0), textcoords="offset points", va="center")
-        axes.set_yticks(range(len(names)), names)
+        axes.set_yticks(range(len(names)), [name.replace("alone, offloaded", "alone") for name in names])
         axes.set_ylim(len(names) - 0.5, -0.5)
         axes.margins(x=0.12)
         axes.set_xlabel(title)

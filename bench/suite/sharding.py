@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from kills import wait_until
 
@@ -16,6 +17,7 @@ from suite.setting import Command, Setting, deepspeed_variables, mpirun, output_
 
 TINY: Command = ["--heads", 1, "--double_blocks", 1, "--single_blocks", 1, "--side", 2, "--text_tokens", 4]
 COMPARED_STEPS = 8
+NEEDED_GIB = 14
 #: By the first pattern that a sample's library and symbol match.
 PROFILE_GROUPS = {
     "matrix products": r"\[JIT\]|dnnl|mkl_|gemm|gemv",
@@ -61,7 +63,18 @@ def bytes_per_parameter(setting: Setting, contender: Contender) -> Iterator[Figu
         yield Figure(f"{contender.name}: the same on the card", [peak / count], "bytes")
 
 
+def require_memory() -> None:
+    available = int(re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[0]) / 2**20
+    if available < NEEDED_GIB:
+        raise BenchError(
+            f"the contenders wait side by side in {NEEDED_GIB} GiB of memory, and {available:.1f} GiB is available. "
+            "Free some, or name one of --peers."
+        )
+
+
 def heat(setting: Setting, offload: bool) -> Iterator[Figure]:
+    if not setting.tiny and {"fsdp2", "deepspeed"} <= set(setting.peers):
+        require_memory()
     flags, ranks, model = TINY if setting.tiny else [], rank_count(setting), setting.scratch / "transformer"
     output_of([program("bench_step"), "--save", model, *flags])
     suffix = ", offloaded" if offload else ""
@@ -74,12 +87,8 @@ def heat(setting: Setting, offload: bool) -> Iterator[Figure]:
     peers = [enter_peer(f"FSDP2{suffix}", "fsdp2", ranks)] if "fsdp2" in setting.peers else []
     if "deepspeed" in setting.peers:
         peers.append(enter_peer(f"ZeRO-3{suffix}", "deepspeed", ranks, **deepspeed_variables(setting.device)))
-    floors = [enter_dt(setting, f"LibTorch, forward and backward alone{suffix}", ranks, offload, [*flags, "--bare"])]
-    if "diffusers" in setting.peers and not offload:
-        floors.append(enter_peer("PyTorch, forward and backward alone", "bare", ranks))
-        floors.append(enter_peer("PyTorch, one plain process", "plain", 1))
-
-    everyone = [ours, *peers, *floors]
+    floor = enter_dt(setting, f"LibTorch, forward and backward alone{suffix}", ranks, offload, [*flags, "--bare"])
+    everyone = [ours, *peers, floor]
     with running(everyone):
         race(everyone, setting.rounds)
         yield from (Figure(f"{contender.name}: step", contender.seconds, "s") for contender in everyone)
@@ -90,7 +99,13 @@ def heat(setting: Setting, offload: bool) -> Iterator[Figure]:
             yield dataclasses.replace(figure, name=figure.name + suffix)
         best = fastest(peers)
         yield Figure(f"{ours.name}: step against the faster peer's", ratios(ours.seconds, best.seconds), at_most=0.5)
-        yield Figure(f"{floors[0].name}: against that peer's", ratios(floors[0].seconds, best.seconds))
+        yield Figure(f"{floor.name}: against that peer's", ratios(floor.seconds, best.seconds))
+    if "diffusers" in setting.peers and not offload:
+        # After the others, beside which it would take 3 GiB more.
+        plain = enter_peer("PyTorch, one plain process", "plain", 1)
+        with running([plain]):
+            race([plain], setting.rounds)
+        yield Figure(f"{plain.name}: step", plain.seconds, "s")
 
 
 def step(setting: Setting) -> Iterator[Figure]:

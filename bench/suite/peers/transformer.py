@@ -1,4 +1,4 @@
-"""What bench_step does, on diffusers' FLUX: under FSDP2, under DeepSpeed, in one plain process, or with no optimizer.
+"""What bench_step does, on diffusers' FLUX: under FSDP2, under DeepSpeed, or in one plain process.
 
 mpirun starts the ranks, so that they are bound to cores as dt's are.
 """
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 
 ADAMW: dict[str, Any] = {"lr": 1e-4, "weight_decay": 0.01}
 MAX_GRAD_NORM = 1.0
@@ -24,15 +25,6 @@ RANK, RANKS = (int(os.environ.get(f"OMPI_COMM_WORLD_{name}", default)) for name,
 
 #: What runs the forward, and what takes its loss through backward and the update, and returns the gradient's norm.
 Trainer = tuple[Callable[..., Any], Callable[[Any], float]]
-
-
-def bare(model: Any, device: torch.device, offload: bool) -> Trainer:
-    def finish(loss: Any) -> float:
-        loss.backward()
-        model.zero_grad()
-        return 0
-
-    return model.to(device), finish
 
 
 def plain(model: Any, device: torch.device, offload: bool) -> Trainer:
@@ -58,7 +50,7 @@ def plain(model: Any, device: torch.device, offload: bool) -> Trainer:
 
 def fsdp2(model: Any, device: torch.device, offload: bool) -> Trainer:
     options: dict[str, Any] = {
-        "mesh": dist.init_device_mesh(device.type, (RANKS,)),
+        "mesh": init_device_mesh(device.type, (RANKS,)),
         "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16),
         "offload_policy": fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else fsdp.OffloadPolicy(),
     }
@@ -124,7 +116,7 @@ def join_ranks(device: torch.device) -> None:
 
 
 def main() -> None:
-    trainers = {"bare": bare, "plain": plain, "fsdp2": fsdp2, "deepspeed": zero3}
+    trainers = {"plain": plain, "fsdp2": fsdp2, "deepspeed": zero3}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", choices=trainers)
     parser.add_argument("folder", type=Path, help="what bench_step --save wrote")
