@@ -8,7 +8,7 @@
 #include "examples/services/hub.h"
 
 namespace boost::program_options {
-class options_description;
+class options_description; // NOLINT(readability-identifier-naming): Boost's name.
 } // namespace boost::program_options
 
 namespace dt::examples {

@@ -150,7 +150,7 @@ std::optional<diffusion::LoraOptions> read_lora(Flags& flags) {
   flags.unneeded("output_single_file", "a LoRA is one file already; --output_kohya_format gives it ComfyUI's keys");
   flags.unneeded("skip_save_text_encoder", "a LoRA holds only what was trained");
   const std::int64_t rank = flags.integer("rank", 1, 65536);
-  const diffusion::LoraOptions lora{
+  diffusion::LoraOptions lora{
       .rank = rank,
       .alpha = flags.has("lora_alpha") ? flags.number("lora_alpha") : static_cast<double>(rank),
       .dropout = flags.number("lora_dropout", 0),

@@ -112,7 +112,7 @@ class Search {
       return *verdict;
     }
     const Candidate leanest = leanest_of(candidates_, asked_);
-    const Verdict least = find_least(leanest);
+    Verdict least = find_least(leanest);
     if (!tight_phases(least.record).empty()) {
       return least;
     }

@@ -46,7 +46,7 @@ struct State {
 
   AdamWRun run(std::int64_t begin, std::int64_t end, const float* gradient = nullptr) {
     const auto at = [&](std::vector<float>& array, bool wide) -> void* {
-      return static_cast<char*>(static_cast<void*>(array.data())) + (begin * (wide ? 4 : 2));
+      return reinterpret_cast<char*>(array.data()) + (begin * (wide ? 4 : 2));
     };
     AdamWRun result = settings;
     result.master = {kind.element, at(weight, kind.element == Element::Fp32), nullptr, end - begin};
