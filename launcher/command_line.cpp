@@ -31,9 +31,12 @@ bool is_flag(std::string_view word) {
 }
 
 /// Those that may stand before the program: dt's, and the rest of accelerate's.
-po::options_description describe_leading_flags() {
-  po::options_description flags = describe_launcher_flags();
-  add_accelerate_flags(flags);
+const po::options_description& describe_leading_flags() {
+  static const po::options_description flags = [] {
+    po::options_description all = describe_launcher_flags();
+    add_accelerate_flags(all);
+    return all;
+  }();
   return flags;
 }
 
@@ -216,7 +219,7 @@ po::options_description describe_launcher_flags() {
 }
 
 CommandLine parse_command_line(Words arguments, std::span<const examples::Program> programs, const Job& job) {
-  const po::options_description leading_flags = describe_leading_flags();
+  const po::options_description& leading_flags = describe_leading_flags();
   std::vector<po::option> flags = take_flags(arguments, leading_flags, programs);
   CommandLine line;
   line.help = has(flags, "help");

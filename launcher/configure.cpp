@@ -185,7 +185,7 @@ void check_machines(Choices& choices, const fs::path& accelerate_config, const J
   choices.refuse(offer.source, offer.key,
                  fmt::format("is {}, and it is mpirun that starts ranks on several machines. On one of them, run "
                              "`mpirun -np {} -N {} --hostfile {} dt_launch{} ...`, with your arguments for the dots{}.",
-                             machines, ranks, (ranks + machines - 1) / machines, hostfile ? hostfile->value : "HOSTS",
+                             machines, ranks, ((ranks - 1) / machines) + 1, hostfile ? hostfile->value : "HOSTS",
                              is_default ? " --config_file " + accelerate_config.string() : "",
                              hostfile ? "" : " and a machine's name on each line of the file HOSTS"));
 }

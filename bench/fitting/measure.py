@@ -47,7 +47,7 @@ def table(scratch: Path, data: Path, arguments: argparse.Namespace) -> bool:
             f"| {name} | {device} GiB ({plan['card']}) | {host} GiB | {plan['peak_device_bytes'] / GIB:.1f} GiB "
             f"| {plan['peak_host_bytes'] / GIB:.1f} GiB | {plan['disk_bytes_per_step'] / GIB:.1f} GiB "
             f"| {plan['seconds_per_step']:.1f} s | {validation:.0f} s | {plan['bottleneck']} "
-            f"| {outcome.seconds:.0f} s |",
+            f"| {outcome.cpu_seconds:.0f} s |",
             flush=True,
         )
         if arguments.verbose:

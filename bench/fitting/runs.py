@@ -70,6 +70,8 @@ class Outcome:
     plan: dict[str, Any]
     steps: list[dict[str, Any]]
     seconds: float
+    #: Of the process and its rehearsals.
+    cpu_seconds: float
     #: The kernel's figure for the process, in which a simulated card's memory counts too.
     resident_bytes: int
     output: str
@@ -90,4 +92,6 @@ def launch(flags: Flags, folder: Path) -> Outcome:
     metrics = folder / "metrics.jsonl"
     steps = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
     plan = json.loads((folder / "plan.json").read_text())
-    return Outcome(plan, steps, time.monotonic() - start, usage.ru_maxrss * 1024, output)
+    return Outcome(
+        plan, steps, time.monotonic() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, output
+    )

@@ -40,12 +40,16 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates) {
   const std::string typed = folded(word);
+  const std::size_t slack = std::max<std::size_t>(1, typed.size() / 3);
   std::optional<std::string> best;
   std::size_t best_distance = 0;
   for (const std::string& candidate : candidates) {
     const std::string known = folded(candidate);
+    if (typed.size() > known.size() + slack) {
+      continue;
+    }
     const std::size_t distance = edit_distance(typed, known);
-    const bool misspelt = distance <= std::max<std::size_t>(1, typed.size() / 3);
+    const bool misspelt = distance <= slack;
     const bool abbreviated = typed.size() >= 4 && known.find(typed) != std::string::npos;
     if ((misspelt || abbreviated) && (!best || distance < best_distance)) {
       best = candidate;

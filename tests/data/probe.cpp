@@ -3,14 +3,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include <iostream>
-
-#include "dt/errors.h"
 #include "dt/run.h"
 #include "examples/data/check.h"
 #include "examples/data/dataset.h"
 #include "examples/data/encoding.h"
 #include "examples/text/text.h"
+#include "tests/support/probe.h"
 
 namespace dt::examples {
 namespace {
@@ -135,27 +133,13 @@ void prepare(json request) {
   write_file(output / (rank + ".json"), report.dump());
 }
 
-json reply(const std::string& line) {
-  const std::map<std::string, json (*)(const json&)> commands = {
-      {"image", image}, {"records", records}, {"text", text}};
-  try {
-    const json request = json::parse(line);
-    return {{"result", commands.at(request.at("command"))(request)}};
-  } catch (const InputError& error) {
-    return {{"input_error", error.what()}};
-  } catch (const std::exception& error) {
-    return {{"failure", error.what()}};
-  }
-}
-
 } // namespace
 } // namespace dt::examples
 
 int main(int argc, char** argv) {
+  using namespace dt::examples;
   if (argc > 1) {
-    return dt::run([&] { dt::examples::prepare(nlohmann::json::parse(argv[1])); });
+    return dt::run([&] { prepare(json::parse(argv[1])); });
   }
-  for (std::string line; std::getline(std::cin, line);) {
-    std::cout << dt::examples::reply(line) << '\n' << std::flush;
-  }
+  dt::testing::serve({{"image", image}, {"records", records}, {"text", text}});
 }

@@ -1,4 +1,4 @@
-// Homes on a disk and weights in fp8, each beside the plain run; and going on after memory ran out.
+// Homes on a disk, each beside the plain run.
 
 #include <dt/empty.h>
 #include <dt/errors.h>
@@ -8,7 +8,6 @@
 #include <sys/resource.h>
 
 #include <array>
-#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -21,7 +20,7 @@
 #include "runtime/spread.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
-#include "tests/runtime/models.h"
+#include "tests/disk/fixture.h"
 
 namespace dt::testing {
 namespace {
@@ -32,9 +31,6 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::ThrowsMessage;
 
-constexpr std::int64_t kKiB = 1 << 10;
-constexpr std::int64_t kMiB = 1 << 20;
-
 std::int64_t figure(const char* file, const std::string& key) {
   std::ifstream text(file);
   std::int64_t value = -1;
@@ -42,51 +38,6 @@ std::int64_t figure(const char* file, const std::string& key) {
   }
   return value;
 }
-
-/// Trains `model` under `frozen`, and returns the losses and then the masters.
-at::Tensor train(Engine& engine, Stack& frozen, Stack& model, Optimizer& optimizer, int micro_batches = 3) {
-  std::vector<at::Tensor> results;
-  for (int batch = 0; batch < micro_batches; ++batch) {
-    const at::Tensor loss = frozen.forward(model.forward(model.input(batch + (100 * rank())))).square().mean();
-    engine.backward(loss);
-    optimizer.step();
-    results.push_back(loss.detach().view(1).cpu().to(at::kFloat));
-  }
-  results.push_back(flat(model, &engine));
-  return at::cat(results);
-}
-
-class Disk : public ::testing::Test {
- protected:
-  Disk() {
-    std::string name = fs::temp_directory_path() / "dt-disk-XXXXXX";
-    folder_ = mkdtemp(name.data());
-  }
-  ~Disk() override { fs::remove_all(folder_); }
-
-  ModelOptions saved(const Stack& model, const std::string& name = "model", at::ScalarType dtype = at::kFloat) {
-    Weights weights;
-    for (const auto& item : model.named_parameters()) {
-      weights.set(item.key(), StoredTensor::of(item.value().detach().to(dtype)));
-    }
-    weights.save(folder_ / (name + ".safetensors"));
-    return {.weights = Weights::open(folder_ / (name + ".safetensors"))};
-  }
-
-  static Config in_files() {
-    Config config = paging_config();
-    config.frozen_host_memory = 0;
-    return config;
-  }
-
-  [[nodiscard]] Config on_nvme(Config config = paging_config()) const {
-    config.offload_optimizer_device = Offload::Nvme;
-    config.nvme_path = folder_ / "nvme";
-    return config;
-  }
-
-  fs::path folder_;
-};
 
 TEST_F(Disk, FrozenWeightsInTheirFilesTrainAlike) {
   const ModelOptions options = saved(Stack(24, 100)); // Each matrix takes several reads, and the ring a third of them.
@@ -358,71 +309,6 @@ TEST_F(Disk, WhatLeavesMemoryIsSpreadEvenly) {
   EXPECT_THAT(runtime::keep_evenly(sizes, 9), ::testing::Each(false));
 }
 
-/// Rounds the matrices as docs/memory.md says, a block at a time.
-void round_to_fp8(Stack& model) {
-  const torch::NoGradGuard no_grad;
-  for (torch::nn::Linear& layer : model.layers) {
-    for (const at::Tensor& block : layer->weight.view(-1).split(256)) {
-      const double scale = std::exp2(std::ceil(std::log2(block.abs().max().item<double>() / 448)));
-      block.copy_(block.div(scale).to(at::kFloat8_e4m3fn).to(at::kFloat).mul(scale));
-    }
-  }
-}
-
-TEST_F(Disk, Fp8IsTheSameInEveryPlacementAndHalvesTheWeights) {
-  constexpr int kDepth = 9;
-  constexpr std::int64_t kWidth = 190; // The last block is not whole.
-  Stack rounded(kDepth, kWidth);
-  const ModelOptions exact = saved(rounded, "exact");
-  round_to_fp8(rounded);
-  EXPECT_THAT(largest_difference(flat(rounded), flat(Stack(kDepth, kWidth))) * std::sqrt(kWidth),
-              AllOf(::testing::Gt(0.01), ::testing::Le(1.0 / 16)));
-  const ModelOptions reference = saved(rounded, "rounded");
-
-  const std::vector<Config> all = placements(accelerator());
-  for (Config config : {all[0], all[12], paging_config(), in_files(), placements(DeviceKind::Cpu)[12]}) {
-    config.mixed_precision = config.device == DeviceKind::Cpu ? Precision::Fp16 : Precision::Bf16;
-    SCOPED_TRACE(describe(config));
-    std::int64_t bytes = 0;
-    const auto run = [&](ModelOptions options, bool fp8) {
-      Engine engine(config);
-      Stack frozen(kDepth, kWidth);
-      Stack model(1, kWidth);
-      options.store_as_fp8 = fp8;
-      engine.manage(frozen, options);
-      Optimizer optimizer = engine.prepare(model, {}, {.store_as_fp8 = fp8}); // What is trained stays as it is.
-      if (rank() == 0) {
-        frozen.loss();
-      }
-      MemoryReport report = engine.memory();
-      bytes = report.host["frozen weights"] + report.device["frozen weights"];
-      return at::cat({train(engine, frozen, model, optimizer, 2), flat(frozen, &engine)});
-    };
-    const at::Tensor plain = run(reference, false);
-    const std::int64_t wide = bytes;
-    EXPECT_TRUE(run(exact, true).equal(plain));
-    EXPECT_LE(bytes, wide * 6 / 10);
-    EXPECT_TRUE(config.frozen_host_memory || run({}, true).equal(plain));
-  }
-}
-
-TEST_F(Disk, Fp8FilesLoseNothingAndFp8WeightsTakeWrites) {
-  const ModelOptions options = saved(Stack(3, 128), "fp8", at::kFloat8_e4m3fn);
-  for (const Config& config : {paging_config(), in_files(), placements(accelerator())[12]}) {
-    for (const bool fp8 : {false, true}) {
-      Engine engine(config);
-      Stack frozen(3, 128);
-      engine.manage(frozen, {.weights = options.weights, .store_as_fp8 = fp8});
-      const at::Tensor expected = flat(Stack(3, 128)).to(at::kFloat8_e4m3fn).to(at::kFloat);
-      EXPECT_TRUE(flat(frozen, &engine).equal(expected));
-      frozen.layers[0]->weight[0].fill_(0.5);
-      expected.slice(0, 0, 128).fill_(0.5);
-      EXPECT_TRUE(flat(frozen, &engine).equal(expected));
-      EXPECT_TRUE(frozen.layers[0]->weight.cpu().flatten().equal(expected.slice(0, 0, 128 * 128)));
-    }
-  }
-}
-
 /// Engines that are made meanwhile are hollow.
 class Rehearsal {
  public:
@@ -509,57 +395,6 @@ TEST_F(Hollow, ReadingFilesOverlapsArithmeticInModelledTime) {
   EXPECT_NEAR(reading / arithmetic, 1, 0.2); // One after the other, they would take twice as long.
   EXPECT_LT(both, 1.1 * std::max(arithmetic, reading));
   RecordProperty("seconds", ::testing::PrintToString(std::array{arithmetic, reading, both}));
-}
-
-TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
-  if (ranks() > 1) {
-    GTEST_SKIP() << "several ranks stop instead";
-  }
-  enum class Failure : std::uint8_t { None, Forward, EarlyBackward, LateBackward };
-  for (Config config : {paging_config(), placements(accelerator())[0]}) {
-    config.gradient_accumulation_steps = 2;
-    config.device_memory = 64 * kMiB;
-    config.weight_cache.reset();
-    const auto run = [&](Failure failure, int failing_batch) {
-      Engine engine(config);
-      Stack frozen(4);
-      Stack model(8);
-      engine.manage(frozen);
-      Optimizer optimizer = engine.prepare(model, {});
-      const auto exhaust = [&](const at::Tensor& like) { at::empty({1024 * kMiB}, like.options()); };
-      const auto step = [&](Failure how) {
-        for (int batch = 0; batch < 2; ++batch) {
-          const Failure now = batch == failing_batch ? how : Failure::None;
-          at::Tensor x = model.input(batch);
-          for (std::size_t index = 0; index < model.layers.size(); ++index) {
-            x = model.layers[index](x).tanh();
-            if (now == Failure::Forward && index == 5) {
-              exhaust(x);
-            } else if ((now == Failure::EarlyBackward && index == 7) || (now == Failure::LateBackward && index == 2)) {
-              x.register_hook(exhaust);
-            }
-          }
-          engine.backward(frozen.forward(x).square().mean());
-          EXPECT_EQ(optimizer.step().has_value(), batch == 1);
-          engine.trim(); // With no failure before it, it discards nothing.
-          optimizer.zero_grad();
-        }
-      };
-      step(Failure::None);
-      if (failure != Failure::None) {
-        EXPECT_THROW(step(failure), c10::OutOfMemoryError);
-        engine.trim();
-        optimizer.zero_grad();
-      }
-      step(Failure::None);
-      step(Failure::None);
-      return flat(model, &engine);
-    };
-    const at::Tensor plain = run(Failure::None, 0);
-    for (const Failure failure : {Failure::Forward, Failure::EarlyBackward, Failure::LateBackward}) {
-      EXPECT_TRUE(run(failure, 0).equal(plain) && run(failure, 1).equal(plain)) << static_cast<int>(failure);
-    }
-  }
 }
 
 } // namespace

@@ -3,13 +3,11 @@
 #include <boost/program_options/parsers.hpp>
 #include <nlohmann/json.hpp>
 
-#include <iostream>
-
-#include "dt/errors.h"
 #include "examples/diffusion/scripts.h"
 #include "examples/train_controlnet/options.h"
 #include "examples/training/flags.h"
 #include "examples/training/sample_order.h"
+#include "tests/support/probe.h"
 
 namespace dt::examples {
 namespace {
@@ -46,23 +44,9 @@ json rates(const json& request) {
   return result;
 }
 
-json reply(const std::string& line) {
-  const std::map<std::string, json (*)(const json&)> commands = {{"order", order}, {"rates", rates}};
-  try {
-    const json request = json::parse(line);
-    return {{"result", commands.at(request.at("command"))(request)}};
-  } catch (const InputError& error) {
-    return {{"input_error", error.what()}};
-  } catch (const std::exception& error) {
-    return {{"failure", error.what()}};
-  }
-}
-
 } // namespace
 } // namespace dt::examples
 
-int main() { // NOLINT(bugprone-exception-escape): a reply that cannot be written should end the test.
-  for (std::string line; std::getline(std::cin, line);) {
-    std::cout << dt::examples::reply(line) << '\n' << std::flush;
-  }
+int main() {
+  dt::testing::serve({{"order", dt::examples::order}, {"rates", dt::examples::rates}});
 }

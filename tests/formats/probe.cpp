@@ -3,10 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include <cstdlib>
-#include <iostream>
 #include <limits>
 
-#include "dt/errors.h"
 #include "examples/diffusion/component.h"
 #include "examples/diffusion/models/clip.h"
 #include "examples/diffusion/models/config_file.h"
@@ -17,6 +15,7 @@
 #include "examples/diffusion/tokenizers/tokenizer.h"
 #include "examples/services/services.h"
 #include "runtime/base/safetensors.h"
+#include "tests/support/probe.h"
 
 namespace {
 
@@ -182,21 +181,9 @@ json environment(const json& request) {
 } // namespace
 
 int main() {
-  const std::map<std::string, json (*)(const json&)> commands = {{"open", open_model},
-                                                                 {"embeddings", embeddings},
-                                                                 {"dataset", dataset},
-                                                                 {"run", run},
-                                                                 {"environment", environment}};
-  for (std::string line; std::getline(std::cin, line);) {
-    json reply;
-    try {
-      const json request = json::parse(line);
-      reply["result"] = commands.at(text(request, "command"))(request);
-    } catch (const dt::InputError& error) {
-      reply = {{"input_error", error.what()}};
-    } catch (const std::exception& error) {
-      reply = {{"failure", error.what()}};
-    }
-    std::cout << reply.dump() << '\n' << std::flush;
-  }
+  dt::testing::serve({{"open", open_model},
+                      {"embeddings", embeddings},
+                      {"dataset", dataset},
+                      {"run", run},
+                      {"environment", environment}});
 }

@@ -6,7 +6,6 @@
 #include <torch/nn/module.h>
 #include <nlohmann/json.hpp>
 
-#include <iostream>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,7 +13,6 @@
 
 #include "dt/empty.h"
 #include "dt/engine.h"
-#include "dt/errors.h"
 #include "examples/diffusion/models/clip.h"
 #include "examples/diffusion/models/flux.h"
 #include "examples/diffusion/models/lora.h"
@@ -24,6 +22,7 @@
 #include "examples/diffusion/samplers/sampler.h"
 #include "examples/diffusion/tokenizers/tokenizer.h"
 #include "simulator/simulator.h"
+#include "tests/support/probe.h"
 
 namespace dt::diffusion {
 namespace {
@@ -192,7 +191,7 @@ std::optional<Lora> adapt(const Bench& bench, const Model& model, const json& re
     return std::nullopt;
   }
   freeze(model);
-  const Lora lora(model, lora_options(request.at("lora")));
+  Lora lora(model, lora_options(request.at("lora")));
   bench.fill(lora.module(), "lora.");
   at::manual_seed(0);
   return lora;
@@ -417,33 +416,20 @@ json write_tokenizer(const json& request) {
   return {};
 }
 
-json answer(const std::string& line) {
-  const std::map<std::string, json (*)(const json&)> commands = {{"run", run},
-                                                                 {"shapes", shapes},
-                                                                 {"save", save},
-                                                                 {"start_controlnet", start_controlnet},
-                                                                 {"tokenize", tokenize},
-                                                                 {"write_tokenizer", write_tokenizer},
-                                                                 {"start_unet_controlnet", start_unet_controlnet},
-                                                                 {"start_lora", start_lora},
-                                                                 {"add_rows", add_rows},
-                                                                 {"add_tokens", add_tokens}};
-  try {
-    const json request = json::parse(line);
-    return {{"result", commands.at(text(request, "command"))(request)}};
-  } catch (const InputError& error) {
-    return {{"input_error", error.what()}};
-  } catch (const std::exception& error) {
-    return {{"failure", error.what()}};
-  }
-}
-
 } // namespace
 } // namespace dt::diffusion
 
 int main() {
-  for (std::string line; std::getline(std::cin, line);) {
-    std::cout << dt::diffusion::answer(line).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n'
-              << std::flush;
-  }
+  using namespace dt::diffusion;
+  dt::testing::serve({{"run", run},
+                      {"shapes", shapes},
+                      {"save", save},
+                      {"start_controlnet", start_controlnet},
+                      {"tokenize", tokenize},
+                      {"write_tokenizer", write_tokenizer},
+                      {"start_unet_controlnet", start_unet_controlnet},
+                      {"start_lora", start_lora},
+                      {"add_rows", add_rows},
+                      {"add_tokens", add_tokens}},
+                     json::error_handler_t::replace);
 }

@@ -1,4 +1,4 @@
-"""Drives tests/models/probe.cpp."""
+"""Drives a program that is built on probe.h."""
 
 import json
 import subprocess

@@ -207,6 +207,8 @@ def replace(name, contents):
         ("clip", ["vocab.json"], replace("merges.txt", "zz top"), 'merges.txt holds the merge "zz top"'),
         ("clip", [], replace("tokenizer.json", '{"added_tokens": [], "model": {"type": "Unigram"}}'), "not a CLIP"),
         ("clip", [], replace("tokenizer_config.json", '{"tokenizer_class": "T5Tokenizer"}'), '"tokenizer_class"'),
+        ("clip", ["vocab.json", "merges.txt"], replace("added_tokens.json", '{"<x>": 1e110}'), "an impossible id"),
+        ("t5", ["spiece.model"], replace("tokenizer_config.json", '{"extra_ids": 1e110}'), 'impossible "extra_ids"'),
         ("t5", [], None, "neither tokenizer.json nor spiece.model"),
         ("t5", ["spiece.model"], cut("spiece.model"), "spiece.model is cut short"),
         ("t5", [], replace("spiece.model", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),

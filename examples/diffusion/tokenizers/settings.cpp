@@ -37,6 +37,13 @@ AddedToken parse_token(const json& token) {
           .single_word = token.value("single_word", false)};
 }
 
+std::int64_t parse_id(const json& id, const fs::path& path) {
+  if (!id.is_number_unsigned() || id > INT32_MAX) {
+    reject(path, "gives an added token an impossible id");
+  }
+  return id.get<std::int64_t>();
+}
+
 bool has(const json& object, const char* key) {
   return object.contains(key) && !object.at(key).is_null();
 }
@@ -69,15 +76,16 @@ void read_config(const fs::path& path, const json& config, const std::string& cl
   require("split_special_tokens", {false});
 
   constexpr int kMaxExtraIds = 100'000;
-  findings.settings.extra_ids = config.value("extra_ids", findings.settings.extra_ids);
-  if (findings.settings.extra_ids < 0 || findings.settings.extra_ids > kMaxExtraIds) {
+  const json extra_ids = config.value("extra_ids", json(findings.settings.extra_ids));
+  if (!extra_ids.is_number() || extra_ids.get<double>() < 0 || extra_ids.get<double>() > kMaxExtraIds) {
     reject(path, "has an impossible \"extra_ids\"");
   }
+  findings.settings.extra_ids = extra_ids.get<int>();
   read_special_tokens(config, findings);
   findings.complete = has(config, "added_tokens_decoder");
   if (findings.complete) {
     for (const auto& [id, token] : config.at("added_tokens_decoder").items()) {
-      findings.numbered[json::parse(id).get<std::int64_t>()] = parse_token(token);
+      findings.numbered[parse_id(json::parse(id), path)] = parse_token(token);
     }
   }
 }
@@ -123,12 +131,13 @@ Settings read_settings(const fs::path& folder, const std::string& class_name,
 
   read_if_needed("added_tokens.json", [&](const json& ids) {
     for (const auto& [content, id] : ids.items()) {
-      findings.numbered[id.get<std::int64_t>()] = {.content = content, .normalized = !holds(special, content)};
+      findings.numbered[parse_id(id, folder / "added_tokens.json")] = {.content = content,
+                                                                       .normalized = !holds(special, content)};
     }
   });
   read_if_needed("tokenizer.json", [&](const json& tokenizer) {
     for (const json& token : tokenizer.at("added_tokens")) {
-      findings.numbered[token.at("id").get<std::int64_t>()] = parse_token(token);
+      findings.numbered[parse_id(token.at("id"), folder / "tokenizer.json")] = parse_token(token);
     }
   });
 

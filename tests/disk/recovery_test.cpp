@@ -1,0 +1,60 @@
+// Going on after memory ran out.
+
+#include "tests/disk/fixture.h"
+
+namespace dt::testing {
+namespace {
+
+TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
+  if (ranks() > 1) {
+    GTEST_SKIP() << "several ranks stop instead";
+  }
+  enum class Failure : std::uint8_t { None, Forward, EarlyBackward, LateBackward };
+  for (Config config : {paging_config(), placements(accelerator())[0]}) {
+    config.gradient_accumulation_steps = 2;
+    config.device_memory = 64 * kMiB;
+    config.weight_cache.reset();
+    const auto run = [&](Failure failure, int failing_batch) {
+      Engine engine(config);
+      Stack frozen(4);
+      Stack model(8);
+      engine.manage(frozen);
+      Optimizer optimizer = engine.prepare(model, {});
+      const auto exhaust = [&](const at::Tensor& like) { at::empty({1024 * kMiB}, like.options()); };
+      const auto step = [&](Failure how) {
+        for (int batch = 0; batch < 2; ++batch) {
+          const Failure now = batch == failing_batch ? how : Failure::None;
+          at::Tensor x = model.input(batch);
+          for (std::size_t index = 0; index < model.layers.size(); ++index) {
+            x = model.layers[index](x).tanh();
+            if (now == Failure::Forward && index == 5) {
+              exhaust(x);
+            } else if ((now == Failure::EarlyBackward && index == 7) || (now == Failure::LateBackward && index == 2)) {
+              x.register_hook(exhaust);
+            }
+          }
+          engine.backward(frozen.forward(x).square().mean());
+          EXPECT_EQ(optimizer.step().has_value(), batch == 1);
+          engine.trim(); // With no failure before it, it discards nothing.
+          optimizer.zero_grad();
+        }
+      };
+      step(Failure::None);
+      if (failure != Failure::None) {
+        EXPECT_THROW(step(failure), c10::OutOfMemoryError);
+        engine.trim();
+        optimizer.zero_grad();
+      }
+      step(Failure::None);
+      step(Failure::None);
+      return flat(model, &engine);
+    };
+    const at::Tensor plain = run(Failure::None, 0);
+    for (const Failure failure : {Failure::Forward, Failure::EarlyBackward, Failure::LateBackward}) {
+      EXPECT_TRUE(run(failure, 0).equal(plain) && run(failure, 1).equal(plain)) << static_cast<int>(failure);
+    }
+  }
+}
+
+} // namespace
+} // namespace dt::testing
