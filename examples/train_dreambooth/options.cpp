@@ -150,12 +150,11 @@ std::optional<diffusion::LoraOptions> read_lora(Flags& flags) {
   flags.unneeded("output_single_file", "a LoRA is one file already; --output_kohya_format gives it ComfyUI's keys");
   flags.unneeded("skip_save_text_encoder", "a LoRA holds only what was trained");
   const std::int64_t rank = flags.integer("rank", 1, 65536);
-  diffusion::LoraOptions lora{
-      .rank = rank,
-      .alpha = flags.has("lora_alpha") ? flags.number("lora_alpha") : static_cast<double>(rank),
-      .dropout = flags.number("lora_dropout", 0),
-      .use_dora = flags.given("use_dora"),
-      .targets = read_lora_layers(flags)};
+  diffusion::LoraOptions lora{.rank = rank,
+                              .alpha = flags.has("lora_alpha") ? flags.number("lora_alpha") : static_cast<double>(rank),
+                              .dropout = flags.number("lora_dropout", 0),
+                              .use_dora = flags.given("use_dora"),
+                              .targets = read_lora_layers(flags)};
   if (lora.alpha <= 0) {
     Flags::refuse("lora_alpha", "must be above 0, or the LoRA would change nothing.");
   }
