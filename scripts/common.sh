@@ -75,19 +75,3 @@ job_count() {
 build() {
   cmake --build build --parallel "$(job_count)" --target "$@"
 }
-
-# Starts a command beside the script, which runs one at a time. `finish_aside` waits for it, prints its output and has
-# its status. Ctrl-C reaches it, though a shell would have it ignored.
-start_aside() {
-  aside_log=$(mktemp)
-  env --default-signal=INT,QUIT "$@" >"$aside_log" 2>&1 &
-  aside=$!
-}
-
-finish_aside() {
-  local status=0
-  wait "$aside" || status=$?
-  cat "$aside_log"
-  rm "$aside_log"
-  return "$status"
-}

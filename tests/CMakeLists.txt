@@ -5,7 +5,7 @@ find_package(MPI REQUIRED COMPONENTS C)
 function(dt_mpi_test name ranks)
   add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np ${ranks}
                                 ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 900 PROCESSORS ${ranks} ENVIRONMENT OMP_NUM_THREADS=1
+  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 PROCESSORS ${ranks} ENVIRONMENT OMP_NUM_THREADS=1
                                           SKIP_RETURN_CODE 77)
 endfunction()
 

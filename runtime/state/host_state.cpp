@@ -34,7 +34,8 @@ offload::Element element_of(const at::Tensor& tensor) {
 
 template <typename T = void>
 T* address(const at::Tensor& array, std::int64_t index) {
-  return static_cast<T*>(static_cast<void*>(static_cast<char*>(array.data_ptr()) + (index * array.element_size())));
+  void* element = static_cast<char*>(array.data_ptr()) + (index * array.element_size());
+  return static_cast<T*>(element);
 }
 
 /// The entries for `part`, of an array that has those for `whole`.
