@@ -49,11 +49,11 @@ pytestmark = pytest.mark.parametrize("ranks", [1, 2])
 def command(programs, tmp_path, ranks, subject):
     """Runs a command line in a folder that holds images/, and model/ if one is given."""
 
-    def run(line, output, model=None, **variables):
+    def run(line, output, model=None, more="", **variables):
         (tmp_path / "images").symlink_to(subject)
         if model:
             (tmp_path / "model").symlink_to(model)
-        words = [programs / "dt_launch", f"--num_processes={ranks}", *shlex.split(f"{line} {SHORT}")]
+        words = [programs / "dt_launch", f"--num_processes={ranks}", *shlex.split(f"{line} {SHORT} {more}")]
         done = run_words(words, tmp_path / output, cwd=tmp_path, **variables)
         assert done.metric("step") == list(range(1, STEPS + 1))
         assert done.metric("grad_norm")[-1] > 0
@@ -101,7 +101,8 @@ def test_dreambooth_under_deepspeed(command, tiny_sd1, tmp_path):
 def test_sdxl_lora_with_an_accelerate_config(command, tiny_sdxl, tmp_path, ranks):
     config = "distributed_type: MULTI_GPU\ngpu_ids: 1,2\nmixed_precision: fp16\nnum_processes: 2\n"
     (tmp_path / "accelerate.yaml").write_text(config)
-    run = command(SDXL_LORA, "lora-dreambooth-model", tiny_sdxl)
+    # At 32 pixels the deepest attention has one token, so its queries and keys have no gradient.
+    run = command(SDXL_LORA, "lora-dreambooth-model", tiny_sdxl, more="--resolution=64")
     assert run.metric("lr")[-1] == 1e-4
     assert run.picture(STEPS, "0-1").std() > 0
     pipeline = diffusers.StableDiffusionXLPipeline.from_pretrained(tiny_sdxl)
