@@ -2,6 +2,7 @@
 
 #include <dt/errors.h>
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 #include <nlohmann/json.hpp>
 
@@ -11,6 +12,8 @@
 #include <fstream>
 #include <iterator>
 #include <set>
+#include <sstream>
+#include <utility>
 
 #include "examples/text/text.h"
 
@@ -119,12 +122,45 @@ void flatten(const Json& block, const std::string& prefix, Entries& entries) {
   }
 }
 
+/// At a stray comma yaml-cpp finds empty documents without end, and LoadAll would fill the memory with them.
+class RequireProgress final : public YAML::EventHandler {
+ public:
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (std::exchange(start_, mark.pos) == mark.pos) {
+      throw YAML::ParserException(mark, "a value cannot start with this character");
+    }
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
+  void OnScalar(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                const std::string& /*value*/) override {}
+  void OnSequenceStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                       YAML::EmitterStyle::value /*style*/) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+                  YAML::EmitterStyle::value /*style*/) override {}
+  void OnMapEnd() override {}
+
+ private:
+  int start_ = -1;
+};
+
+std::vector<YAML::Node> load_documents(const std::string& text) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  RequireProgress handler;
+  while (parser.HandleNextDocument(handler)) {
+  }
+  return YAML::LoadAll(text);
+}
+
 } // namespace
 
 Entries read_yaml(const fs::path& path) {
   std::vector<YAML::Node> documents;
   try {
-    documents = YAML::LoadAll(read_text(path));
+    documents = load_documents(read_text(path));
   } catch (const YAML::Exception& error) {
     refuse(path, "is not valid YAML at line " + std::to_string(error.mark.line + 1) + ": " + error.msg +
                      ". Check the quotes, and indent with spaces.");
