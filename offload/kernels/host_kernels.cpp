@@ -14,7 +14,7 @@ namespace {
 
 /// Elements that a thread takes at a time. It is fixed, so that sums do not depend on the number of threads.
 constexpr std::int64_t kChunk = std::int64_t{1} << 17;
-static_assert(kChunk % codes::kBlock == 0);
+static_assert(kChunk % codes::kBlock == 0, "no block of coded moments may span two chunks");
 
 std::int64_t chunks_in(std::int64_t count) {
   return (count + kChunk - 1) / kChunk;
