@@ -24,7 +24,7 @@ set(DT_TORCH_LIBRARIES ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc1
 add_library(dt_torch INTERFACE)
 target_compile_features(dt_torch INTERFACE cxx_std_20)
 target_include_directories(dt_torch SYSTEM INTERFACE ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
-target_link_libraries(dt_torch INTERFACE ${torch_root}/lib/libtorch_cpu.so ${torch_root}/lib/libc10.so Threads::Threads)
+target_link_libraries(dt_torch INTERFACE ${DT_TORCH_LIBRARIES} Threads::Threads)
 
 set(DT_HAS_CUDA OFF)
 if(DT_WITH_CUDA AND EXISTS ${torch_root}/lib/libtorch_cuda.so)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "offload/element.h"
 #include "offload/kernels/host_kernels.h"
 
 namespace dt::comm {
@@ -35,13 +36,6 @@ void for_each_run(Pieces pieces, std::size_t begin, std::span<std::byte> into, c
   }
 }
 
-offload::Element element_of(at::ScalarType dtype) {
-  if (dtype == at::kFloat) {
-    return offload::Element::Fp32;
-  }
-  return dtype == at::kHalf ? offload::Element::Fp16 : offload::Element::Bf16;
-}
-
 } // namespace
 
 void copy_from(Pieces pieces, std::size_t begin, std::span<std::byte> into) {
@@ -60,7 +54,7 @@ void sum_with(Pieces pieces, std::size_t begin, std::span<const void*> terms, in
               float scale, std::span<std::byte> into) {
   for_each_run(pieces, begin, into, [&](const std::byte* source, std::span<std::byte> run) {
     terms[own] = source;
-    offload::sum_terms(run.data(), terms, element_of(dtype),
+    offload::sum_terms(run.data(), terms, offload::element_of(dtype),
                        static_cast<std::int64_t>(run.size() / at::elementSize(dtype)), scale);
     for (const void*& term : terms) {
       term = term != nullptr ? static_cast<const std::byte*>(term) + run.size() : nullptr;

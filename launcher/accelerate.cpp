@@ -6,6 +6,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "examples/support/shell.h"
+#include "examples/text/text.h"
 #include "launcher/deepspeed.h"
 #include "launcher/job.h"
 #include "launcher/reader.h"
@@ -14,6 +16,7 @@ namespace dt::launcher {
 namespace {
 
 using enum Rule::Kind;
+using examples::lower_case;
 
 constexpr std::string_view kNoTpu = "dt runs on NVIDIA GPUs and on CPUs. Leave it out, or pass --multi_gpu or --cpu";
 constexpr std::string_view kDataParallel =
@@ -33,8 +36,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {Sets, "", "num_cpu_threads_per_process", "num_cpu_threads_per_process"},
     {Read, "",
      "compute_environment distributed_type cpu use_cpu multi_gpu use_deepspeed use_fsdp num_processes mixed_precision "
-     "module "
-     "fp16 gradient_clipping deepspeed_config_file deepspeed_hostfile mpirun_hostfile"},
+     "module fp16 gradient_clipping deepspeed_config_file deepspeed_hostfile mpirun_hostfile"},
+    {Read, "", "offload_optimizer_nvme_path offload_param_nvme_path"},
     {Read, "fsdp_", "version sharding_strategy reshard_after_forward offload_params activation_checkpointing"},
     {Read, "parallelism_config_", "tp_size cp_size sp_size"},
     {Read, "",
@@ -69,7 +72,6 @@ constexpr auto kRules = std::to_array<Rule>({
      "sp_attn_implementation",
      kTuned},
     {UnneededIfOn, "", "fsdp_activation_checkpointing_offload", "activations stay on the device"},
-    {Read, "", "offload_optimizer_nvme_path offload_param_nvme_path"},
     {Unneeded, "", "fp8_use_autocast_during_eval fp8_*", "for fp8"},
     {Unneeded, "", "megatron_lm_*", "for Megatron-LM"},
     {Unneeded, "",
@@ -251,7 +253,7 @@ std::filesystem::path default_config_path() {
   } else if (is_set("XDG_CACHE_HOME")) {
     home = std::filesystem::path(std::getenv("XDG_CACHE_HOME")) / "huggingface";
   }
-  return expand_home(home / "accelerate" / "default_config.yaml");
+  return examples::expand_home(home / "accelerate" / "default_config.yaml");
 }
 
 void read_accelerate_flags(Entries flags, Choices& choices) {

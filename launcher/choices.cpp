@@ -5,12 +5,16 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 
+#include "examples/text/text.h"
+#include "runtime/base/settings.h"
+
 namespace dt::launcher {
 namespace {
+
+using examples::lower_case;
 
 bool agree(const Offer& first, const Offer& second) {
   return lower_case(first.value) == lower_case(second.value) ||
@@ -130,10 +134,8 @@ std::vector<std::string> Choices::notes() const {
   return lines;
 }
 
-std::string lower_case(std::string_view text) {
-  std::string result(text);
-  std::ranges::transform(result, result.begin(), [](unsigned char letter) { return std::tolower(letter); });
-  return result;
+bool is_setting(std::string_view flag) {
+  return std::ranges::count(settings(), flag, &Setting::name) > 0;
 }
 
 std::optional<double> as_number(std::string_view text) {

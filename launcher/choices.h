@@ -62,7 +62,8 @@ class Choices {
   std::map<Source, Record> records_;
 };
 
-[[nodiscard]] std::string lower_case(std::string_view text);
+/// Whether `flag` names one of the runtime's settings.
+[[nodiscard]] bool is_setting(std::string_view flag);
 [[nodiscard]] std::optional<double> as_number(std::string_view text);
 /// Reads true, yes, on and 1, and their opposites, in any case.
 [[nodiscard]] std::optional<bool> as_truth(std::string_view text);

@@ -139,7 +139,7 @@ std::vector<po::option> take_flags(Words& words, const po::options_description& 
 
 /// A setting's values may be spelt differently, as 8G and 8GiB are.
 bool mean_the_same(const std::string& name, const std::string& first, const std::string& second) {
-  if (std::ranges::count(settings(), name, &Setting::name) == 0) {
+  if (!is_setting(name)) {
     return first == second;
   }
   std::array<Config, 2> configs;

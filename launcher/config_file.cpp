@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <set>
@@ -206,11 +205,6 @@ Entries read_json(const fs::path& path) {
   Entries entries;
   flatten(root, "", entries);
   return entries;
-}
-
-fs::path expand_home(const std::string& path) {
-  const char* home = std::getenv("HOME");
-  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
 }
 
 std::string value_of(const Entries& entries, std::string_view key) {

@@ -21,9 +21,6 @@ using Entries = std::vector<Entry>;
 [[nodiscard]] Entries read_yaml(const std::filesystem::path& path);
 [[nodiscard]] Entries read_json(const std::filesystem::path& path);
 
-/// Expands a leading `~/`, which a shell leaves alone in `--flag=~/x`, in a file and in a quoted variable.
-[[nodiscard]] std::filesystem::path expand_home(const std::string& path);
-
 /// Empty if there is no such entry.
 [[nodiscard]] std::string value_of(const Entries& entries, std::string_view key);
 

@@ -10,6 +10,8 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "examples/support/shell.h"
+#include "examples/text/text.h"
 #include "launcher/accelerate.h"
 #include "launcher/deepspeed.h"
 #include "launcher/reader.h"
@@ -20,6 +22,7 @@ namespace {
 
 namespace fs = std::filesystem;
 namespace po = boost::program_options;
+using examples::lower_case;
 
 constexpr const char* kNoFile = "/dev/null";
 constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
@@ -27,10 +30,6 @@ constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 constexpr std::string_view kOfLauncher =
     "distributed_type num_processes num_machines hostfile num_cpu_threads_per_process gpu_ids config_file "
     "deepspeed_config_file dry_run";
-
-bool is_setting(std::string_view name) {
-  return std::ranges::count(settings(), name, &Setting::name) > 0;
-}
 
 void read_flags(const Entries& flags, Choices& choices) {
   Entries foreign;
@@ -65,7 +64,7 @@ void read_environment(const Job& job, Choices& choices) {
 /// Returns the file that was read, or an empty path.
 fs::path read_accelerate_config(const Entries& flags, const Job& job, CommandLine& line, Choices& choices) {
   if (const auto named = choices.find("config_file")) {
-    fs::path path = expand_home(named->value);
+    fs::path path = examples::expand_home(named->value);
     if (path != kNoFile) {
       choices.name_file(Source::AccelerateFile, path);
       read_accelerate_file(read_yaml(path), choices);
@@ -99,7 +98,7 @@ void read_deepspeed_config(const fs::path& accelerate_config, std::optional<int>
   if (!named || named->value == kNoFile) {
     return;
   }
-  fs::path path = expand_home(named->value);
+  fs::path path = examples::expand_home(named->value);
   if (std::error_code ignored; named->source == Source::AccelerateFile && !fs::exists(path, ignored)) {
     path = accelerate_config.parent_path() / path;
     if (!fs::exists(path, ignored)) {
@@ -213,10 +212,11 @@ void take_trainer_flag(const Offer& offer, Choices& choices, CommandLine& line) 
       choices.unneeded(offer.source, offer.key, "the program decides what it recomputes");
       return;
     }
-    choices.refuse(offer.source, offer.key,
-                   fmt::format(R"(stands for a trainer's --{}, which dt cannot set in this program. Set it there, and )"
-                               R"(give "auto" here or leave it out.)",
-                               offer.flag));
+    const bool is_block = offer.key == "scheduler"; // Its type cannot be "auto".
+    choices.refuse(
+        offer.source, offer.key,
+        fmt::format("stands for a trainer's --{}, which dt cannot set in this program. Set it there, and {}.",
+                    offer.flag, is_block ? "remove this block" : R"(give "auto" here or leave it out)"));
   }
   po::parsed_options parsed(&known, po::command_line_style::allow_long);
   parsed.options.emplace_back(offer.flag, offer.value.empty() ? std::vector<std::string>() : std::vector{offer.value});

@@ -3,12 +3,15 @@
 #include <array>
 #include <cmath>
 
+#include "examples/support/shell.h"
+#include "examples/text/text.h"
 #include "launcher/reader.h"
 
 namespace dt::launcher {
 namespace {
 
 using enum Rule::Kind;
+using examples::lower_case;
 
 constexpr std::string_view kTuned = "dt arranges sharding and transfers itself";
 constexpr std::string_view kScaled = "dt finds the loss scale itself";
@@ -30,6 +33,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {Read, "",
      "train_batch_size fp16.enabled fp16.loss_scale bf16.enabled bfloat16.enabled tensor_parallel.autotp_size"},
     {Read, kZero, "cpu_offload cpu_offload_param cpu_offload_params"},
+    {Read, kZero, "offload_optimizer.nvme_path offload_param.nvme_path"},
     {Read, "optimizer.", "type params.lr params.betas params.adam_w_mode params.torch_adam params.bias_correction"},
     {Read, "scheduler.",
      "type params.warmup_min_lr params.warmup_max_lr params.warmup_type params.total_num_steps params.warmup_min_ratio "
@@ -79,10 +83,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {Unneeded, "",
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather sparse_gradients graph_harvesting "
      "use_data_before_expert_parallel_ optimizer.legacy_fusion optimizer.params.fp32_optimizer_states "
-     "tensor_parallel.* compile.*",
+     "tensor_parallel.* compile.* aio.*",
      kTuned},
-    {Read, kZero, "offload_optimizer.nvme_path offload_param.nvme_path"},
-    {Unneeded, "", "aio.*", kTuned},
     {Unneeded, "", "activation_checkpointing.*", "the trainer's --gradient_checkpointing decides"},
     {Unneeded, "", "checkpoint.* nebula.* pipeline.* hybrid_engine.* dataloader_drop_last vocabulary_size",
      "for scripts that call DeepSpeed themselves"},
@@ -269,7 +271,7 @@ void offer_nvme_path(Reader& reader, const Choices& choices, const std::string& 
     if (!device || lower_case(device->value) != "nvme") {
       reader.unneeded(key, "its device is not nvme");
     } else if (taken.empty()) {
-      reader.offer(key, "nvme_path", expand_home(path));
+      reader.offer(key, "nvme_path", examples::expand_home(path));
       taken = path;
     } else if (path != taken) {
       reader.unneeded(key, "dt keeps all state in one folder, the optimizer's");

@@ -66,7 +66,7 @@ const examples::Program* find_program(const std::string& name, std::span<const e
   if (const examples::Program* stand_in = stand_in_for(name, programs)) {
     return stand_in;
   }
-  if (is_diffusers_script(name)) {
+  if (is_diffusers_script(name) && stand_in_for(name + ".py", programs) == nullptr) {
     refuse_script(name, programs);
   }
   const auto guess = nearest(name, names);

@@ -4,6 +4,7 @@
 #include <set>
 #include <sstream>
 
+#include "examples/text/text.h"
 #include "runtime/base/spelling.h"
 
 namespace dt::launcher {
@@ -164,7 +165,7 @@ std::optional<double> Reader::number(std::string_view key) const {
 }
 
 bool Reader::is_auto(std::string_view key) const {
-  return lower_case(value_of(entries_, key)) == "auto";
+  return examples::lower_case(value_of(entries_, key)) == "auto";
 }
 
 bool Reader::has_block(std::string_view block) const {

@@ -1,14 +1,13 @@
 # The package dt_runtime, assembled in <build>/python.
 
 option(DT_BUILD_PYTHON "Build the Python package if LibTorch comes from a torch wheel" ${PROJECT_IS_TOP_LEVEL})
-file(REAL_PATH "${DT_TORCH_ROOT}" torch_root)
-if(NOT DT_BUILD_PYTHON OR NOT EXISTS ${torch_root}/version.py)
+if(NOT DT_BUILD_PYTHON OR NOT EXISTS ${DT_TORCH_ROOT}/version.py)
   return()
 endif()
 
 # The interpreter that this torch is installed for: <prefix>/lib/python3.N/site-packages/torch.
 if(NOT Python_EXECUTABLE)
-  find_program(Python_EXECUTABLE python3 HINTS ${torch_root}/../../../../bin)
+  find_program(Python_EXECUTABLE python3 HINTS ${DT_TORCH_ROOT}/../../../../bin)
 endif()
 find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 if(NOT Python_FOUND)
@@ -18,12 +17,12 @@ endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/dt_runtime)
 Python_add_library(dt_python MODULE WITH_SOABI binding.cpp)
-target_link_libraries(dt_python PRIVATE dt ${torch_root}/lib/libtorch_python.so)
+target_link_libraries(dt_python PRIVATE dt ${DT_TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(dt_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package}
                                            CXX_VISIBILITY_PRESET hidden)
 dt_target(dt_python GLUE)
 
-file(STRINGS ${torch_root}/version.py torch_version REGEX "^__version__ = ")
+file(STRINGS ${DT_TORCH_ROOT}/version.py torch_version REGEX "^__version__ = ")
 string(REGEX REPLACE "^__version__ = ['\"](.*)['\"]" "\\1" torch_version "${torch_version}")
 file(CONFIGURE OUTPUT ${package}/build.json CONTENT [[{"dt": "@PROJECT_VERSION@", "torch": "@torch_version@"}]])
 

@@ -415,11 +415,13 @@ void bind_errors(py::module_& module) {
 
 /// `body` returns nothing, or the exit status and the message of its failure.
 int run_body(const std::function<std::optional<std::pair<int, std::string>>()>& body) {
+  constexpr int kBadInput = 2;
+  constexpr int kDoesNotFit = 3;
   return run([&] {
     if (const auto failure = body()) {
       const auto& [status, message] = *failure;
-      TORCH_CHECK_WITH(OutOfMemoryError, status != 3, message);
-      if (status == 2) {
+      TORCH_CHECK_WITH(OutOfMemoryError, status != kDoesNotFit, message);
+      if (status == kBadInput) {
         throw InputError(message);
       }
       throw std::runtime_error(message);

@@ -108,6 +108,8 @@ struct Bucket {
   /// The share on the device: the original, or else a copy of `host` as of `device_version`.
   at::Tensor device;
   std::int64_t device_version = -1;
+  /// The share's fp32 masters on the device, where it has no other home. A fetch rounds them, and crosses no link.
+  at::Tensor unrounded;
   /// A place of its own for the whole bucket on the device, of which `device` is then a part. Without one it is paged.
   at::Tensor permanent;
   /// `host` is that place, or this rank's slice of it. See Note [In place on the CPU].
@@ -133,7 +135,7 @@ struct Bucket {
     return paged_numel * static_cast<std::int64_t>(c10::elementSize(paged_type));
   }
   [[nodiscard]] bool has_fp8() const { return dtype != paged_type; }
-  /// Undefined where the home is on a disk.
+  /// Undefined where the home is on a disk, or is `unrounded`.
   [[nodiscard]] const at::Tensor& original() const { return host.defined() ? host : device; }
   /// The part of a share-sized tensor that holds `range`.
   [[nodiscard]] at::Tensor part(const at::Tensor& of_share, Range range) const {

@@ -39,6 +39,7 @@ class Core {
   [[nodiscard]] Residency& residency() { return residency_; }
   [[nodiscard]] std::list<TrainedSet>& sets() { return sets_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
+  [[nodiscard]] TraceFile& trace() { return trace_; }
 
   /// Returns the set that trains `groups`, or null if there are none.
   TrainedSet* take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups);

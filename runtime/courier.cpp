@@ -13,6 +13,9 @@
 namespace dt::runtime {
 namespace {
 
+/// Masters are rounded this many at a time: enough to outlast the launches of the operators.
+constexpr std::int64_t kRoundedAtOnce = std::int64_t{1} << 22;
+
 // A key names a bucket, and what is wanted of it.
 std::int64_t weights_key(const Bucket& bucket) {
   return std::int64_t{2} * bucket.id;
@@ -38,10 +41,12 @@ void Courier::remove(const Bucket& bucket) {
 void Courier::reserve() {
   std::int64_t largest_gather = 0;
   std::int64_t largest_landing = 0;
+  std::int64_t largest_unrounded = 0;
   std::vector<const Bucket*> on_disk;
   for (const auto& [id, bucket] : buckets_) {
     largest_gather = std::max(largest_gather, bucket->sliced() && !bucket->in_place ? bucket->bytes() : 0);
     largest_landing = std::max(largest_landing, bucket->has_fp8() && !bucket->device.defined() ? bucket->bytes() : 0);
+    largest_unrounded = std::max(largest_unrounded, bucket->unrounded.defined() ? bucket->share.size() : 0);
     if (bucket->backing) {
       on_disk.push_back(bucket);
     }
@@ -51,6 +56,7 @@ void Courier::reserve() {
   };
   stager_.reserve(on_disk);
   landing_ = take(largest_landing);
+  rounding_ = take(std::min(largest_unrounded, kRoundedAtOnce) * std::int64_t{sizeof(float)});
   at::Tensor spare = take(largest_gather);
   rank_.sequencer.together("sizing its buffers", [&] { std::swap(spare_, spare); });
 }
@@ -110,6 +116,12 @@ offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, of
   const at::Tensor own = whole.narrow(0, bucket.share.begin, bucket.share.size());
   if (bucket.backing) {
     stager_.upload(bucket, own);
+  } else if (bucket.unrounded.defined()) {
+    for (std::int64_t first = 0; first < own.numel(); first += kRoundedAtOnce) {
+      const at::Tensor masters = bucket.unrounded.slice(0, first, first + kRoundedAtOnce);
+      round_masters(own.narrow(0, first, masters.numel()), masters,
+                    offload::view_as(rounding_, masters.numel(), at::kFloat));
+    }
   } else if (own.data_ptr() != source.data_ptr()) {
     own.copy_(source, /*non_blocking=*/true);
   }

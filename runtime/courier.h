@@ -45,8 +45,9 @@ class Courier {
   std::mutex mutex_;
   std::map<int, Bucket*> buckets_;
   Stager stager_;
-  /// Where a bucket in fp8 arrives from the host. The upload stream alone uses it.
+  // The upload stream alone uses these: where a bucket in fp8 arrives from the host, and scratch to round masters.
   at::Tensor landing_;
+  at::Tensor rounding_;
 
   // The sequencer's thread alone uses these, for gathers in fp8 and those that only other ranks asked for.
   at::Tensor spare_;

@@ -16,6 +16,7 @@
 #include "runtime/model_files.h"
 #include "runtime/packing.h"
 #include "runtime/spread.h"
+#include "runtime/state/optimizer_state.h"
 
 namespace dt::runtime {
 namespace {
@@ -48,7 +49,7 @@ Model::Model(const Rank& rank, Survey survey, const Policy& policy, int first_id
   if (policy.frozen.on_host && !alone_) {
     offload_frozen(policy, frozen_before);
   }
-  take_homes(policy);
+  take_homes(policy, survey.state);
   buffers_ = std::move(survey.buffers);
 }
 
@@ -121,10 +122,14 @@ std::vector<std::size_t> Model::groups_of(const Bucket& bucket) const {
   return groups;
 }
 
-void Model::take_homes(const Policy& policy) {
+void Model::take_homes(const Policy& policy, StateType state) {
   offload::Memory& memory = rank_.memory;
   const auto stays_home = [&](const Homes& homes) {
     return rank_.device.id().is_cpu() && homes.on_host && !homes.on_device;
+  };
+  // Weights in host memory would cross the link twice a step, though the device can round them from their masters.
+  const auto masters_suffice = [&](const Bucket& bucket) {
+    return !policy.update_on_host && !rank_.device.id().is_cpu() && keeps_masters(state, bucket.dtype);
   };
   if (stays_home(policy.trained) && policy.trained.sliced && rank_.world.local_size() == rank_.world.size()) {
     join_trained_homes();
@@ -133,7 +138,7 @@ void Model::take_homes(const Policy& policy) {
     const bool frozen = groups_of(bucket).empty();
     const Homes& homes = frozen ? policy.frozen : policy.trained;
     const char* name = frozen ? "frozen weights" : "trained weights";
-    if (homes.on_host && (!frozen || alone_) && !bucket.in_place) {
+    if (homes.on_host && (frozen ? alone_ : !masters_suffice(bucket)) && !bucket.in_place) {
       bucket.host = memory.on_host(name, bucket.share.size(), bucket.dtype, offload::Pinned::Yes);
     }
     if (stays_home(homes) && bucket.host.defined() && !bucket.sliced() && !bucket.has_fp8()) {

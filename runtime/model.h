@@ -37,7 +37,7 @@ class Model {
  private:
   void lay_out(std::vector<Incoming> parameters, const Policy& policy, int first_id);
   [[nodiscard]] const std::vector<Incoming>& given_for(const Bucket& bucket) const;
-  void take_homes(const Policy& policy);
+  void take_homes(const Policy& policy, StateType state);
   void join_trained_homes();
   void offload_frozen(const Policy& policy, std::int64_t frozen_before);
   [[nodiscard]] std::int64_t spare_host_memory() const;

@@ -67,7 +67,12 @@ class ModelFiles::FileBacking final : public Backing {
 
   void read(Range range, const at::Tensor& into) const override {
     const PackedSink sink = [&](Range part, const at::Tensor& packed) {
-      into.narrow(0, part.begin - range.begin, part.size()).copy_(packed);
+      const at::Tensor place = into.narrow(0, part.begin - range.begin, part.size());
+      if (packed.scalar_type() == place.scalar_type()) {
+        std::memcpy(place.data_ptr(), packed.const_data_ptr(), place.nbytes());
+      } else {
+        place.copy_(packed);
+      }
     };
     std::vector<offload::IoPool::Piece> pieces;
     for (std::size_t index = 0; index < sources_.size() && !rank_.memory.hollow(); ++index) {
@@ -106,9 +111,10 @@ class ModelFiles::FileBacking final : public Backing {
       start = std::memmove(buffer, start, elements.size() * width);
     }
     const at::Tensor values = at::from_blob(start, {elements.size()}, source.dtype);
-    for (std::int64_t done = 0; done < elements.size(); done += kSerialElements) {
-      pack(bucket_, bucket_.parameters[index], elements.begin + done, values.slice(0, done, done + kSerialElements),
-           sink);
+    const bool converted = bucket_.has_fp8() || source.dtype != bucket_.dtype;
+    const std::int64_t step = converted ? kSerialElements : elements.size();
+    for (std::int64_t done = 0; done < elements.size(); done += step) {
+      pack(bucket_, bucket_.parameters[index], elements.begin + done, values.slice(0, done, done + step), sink);
     }
   }
 

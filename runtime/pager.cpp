@@ -223,10 +223,18 @@ void Pager::foresee(int current, std::size_t events, const Visit& visit) {
 // The next `lookahead_bytes_` are fetched whatever has to leave. Beyond them the link is kept busy only where that
 // displaces buckets needed later than the fetched one's use after next: so it is in forward and backward, which undo
 // each other's order. In a loop that only runs forward, it would turn every hit into a miss.
+// A bucket that backward does not need may displace what those before it may, or it would hold all later ones up.
 std::vector<Pager::Expected> Pager::upcoming(int current) {
   std::vector<Expected> result;
   std::int64_t bytes = 0;
+  std::int64_t first_return = kNotForeseen;
   foresee(current, kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
+    const int id = residence.bucket->id;
+    const std::int64_t again = forecast_.distance(id, ahead + 1).value_or(kNotForeseen);
+    // One that keeps recurring, as a LoRA's does, says nothing about a turn of direction.
+    if (std::cmp_equal(forecast_.distance(id).value_or(0), ahead) && std::cmp_greater_equal(again, kLongestLookahead)) {
+      first_return = std::min(first_return, again);
+    }
     if (residence.last_wanted == tick_) {
       return true;
     }
@@ -235,7 +243,7 @@ std::vector<Pager::Expected> Pager::upcoming(int current) {
       residence.last_wanted = tick_;
       result.push_back({&residence, kRightAway});
     } else if (!forecast_.future().empty()) {
-      result.push_back({&residence, forecast_.distance(residence.bucket->id, ahead + 1).value_or(kNotForeseen)});
+      result.push_back({&residence, std::min(again, first_return)});
     }
     return true;
   });

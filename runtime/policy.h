@@ -12,7 +12,7 @@ namespace dt::runtime {
 struct Homes {
   /// Each rank keeps its slice instead of the whole.
   bool sliced = false;
-  /// Trained weights that are neither here nor on the device are on the disk.
+  /// Trained weights that are neither here nor on the device are on the disk. See also Bucket::unrounded.
   bool on_host = false;
   bool on_device = false;
   /// The whole bucket keeps its place on the device instead of being paged.

@@ -104,6 +104,7 @@ void refuse_aliases(const std::vector<Incoming>& parameters) {
 Survey survey(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups,
               at::ScalarType default_dtype) {
   Survey result;
+  result.state = groups.empty() ? result.state : groups.front().options.state;
   Index parameter_index;
   Index buffer_index;
   for (std::size_t model = 0; model < models.size(); ++model) {

@@ -30,6 +30,8 @@ struct Survey {
   /// Each once, and none that the engine already has.
   std::vector<Incoming> parameters;
   std::vector<Incoming> buffers;
+  /// Of the optimizer that trains some of them, if any does.
+  StateType state = StateType::Fp32;
   /// The other ranks take no part.
   bool alone = false;
 };

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "dt/errors.h"
+#include "dt/rehearsal.h"
 
 namespace dt::runtime {
 namespace {
@@ -14,14 +15,19 @@ namespace {
 /// Enough to show the steady step, and few enough for a viewer to open.
 constexpr int kStepsTraced = 10;
 
+/// A dry run takes no steps but those of its rehearsal.
+bool is_written_here(const std::filesystem::path& path) {
+  return !path.empty() && rehearsing() == dry_run();
+}
+
 } // namespace
 
 TraceFile::TraceFile(const Rank& rank, std::filesystem::path path)
-    : rank_(rank), path_(std::move(path)), phase_(path_.empty() ? Phase::Done : Phase::Waiting) {
+    : rank_(rank), path_(std::move(path)), phase_(is_written_here(path_) ? Phase::Waiting : Phase::Done) {
   if (!path_.empty() && rank_.world.rank() == 0) {
     std::error_code ignored; // Opening the file says what is wrong.
     std::filesystem::create_directories(path_.parent_path(), ignored);
-    file_.open(path_);
+    file_.open(path_, phase_ == Phase::Done ? std::ios::app : std::ios::trunc); // A bad path is refused either way.
     if (!file_) {
       throw InputError("--trace cannot write " + path_.string() + ": " + std::generic_category().message(errno) +
                        ". Name a file in a folder that you can write to.");
@@ -52,8 +58,10 @@ void TraceFile::finish() {
   }
   rank_.worker.finish_all();
   const std::string own = rank_.timeline.stop(rank_.world.rank());
-  std::vector<std::string> all;
-  rank_.sequencer.together("writing the trace", [&] { all = rank_.world.all_gather_text(own); });
+  std::vector<std::string> all{own};
+  if (!rehearsing()) { // There the other ranks are stand-ins, which do nothing.
+    rank_.sequencer.together("writing the trace", [&] { all = rank_.world.all_gather_text(own); });
+  }
   if (!file_.is_open()) {
     return;
   }

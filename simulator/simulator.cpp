@@ -51,7 +51,6 @@ RaceLog::~RaceLog() {
   machine().close_race_log();
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): there are races to take only while a log lives.
 std::vector<std::string> RaceLog::take() {
   return machine().take_races();
 }

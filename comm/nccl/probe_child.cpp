@@ -7,7 +7,6 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 
 #include "comm/nccl/link.h"
 #include "comm/nccl/probe.h"

@@ -14,6 +14,8 @@
 #include "dt/rehearsal.h"
 #include "examples/data/digest.h"
 #include "examples/support/files.h"
+#include "examples/support/posix.h"
+#include "examples/text/git_lfs.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -23,19 +25,6 @@ namespace fs = std::filesystem;
 
 // dt_parquet's status when the fault is the cache's, not the file's.
 constexpr int kCannotWrite = 3;
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  ~Descriptor() { close(number_); }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  [[nodiscard]] int number() const { return number_; }
-
- private:
-  int number_;
-};
 
 fs::path find_unpacker() {
   fs::path program = fs::read_symlink("/proc/self/exe").parent_path() / "dt_parquet";
@@ -54,11 +43,6 @@ struct Outcome {
 };
 
 Outcome run_to_end(std::vector<std::string> words) {
-  std::vector<char*> arguments;
-  for (std::string& word : words) {
-    arguments.push_back(word.data());
-  }
-  arguments.push_back(nullptr);
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot start " + words[0]);
@@ -68,19 +52,14 @@ Outcome run_to_end(std::vector<std::string> words) {
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
   pid_t child = 0;
-  const int error = posix_spawn(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  const int error = posix_spawn(&child, words[0].c_str(), &actions, nullptr, pointers_to(words).data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
   if (error != 0) {
     throw std::system_error(error, std::generic_category(), "cannot start " + words[0]);
   }
 
-  Outcome outcome;
-  std::array<char, 1024> piece{};
-  for (ssize_t got = 0;
-       (got = read(reading.number(), piece.data(), piece.size())) != 0 && (got > 0 || errno == EINTR);) {
-    outcome.complaint.append(piece.data(), got > 0 ? got : 0);
-  }
+  Outcome outcome{.complaint = read_to_end(reading)};
   int status = -1;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
   }
@@ -90,7 +69,7 @@ Outcome run_to_end(std::vector<std::string> words) {
 
 std::string fault_of_start(const fs::path& file) {
   const std::string start = FilePart(file).read(32);
-  if (start.starts_with("version https://git-lfs")) {
+  if (is_git_lfs_pointer(start)) {
     return "it is a Git LFS pointer, whose file `git lfs pull` fetches.";
   }
   return start.starts_with("PAR") ? "" : start.empty() ? "the file is empty. Fetch it again." : "it is not parquet.";

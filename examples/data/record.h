@@ -29,7 +29,6 @@ class ImageRef {
 
   /// The same file for another use, such as its alpha channel as a mask.
   [[nodiscard]] ImageRef as(Content content) const;
-  [[nodiscard]] Content content() const { return content_; }
 
   /// How a person finds it.
   [[nodiscard]] std::string name() const;

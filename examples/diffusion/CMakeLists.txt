@@ -10,4 +10,5 @@ target_sources(dt_trainers PRIVATE
 
 add_subdirectory(files)
 add_subdirectory(models)
+add_subdirectory(samplers)
 add_subdirectory(tokenizers)

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <utility>
 
@@ -23,7 +22,7 @@ template <typename Model>
 struct Component {
   /// `empty` is built from `Model::read_options(source.config)`.
   Component(Part source, const Model& empty)
-      : part(std::move(source)), folder(part.path), model(empty), weights(part.open_weights(model)) {}
+      : part(std::move(source)), model(empty), weights(part.open_weights(model)) {}
   explicit Component(const Part& source) : Component(source, build_empty<Model>(Model::read_options(source.config))) {}
   Component(const ModelSource& source, const std::string& name) : Component(source.part(name)) {}
 
@@ -34,8 +33,6 @@ struct Component {
   [[nodiscard]] SavedPart saved(Weights trained) const { return {part.name, model, std::move(trained)}; }
 
   Part part;
-  /// Its folder or file, for messages.
-  std::filesystem::path folder;
   Model model;
   Weights weights;
 };

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <string>
 
-#include "examples/diffusion/json_file.h"
+#include "examples/diffusion/models/config_file.h"
 #include "examples/support/tensors.h"
 
 namespace dt::examples {
@@ -12,6 +13,19 @@ namespace {
 
 double shifted(double sigma, double shift) {
   return shift * sigma / (1 + ((shift - 1) * sigma));
+}
+
+void refuse_unsupported_sampling(const diffusion::ConfigFile& config) {
+  const std::string problem = "is not supported in validation. Remove it, or leave out --validation_prompt";
+  for (const char* name :
+       {"invert_sigmas", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "stochastic_sampling"}) {
+    bool set = false;
+    config.read({{name, &set}});
+    config.checks().require(!set, name, problem);
+  }
+  double terminal = 0;
+  config.read({{"shift_terminal", &terminal}});
+  config.checks().require(terminal == 0, "shift_terminal", problem);
 }
 
 } // namespace
@@ -31,34 +45,34 @@ double TimestepDensity::weight(double sigma) const {
   return shape == Shape::Cosmap ? 2 / (std::numbers::pi * (1 - (2 * sigma) + (2 * sigma * sigma))) : 1;
 }
 
-FlowSchedule::FlowSchedule(const diffusion::ConfigSource& source, bool will_sample) {
-  const JsonFile config(source.folder / "scheduler_config.json", source.text);
-  const std::string expected = "FlowMatchEulerDiscreteScheduler";
-  if (const auto name = config.get("_class_name", expected); name != expected) {
-    config.refuse("the class " + name + " is not supported. FLUX takes " + expected + ".");
-  }
-  levels_ = config.get<std::int64_t>("num_train_timesteps", 1000);
-  shift_ = config.get("shift", 1.0);
-  dynamic_ = config.get("use_dynamic_shifting", false);
-  exponential_ = config.get<std::string>("time_shift_type", "exponential") == "exponential";
-  base_tokens_ = config.get("base_image_seq_len", 256.0);
-  max_tokens_ = config.get("max_image_seq_len", 4096.0);
-  base_shift_ = config.get("base_shift", 0.5);
-  max_shift_ = config.get("max_shift", 1.15);
-  if (levels_ < 1 || shift_ <= 0 || base_tokens_ == max_tokens_) {
-    config.refuse("num_train_timesteps and shift must be positive, and the two image_seq_len must differ.");
-  }
+// The defaults are those of diffusers' class.
+FlowSchedule::FlowSchedule(const diffusion::ConfigSource& source, bool will_sample)
+    : levels_(1000),
+      shift_(1),
+      dynamic_(false),
+      base_tokens_(256),
+      max_tokens_(4096),
+      base_shift_(0.5),
+      max_shift_(1.15) {
+  const diffusion::ConfigFile config(source, "scheduler_config.json");
+  config.require_one_of("_class_name", {"FlowMatchEulerDiscreteScheduler"});
+  std::string shift_type = "exponential";
+  config.read({{"num_train_timesteps", &levels_},
+               {"shift", &shift_},
+               {"use_dynamic_shifting", &dynamic_},
+               {"time_shift_type", &shift_type},
+               {"base_image_seq_len", &base_tokens_},
+               {"max_image_seq_len", &max_tokens_},
+               {"base_shift", &base_shift_},
+               {"max_shift", &max_shift_}});
+  exponential_ = shift_type == "exponential";
 
-  const auto forbid = [&](const std::string& name, bool set) {
-    if (set && will_sample) {
-      config.refuse("validation does not support \"" + name + "\". Remove it, or leave out --validation_prompt.");
-    }
-  };
-  for (const char* name :
-       {"invert_sigmas", "use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "stochastic_sampling"}) {
-    forbid(name, config.get(name, false));
+  config.checks().size("num_train_timesteps", levels_);
+  config.checks().require(shift_ > 0, "shift", "must be positive");
+  config.checks().require(base_tokens_ != max_tokens_, "base_image_seq_len", R"(must differ from "max_image_seq_len")");
+  if (will_sample) {
+    refuse_unsupported_sampling(config);
   }
-  forbid("shift_terminal", config.get("shift_terminal", 0.0) != 0);
 }
 
 double FlowSchedule::training_sigma(double place) const {

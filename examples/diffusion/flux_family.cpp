@@ -104,7 +104,7 @@ class FluxFamily final : public Family {
       throw InputError(
           fmt::format("--num_double_layers {} and --num_single_layers {} ask for more blocks than {} has to "
                       "copy: it has {} and {}. Lower them.",
-                      wanted.double_layers, wanted.single_layers, transformer_.folder.string(), own.num_layers,
+                      wanted.double_layers, wanted.single_layers, transformer_.part.path.string(), own.num_layers,
                       own.num_single_layers));
     }
     own.out_channels.reset();

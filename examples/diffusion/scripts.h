@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 
 namespace dt::examples {
 

@@ -5,6 +5,7 @@
 
 #include "dt/errors.h"
 #include "examples/images/codecs.h"
+#include "examples/text/git_lfs.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -100,7 +101,7 @@ codecs::Decoded decode_by_content(std::string_view bytes, codecs::Want want) {
     }
     return format->decode(bytes, want);
   }
-  if (bytes.starts_with("version https://git-lfs")) {
+  if (is_git_lfs_pointer(bytes)) {
     throw InputError("it is a Git LFS pointer, whose picture `git lfs pull` fetches");
   }
   if (trimmed(bytes.substr(0, kSignatureBytes)).starts_with('<')) {

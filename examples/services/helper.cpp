@@ -22,6 +22,8 @@
 
 #include "dt/run.h"
 #include "examples/interpreters/interpreters.h"
+#include "examples/support/posix.h"
+#include "examples/support/shell.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -39,34 +41,14 @@ constexpr int kScriptDescriptor = 3;
   throw ServiceError(fmt::format("cannot {}: {}", action, std::generic_category().message(code)));
 }
 
-/// Holds a descriptor at a number above those that the child's are moved to, so that no move overwrites another.
-class Descriptor {
- public:
-  explicit Descriptor(int opened) : number_(fcntl(opened, F_DUPFD_CLOEXEC, kScriptDescriptor + 1)) {
-    const int code = errno;
-    close(opened);
-    if (number_ < 0) {
-      fail("start Python", code);
-    }
+/// Moves a descriptor to a number above those that the child's are moved to, so that no move overwrites another.
+Descriptor moved_up(int opened) {
+  const Descriptor original(opened);
+  const int number = opened < 0 ? opened : fcntl(opened, F_DUPFD_CLOEXEC, kScriptDescriptor + 1);
+  if (number < 0) {
+    fail("start Python", errno);
   }
-  ~Descriptor() {
-    if (number_ >= 0) {
-      close(number_);
-    }
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-
-  [[nodiscard]] int get() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-
- private:
-  int number_;
-};
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
+  return Descriptor(number);
 }
 
 /// With MPI's variables, a library in the child would take itself for a rank of this job.
@@ -80,15 +62,6 @@ std::vector<std::string> environment() {
     }
   }
   return entries;
-}
-
-std::vector<char*> pointers_to(std::vector<std::string>& texts) {
-  std::vector<char*> pointers;
-  for (std::string& text : texts) {
-    pointers.push_back(text.data());
-  }
-  pointers.push_back(nullptr);
-  return pointers;
 }
 
 /// The child leads a process group, so that Ctrl-C is the program's to answer and one signal ends all that it started.
@@ -145,28 +118,28 @@ std::optional<std::int64_t> bytes_moved(pid_t process) {
 } // namespace
 
 Seconds service_timeout() {
-  const double seconds = std::strtod(variable("DT_SERVICE_TIMEOUT").c_str(), nullptr);
+  const double seconds = std::strtod(environment_variable("DT_SERVICE_TIMEOUT").c_str(), nullptr);
   return Seconds(seconds > 0 ? seconds : 60);
 }
 
 bool hub_is_offline() {
-  const std::string value = variable("HF_HUB_OFFLINE");
-  const std::string word = lower_case(value.empty() ? variable("TRANSFORMERS_OFFLINE") : value);
+  const std::string value = environment_variable("HF_HUB_OFFLINE");
+  const std::string word = lower_case(value.empty() ? environment_variable("TRANSFORMERS_OFFLINE") : value);
   return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
 Helper::Helper(const char* module, const json& request, bool shows_progress) {
   send(request);
-  const Descriptor script(memfd_create("client.py", MFD_CLOEXEC));
+  const Descriptor script = moved_up(memfd_create("client.py", MFD_CLOEXEC));
   const std::string_view text = client_script();
   std::array<int, 2> ends{};
-  if (write(script.get(), text.data(), text.size()) != std::ssize(text) ||
+  if (write(script.number(), text.data(), text.size()) != std::ssize(text) ||
       socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     fail("start Python", errno);
   }
-  Descriptor ours(ends[0]);
-  const Descriptor theirs(ends[1]);
-  process_ = start(module, theirs.get(), script.get(), shows_progress);
+  Descriptor ours = moved_up(ends[0]);
+  const Descriptor theirs = moved_up(ends[1]);
+  process_ = start(module, theirs.number(), script.number(), shows_progress);
   socket_ = ours.release();
   flush();
 }

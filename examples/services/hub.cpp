@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <cstdlib>
 #include <iostream>
 
 #include "dt/errors.h"
@@ -15,6 +14,8 @@
 #include "dt/run.h"
 #include "examples/services/helper.h"
 #include "examples/support/files.h"
+#include "examples/support/posix.h"
+#include "examples/support/shell.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -26,10 +27,7 @@ using nlohmann::json;
 constexpr int kListingVersion = 1;
 
 fs::path path_in(const char* variable) {
-  const char* value = std::getenv(variable);
-  const char* home = std::getenv("HOME");
-  const std::string text = value == nullptr ? "" : value;
-  return text.starts_with("~/") && home != nullptr ? home + text.substr(1) : text;
+  return expand_home(environment_variable(variable));
 }
 
 /// Where the Hub's client keeps its cache.
@@ -46,25 +44,21 @@ fs::path usual_cache() {
 /// Ranks and runs that share a cache take turns. Where the file system has no locks, the client's own keep it whole.
 class Turn {
  public:
-  explicit Turn(const fs::path& file) {
-    std::error_code ignored;
-    fs::create_directories(file.parent_path(), ignored);
-    descriptor_ = open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    while (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
+  explicit Turn(const fs::path& file) : lock_(create(file)) {
+    while (flock(lock_.number(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
       report_progress();
       usleep(200'000);
     }
   }
-  ~Turn() {
-    if (descriptor_ >= 0) {
-      close(descriptor_);
-    }
-  }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
 
  private:
-  int descriptor_;
+  static int create(const fs::path& file) {
+    std::error_code ignored;
+    fs::create_directories(file.parent_path(), ignored);
+    return open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  }
+
+  Descriptor lock_;
 };
 
 class Repository {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 
 namespace dt::examples {
 namespace {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "examples/support/files.h"
+#include "examples/support/shell.h"
 #include "examples/text/text.h"
 
 namespace dt::examples {
@@ -33,16 +34,10 @@ std::string as_yaml(const std::string& text) {
 }
 
 std::string as_shell_word(const std::string& text) {
-  if (!text.empty() && std::ranges::all_of(text, [](char letter) {
-        return is_alphanumeric(letter) || std::string_view("_-./").find(letter) != std::string_view::npos;
-      })) {
-    return text;
-  }
-  std::string quoted = "'";
-  for (const char letter : text) {
-    quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
-  }
-  return quoted + "'";
+  const auto is_plain = [](char letter) {
+    return is_alphanumeric(letter) || std::string_view("_-./").find(letter) != std::string_view::npos;
+  };
+  return !text.empty() && std::ranges::all_of(text, is_plain) ? text : shell_quoted(text);
 }
 
 /// The folder may also hold checkpoints, caches, logs and the user's own pictures, so the result is named outright.

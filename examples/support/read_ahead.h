@@ -13,6 +13,10 @@
 
 namespace dt::examples {
 
+/// Makes LibTorch run the calling thread's operators on that thread alone. Otherwise each reader gets a team of its
+/// own, and once OpenMP has more threads than cores, the training thread's team goes to sleep after every operator.
+void run_operators_serially();
+
 /// Computes `produce(0)` to `produce(count - 1)` on threads, a bounded way ahead of one consumer.
 template <typename Item>
 class ReadAhead {
@@ -48,6 +52,7 @@ class ReadAhead {
   }
 
   void work(const std::stop_token& stop) {
+    run_operators_serially();
     std::unique_lock lock(mutex_);
     while (job_added_.wait(lock, stop, [this] { return !jobs_.empty(); }) && !stop.stop_requested()) {
       auto job = std::move(jobs_.front());

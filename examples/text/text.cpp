@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "dt/errors.h"
+#include "examples/text/git_lfs.h"
 
 namespace dt::examples {
 namespace {
@@ -161,7 +162,7 @@ std::string from_narrow(std::string_view bytes) {
 } // namespace
 
 std::string decode_text(std::string_view bytes) {
-  if (bytes.starts_with("version https://git-lfs")) {
+  if (is_git_lfs_pointer(bytes)) {
     throw InputError("it is a Git LFS pointer, whose file `git lfs pull` fetches");
   }
   if (bytes.starts_with("{\\rtf")) {

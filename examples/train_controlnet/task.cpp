@@ -35,7 +35,7 @@ class ControlNetTask final : public Task {
     for (const Record& record : validation_records_) {
       validation_.push_back(add(record));
       const ImageRef& image = record.images.back();
-      prompts_.push_back({record.captions[0], {image.load(centred(image.size(), size_), shared.filter)}});
+      prompts_.push_back({{image.load(centred(image.size(), size_), shared.filter)}});
     }
     if (options.empty_prompt_share > 0) {
       empty_caption_ = pipeline_.add_caption("");

@@ -174,11 +174,7 @@ class DreamBoothTask final : public Task {
   }
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override {
-    std::vector<ValidationPrompt> prompts;
-    for (const std::string& text : shared_.validation_prompts) {
-      prompts.push_back({.text = text});
-    }
-    return prompts;
+    return std::vector<ValidationPrompt>(shared_.validation_prompts.size());
   }
   [[nodiscard]] std::int64_t sampling_steps() const override { return shared_.sampling_steps; }
 

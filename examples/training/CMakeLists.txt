@@ -1,14 +1,17 @@
 target_sources(dt_trainers PRIVATE
   checkpoints.cpp
-  flags.cpp
+  fitting.cpp
   foreign_flags.cpp
   loop.cpp
   lr_schedule.cpp
   metrics.cpp
   options.cpp
   output_folder.cpp
+  recovery.cpp
   reports.cpp
   run_record.cpp
   sample_names.cpp
+  sample_order.cpp
   signals.cpp
-  sample_order.cpp)
+  steps.cpp
+  validation.cpp)

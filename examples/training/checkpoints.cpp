@@ -9,6 +9,8 @@
 
 #include "dt/rehearsal.h"
 #include "examples/support/files.h"
+#include "examples/support/shell.h"
+#include "examples/training/options.h"
 
 namespace dt::examples {
 namespace {
@@ -36,15 +38,6 @@ std::string span_of(const std::vector<std::int64_t>& steps) {
                            : fmt::format("checkpoint-{} to checkpoint-{}", steps.front(), steps.back());
 }
 
-/// As one word of a shell's command.
-std::string shell_word(const fs::path& path) {
-  std::string word = "'";
-  for (const char letter : path.string()) {
-    word += letter == '\'' ? R"('\'')" : std::string(1, letter);
-  }
-  return word + "'";
-}
-
 } // namespace
 
 void describe_checkpoint_flags(boost::program_options::options_description& all) {
@@ -59,7 +52,7 @@ Checkpoints::Checkpoints(Engine& engine, Flags& flags, Console& console)
     : engine_(engine),
       console_(console),
       options_(read_options(flags)),
-      cache_dir_(flags.has("cache_dir") ? flags.path("cache_dir") : flags.path("output_dir") / "cache"),
+      cache_dir_(read_cache_dir(flags)),
       folder_(engine, flags.path("output_dir"), console) {
   if (rehearsing() || options_.resume_from.empty()) {
     return;
@@ -169,7 +162,8 @@ void Checkpoints::supersede() {
     console_.say(
         fmt::format("warning: this run does not continue from {}, now in {}. Remove that when you need it no "
                     "more, or stop and pass --resume_from_checkpoint {}.",
-                    span_of(steps), target.string(), shell_word(target / folder_.checkpoint(steps.back()).filename())));
+                    span_of(steps), target.string(),
+                    shell_quoted((target / folder_.checkpoint(steps.back()).filename()).string())));
   }
 }
 
@@ -210,7 +204,7 @@ std::string Checkpoints::export_advice(std::int64_t step) const {
   return fmt::format(
       "To get its weights as diffusers loads them, add to this run's command: --resume_from_checkpoint {} "
       "--max_train_steps 0 --cache_dir {} --output_dir NEW_FOLDER",
-      shell_word(folder_.checkpoint(step)), shell_word(cache_dir_));
+      shell_quoted(folder_.checkpoint(step).string()), shell_quoted(cache_dir_.string()));
 }
 
 } // namespace dt::examples

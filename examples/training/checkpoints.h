@@ -8,7 +8,7 @@
 
 #include "dt/checkpoint.h"
 #include "examples/support/console.h"
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 #include "examples/training/output_folder.h"
 #include "examples/training/run_record.h"
 

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 
 // The flags of diffusers' scripts that dt does not act on.
 namespace dt::examples {

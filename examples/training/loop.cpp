@@ -8,13 +8,13 @@
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
-#include "examples/fitting/fitting.h"
-#include "examples/fitting/steps.h"
-#include "examples/fitting/validation.h"
 #include "examples/support/files.h"
+#include "examples/training/fitting.h"
 #include "examples/training/reports.h"
 #include "examples/training/sample_names.h"
 #include "examples/training/signals.h"
+#include "examples/training/steps.h"
+#include "examples/training/validation.h"
 
 namespace dt::examples {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "dt/optimizer.h"
 #include "examples/services/options.h"
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 #include "examples/training/lr_schedule.h"
 
 namespace dt::examples {

@@ -29,7 +29,6 @@ struct Fit {
 };
 
 struct ValidationPrompt {
-  std::string text;
   /// What the sheet shows before its pictures, such as its conditioning image.
   std::vector<Image> references;
 };

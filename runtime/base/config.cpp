@@ -38,7 +38,8 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"frozen_host_memory", "SIZE",
      "The most host memory that keeps frozen weights; the rest are read from their files. Default: what is left."},
     {"optimizer_host_memory", "SIZE",
-     "The most host memory that keeps optimizer state offloaded to nvme. Default: what is left."},
+     "The most host memory that keeps optimizer state offloaded to nvme. Default: 0, or what is left if dt chose "
+     "nvme."},
     {"weight_cache", "SIZE",
      "The most device memory that keeps paged weights between uses. Default: what a step leaves of the budget."},
     {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB, or 8MiB on the CPU."},

@@ -11,9 +11,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <limits>
 
 #include "runtime/base/file.h"
+#include "runtime/base/json_depth.h"
 
 namespace dt {
 
@@ -120,27 +120,9 @@ void refuse_lookalikes(const InputFile& file) {
   }
 }
 
-/// Each level costs the parser a hundred times its one byte.
-bool nests_too_deep(std::string_view text) {
-  std::int64_t depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
-    if (text[i] == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      i += text[i] == '\\' ? 1 : 0;
-    } else if (text[i] == '[' || text[i] == '{') {
-      ++depth;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    }
-  }
-  return depth > kMaxNesting;
-}
-
 Json parse_object(const InputFile& file, std::int64_t offset, std::int64_t bytes, std::string_view what) {
   const std::string text = file.read(offset, bytes);
-  if (nests_too_deep(text)) {
+  if (nests_deeper_than(kMaxNesting, text)) {
     refuse_damaged(file, fmt::format("its {} is nested more than {} deep", what, kMaxNesting));
   }
   Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);

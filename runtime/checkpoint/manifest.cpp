@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "dt/checkpoint.h"
+#include "runtime/base/json_depth.h"
 
 namespace dt::runtime::checkpoint {
 namespace {
@@ -149,25 +150,6 @@ void check_whole(const Manifest& manifest) {
   require(!manifest.loss_scale || manifest.loss_scale->value >= 1, "the loss scale is below 1");
 }
 
-/// Checked before parsing, where each level would cost a hundred times its byte.
-bool nests_too_deeply(std::string_view json) {
-  std::int64_t depth = 0;
-  bool quoted = false;
-  for (std::size_t index = 0; index < json.size() && depth <= kDeepestNesting; ++index) {
-    const char letter = json[index];
-    if (letter == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      index += letter == '\\' ? 1 : 0;
-    } else if (letter == '[' || letter == '{') {
-      ++depth;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    }
-  }
-  return depth > kDeepestNesting;
-}
-
 std::string seal_for(std::string_view rest) {
   return fmt::format(R"({{"checksum":"{}",)", checksum_of(rest));
 }
@@ -260,7 +242,7 @@ Manifest merge(const std::vector<std::string>& parts) {
 }
 
 Manifest parse_manifest(std::string_view json) {
-  require(!nests_too_deeply(json), "it is nested too deeply");
+  require(!nests_deeper_than(kDeepestNesting, json), "it is nested too deeply");
   try {
     Manifest manifest = read_part(Json::parse(json));
     check_whole(manifest);

@@ -35,6 +35,7 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
 
   frozen_bytes_ = static_cast<double>(record.frozen_bytes);
   trained_bytes_ = static_cast<double>(record.trained_bytes);
+  mastered_bytes_ = static_cast<double>(record.mastered_bytes);
   trained_elements_ = static_cast<double>(record.trained_elements);
   paging_bytes_ = bytes_of(phase.on_device, {"paged weights"});
   state_bytes_ = 0;
@@ -69,13 +70,15 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   const bool sums_locally = shared && candidate.stage < 2 && !host_updates && accumulates;
 
   const double weights = frozen_bytes_ + trained_bytes_;
+  // The device rounds the others from their masters.
+  const double trained_on_host = host_updates ? trained_bytes_ : (paged ? trained_bytes_ - mastered_bytes_ : 0);
   const double state = state_bytes_ * slice;
   const double gradients = (accumulates ? 4 * trained_elements_ : trained_bytes_) * slice;
   double device = sample.device_bytes + (paged || gathered ? paging_bytes_ : 0);
   device += paged ? 0 : weights / (gathered ? venue_.ranks : 1);
   device += host_updates ? 0 : state + gradients + (sums_locally ? 4 * trained_elements_ : 0);
   double host = sample.host_bytes + (host_updates ? gradients : 0) + (candidate.optimizer == Offload::Cpu ? state : 0);
-  host += (paged || host_updates) && candidate.weights != Offload::Nvme ? trained_bytes_ * slice : 0;
+  host += candidate.weights != Offload::Nvme ? trained_on_host * slice : 0;
   host = (host * venue_.local_ranks) + static_cast<double>(venue_.host_overhead());
 
   // What is left over keeps optimizer state off the disk, then frozen weights; and on the device, any weights.
@@ -105,7 +108,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   }
   double seconds = static_cast<double>(candidate.accumulation) * std::lerp(std::max(parts), sum, kImperfectOverlap);
   seconds += host_updates ? host_update : trained_elements_ * slice * kDeviceUpdateBytes / card.memory_bytes;
-  seconds += (paged || host_updates ? trained_link * slice : 0) + (paged && !host_updates ? trained_link * slice : 0);
+  seconds += (host_updates ? 1 : 2) * trained_on_host * slice / card.upload_bytes;
   seconds += ((2 * state_on_disk) + (candidate.weights == Offload::Nvme ? 2 * trained_bytes_ : 0)) / card.disk_bytes;
   seconds *= candidate.activations == Activations::OnHost ? kOffloadHandicap : 1;
   return {static_cast<std::int64_t>(device), static_cast<std::int64_t>(host), seconds};

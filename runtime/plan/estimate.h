@@ -65,6 +65,7 @@ class Estimator {
   // Of whole models.
   double frozen_bytes_ = 0;
   double trained_bytes_ = 0;
+  double mastered_bytes_ = 0;
   double trained_elements_ = 0;
   double state_bytes_ = 0;
   double paging_bytes_ = 0;

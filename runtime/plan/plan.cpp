@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
+#include <stdexcept>
 
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
@@ -92,6 +93,13 @@ std::optional<Question> continuing(Question question) {
   if (continued && !verdict.fits) {
     verdict = search(question, stage);
     note = "The earlier run's layout no longer fits, so this one will round differently.\n";
+  }
+  if (dry_run() && verdict.fits && !question.asked.trace.empty()) {
+    Trial traced{verdict.setup, {.steps = Script::Steps::Traced, .finish = false}};
+    traced.setup.config.trace = question.asked.trace;
+    if (const std::string failure = stage({traced}).front().failure; !failure.empty()) {
+      throw std::runtime_error(failure);
+    }
   }
   Config& config = verdict.setup.config;
   config.frozen_host_memory = std::min(config.frozen_host_memory.value_or(0), question.venue.host_bytes);

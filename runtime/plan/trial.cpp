@@ -10,6 +10,7 @@
 #include "runtime/access.h"
 #include "runtime/core.h"
 #include "runtime/plan/child.h"
+#include "runtime/state/optimizer_state.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 
@@ -18,11 +19,14 @@ namespace dt::runtime {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, on_device, on_host, uploaded, disk_bytes, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
-                                   trained_elements)
+                                   mastered_bytes, trained_elements)
 
 namespace {
 
 using offload::Tier;
+
+/// The last of them is steady, and follows a steady one.
+constexpr int kStepsTraced = 3;
 
 /// Runs a trial on the engine's new core, and books what happens to the phase in which it does.
 class Recorder {
@@ -38,13 +42,17 @@ class Recorder {
   void run() {
     const Choices& choices = trial_.setup.choices;
     Optimizer optimizer = request_.start(choices);
-    count_models();
+    count_models(optimizer.options().state);
     if (trial_.script.steps == Script::Steps::One) {
       step(optimizer, 1, 0);
     } else if (trial_.script.steps == Script::Steps::Steady) {
       step(optimizer, 1, 0); // Teaches the pager the order, and leaves an update for the next to wait for.
       step(optimizer, std::min(accumulation(), 2), 1);
+    } else if (trial_.script.steps == Script::Steps::Traced) {
+      trace(optimizer);
     }
+    begin(name_, 0);
+    updating_ = false;
     if (trial_.script.finish && request_.finish) {
       request_.finish(choices);
     }
@@ -69,16 +77,30 @@ class Recorder {
     for (int index = 0; index < micro_batches; ++index) {
       enter_phase(engine_, kTrainingPhase, times * (index == 0 ? 1 : accumulation() - 1));
       const Meters before = last_;
+      updating_ = false;
       engine_.backward(request_.loss(trial_.setup.choices));
       record_.load = load_between(before.counters, read_meters().counters);
     }
     enter_phase(engine_, kTrainingPhase, times);
     static_cast<void>(optimizer.step_now());
+    updating_ = true;
+  }
+
+  /// Without reading the meters, which would wait for the device where a real run does not.
+  void trace(Optimizer& optimizer) {
+    enter_phase(engine_, kTrainingPhase);
+    for (int index = 0; index < kStepsTraced * accumulation(); ++index) {
+      engine_.backward(request_.loss(trial_.setup.choices));
+      static_cast<void>(optimizer.step());
+    }
+    core_.trace().finish();
   }
 
   [[nodiscard]] Meters read_meters() const {
     const Rank& rank = core_.rank();
-    offload::Fence(rank.device.current()).await();
+    if (!updating_) {
+      offload::Fence(rank.device.current()).await();
+    }
     const auto traffic = rank.memory.ledger().traffic();
     return {sim::host_time(), traffic.read + traffic.written, sim::counters()};
   }
@@ -137,10 +159,11 @@ class Recorder {
     return found != record_.phases.end() ? *found : record_.phases.emplace_back(PhaseRecord{.name = name_});
   }
 
-  void count_models() {
+  void count_models(StateType state) {
     for (Model& model : core_.models()) {
       for (const Bucket& bucket : model.buckets()) {
         (bucket.masters != nullptr ? record_.trained_bytes : record_.frozen_bytes) += bucket.bytes();
+        record_.mastered_bytes += bucket.masters != nullptr && keeps_masters(state, bucket.dtype) ? bucket.bytes() : 0;
         record_.trained_elements += bucket.masters != nullptr ? bucket.numel : 0;
         for (const Parameter& parameter : bucket.parameters) {
           if (bucket.masters != nullptr &&
@@ -160,6 +183,8 @@ class Recorder {
   at::Tensor largest_trained_;
   std::string name_;
   double times_ = 0;
+  /// A real run does not wait for an update: it goes on beside the next micro-batch, and is booked with that.
+  bool updating_ = false;
   std::int64_t idle_host_bytes_ = 0;
   Meters last_;
 };

@@ -27,7 +27,9 @@ struct Script {
     /// One micro-batch and the update, which shows the memory.
     One,
     /// Enough to show the time and the traffic of a steady step.
-    Steady
+    Steady,
+    /// Whole steps, which are written to the setup's `trace`.
+    Traced
   };
   Steps steps = Steps::One;
   bool finish = true;
@@ -75,6 +77,8 @@ struct Record {
   /// Of whole models, whoever holds them.
   std::int64_t frozen_bytes = 0;
   std::int64_t trained_bytes = 0;
+  /// Of the trained weights, those that have fp32 masters.
+  std::int64_t mastered_bytes = 0;
   std::int64_t trained_elements = 0;
 
   /// Null if it was not rehearsed.

@@ -62,6 +62,9 @@ class DeviceState final : public OptimizerState {
     if (keeps_masters(tier.options.type, bucket.dtype)) {
       masters_ = take("optimizer state", at::kFloat);
     }
+    if (!bucket.original().defined()) {
+      bucket.unrounded = masters_;
+    }
     if (tier.coded) {
       blocks_ = take("optimizer state", at::kInt, kBlock);
       for (const Parameter& parameter : bucket.parameters) {
@@ -87,7 +90,9 @@ class DeviceState final : public OptimizerState {
     if (masters_.defined()) {
       entries(masters_, range).copy_(values);
     }
-    entries(bucket_.original(), range).copy_(rounded_masters(values, bucket_.dtype));
+    if (!bucket_.unrounded.defined()) {
+      entries(bucket_.original(), range).copy_(rounded_masters(values, bucket_.dtype));
+    }
     mark_change();
   }
 
@@ -140,7 +145,7 @@ class DeviceState final : public OptimizerState {
     } else {
       update_exact(masters_.defined() ? masters_ : weights, update);
     }
-    if (masters_.defined()) {
+    if (masters_.defined() && !bucket_.unrounded.defined()) {
       for (const Range piece : pieces(bucket_.share)) {
         round_masters(entries(weights, piece), entries(masters_, piece), scratch(0, piece));
       }

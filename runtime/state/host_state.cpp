@@ -6,6 +6,7 @@
 #include <array>
 #include <utility>
 
+#include "offload/element.h"
 #include "offload/kernels/host_kernels.h"
 #include "offload/kernels/moment_codes.h"
 #include "runtime/state/state_store.h"
@@ -17,19 +18,8 @@ using offload::Pinned;
 using offload::codes::kBlock;
 using Use = StateStore::Use;
 
-offload::Element element_of(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kBFloat16:
-      return offload::Element::Bf16;
-    case at::kHalf:
-      return offload::Element::Fp16;
-    default:
-      return offload::Element::Fp32;
-  }
-}
-
 offload::Element element_of(const at::Tensor& tensor) {
-  return element_of(tensor.scalar_type());
+  return offload::element_of(tensor.scalar_type());
 }
 
 template <typename T = void>
@@ -43,9 +33,27 @@ at::Tensor entries(const at::Tensor& array, Range whole, Range part, std::int64_
   return array.narrow(0, (part.begin - whole.begin) / block, (part.size() + block - 1) / block);
 }
 
+/// See StoreMaker.
+std::vector<StateArray> stored_arrays(const Bucket& bucket, StateType type) {
+  std::vector<StateArray> arrays = moment_arrays(type);
+  if (keeps_masters(type, bucket.dtype)) {
+    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
+  }
+  if (!bucket.host.defined()) {
+    arrays.push_back({"weights", bucket.dtype});
+  }
+  return arrays;
+}
+
 class MemoryStore final : public StateStore {
  public:
-  explicit MemoryStore(StateWindow whole) : whole_(std::move(whole)) {}
+  MemoryStore(const Rank& rank, const Bucket& bucket, const std::vector<StateArray>& arrays)
+      : whole_{.range = bucket.share} {
+    for (const StateArray& array : arrays) {
+      whole_.arrays.push_back(
+          rank.memory.on_host("optimizer state", bucket.share.size() / array.block, array.dtype, Pinned::No));
+    }
+  }
 
   void visit(Range /*range*/, Use /*use*/, const Visitor& visitor, std::uint32_t /*wanted*/) override {
     visitor(whole_);
@@ -240,7 +248,7 @@ class HostState final : public OptimizerState {
 
   [[nodiscard]] offload::MasterWeights masters(const StateWindow& window, Range part) const {
     const std::int64_t index = part.begin - window.range.begin;
-    return {.element = element_of(bucket_.dtype),
+    return {.element = offload::element_of(bucket_.dtype),
             .weight = bucket_.host.defined() ? address(bucket_.host, part.begin - bucket_.share.begin)
                                              : address(window.arrays.back(), index),
             .rest = has_rest_ ? address(window.arrays[moments_], index) : nullptr,
@@ -301,34 +309,13 @@ std::unique_ptr<OptimizerState> HostTier::make_state(Bucket& bucket) {
 
 } // namespace
 
-std::vector<StateArray> stored_arrays(const Bucket& bucket, StateType type) {
-  std::vector<StateArray> arrays = moment_arrays(type);
-  if (keeps_masters(type, bucket.dtype)) {
-    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
-  }
-  if (!bucket.host.defined()) {
-    arrays.push_back({"weights", bucket.dtype});
-  }
-  return arrays;
-}
-
-std::unique_ptr<StateStore> memory_store(const Rank& rank, const Bucket& bucket,
-                                         const std::vector<StateArray>& arrays) {
-  StateWindow whole{.range = bucket.share};
-  for (const StateArray& array : arrays) {
-    whole.arrays.push_back(
-        rank.memory.on_host("optimizer state", bucket.share.size() / array.block, array.dtype, Pinned::No));
-  }
-  return std::make_unique<MemoryStore>(std::move(whole));
-}
-
 std::unique_ptr<StateTier> stored_tier(const Rank& rank, const StateOptions& options, StoreMaker make_store) {
   return std::make_unique<HostTier>(rank, options, std::move(make_store));
 }
 
 std::unique_ptr<StateTier> host_tier(const Rank& rank, const StateOptions& options) {
   return stored_tier(rank, options, [rank](const Bucket& bucket, const std::vector<StateArray>& arrays) {
-    return memory_store(rank, bucket, arrays);
+    return std::make_unique<MemoryStore>(rank, bucket, arrays);
   });
 }
 

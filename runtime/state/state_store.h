@@ -46,14 +46,9 @@ class StateStore {
   virtual void visit(Range range, Use use, const Visitor& visitor, std::uint32_t wanted) = 0;
 };
 
-/// Those of moment_arrays(); then the masters' rest, if any; then the weights, if the bucket has no `host`.
-[[nodiscard]] std::vector<StateArray> stored_arrays(const Bucket& bucket, StateType type);
-
+/// The arrays are those of moment_arrays(); then the masters' rest, if any; then the weights, if the bucket has no
+/// `host`.
 using StoreMaker = std::function<std::unique_ptr<StateStore>(const Bucket&, const std::vector<StateArray>&)>;
-
-/// Keeps the arrays in host memory.
-[[nodiscard]] std::unique_ptr<StateStore> memory_store(const Rank& rank, const Bucket& bucket,
-                                                       const std::vector<StateArray>& arrays);
 
 /// A tier that updates on the host, with each bucket's arrays in the store that `make_store` gives it. The tier keeps
 /// that function, and what it captures, for longer than the stores.

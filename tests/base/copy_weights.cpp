@@ -7,6 +7,7 @@
 
 int main(int argc, char** argv) {
   if (argc != 4) {
+    std::cerr << "usage: copy_weights FROM TO MAX_SHARD_SIZE\n";
     return 1;
   }
   try {

@@ -1,5 +1,6 @@
-dt_test(checkpoint_test RANKS 1 2 LIBRARIES dt dt_simulator dt_comm
-        SOURCES main.cpp run.cpp files_test.cpp resume_test.cpp ../runtime/support.cpp)
+# Its own main() leaves the NCCL stand-in out, so that on cards it gets the real library.
+dt_test(checkpoint_test RANKS 1 2 LIBRARIES runtime_test_support dt_simulator dt_comm
+        SOURCES main.cpp run.cpp files_test.cpp resume_test.cpp)
 target_compile_definitions(checkpoint_test PRIVATE DT_FORMAT_1="${CMAKE_CURRENT_SOURCE_DIR}/format-1")
 
 # A run that passes from 2 ranks to 1, and from 1 to 3.

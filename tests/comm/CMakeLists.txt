@@ -20,7 +20,7 @@ endif()
 dt_target(dt_nccl_stand_in GLUE)
 
 add_library(comm_conformance OBJECT conformance.cpp)
-target_link_libraries(comm_conformance PUBLIC dt_comm GTest::gmock GTest::gtest_main)
+target_link_libraries(comm_conformance PUBLIC dt_comm dt_offload GTest::gmock GTest::gtest_main)
 dt_target(comm_conformance GLUE)
 
 dt_test(comm_test SOURCES backends_test.cpp ring_test.cpp world_test.cpp

@@ -16,9 +16,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <fstream>
 #include <limits>
 #include <thread>
+
+#include "offload/host_limit.h"
 
 namespace dt::comm {
 namespace {
@@ -68,21 +69,6 @@ testing::AssertionResult same_bits(const at::Tensor& actual, const at::Tensor& e
     return testing::AssertionSuccess();
   }
   return testing::AssertionFailure() << expected.numel() << " elements of " << expected.dtype() << " differ";
-}
-
-std::int64_t available_host_bytes() {
-  std::int64_t available = 0;
-  std::ifstream memory("/proc/meminfo");
-  for (std::string word; memory >> word && word != "MemAvailable:";) {
-  }
-  memory >> available;
-  available *= 1024;
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (std::int64_t limit = 0; std::ifstream(path) >> limit) {
-      available = std::min(available, limit);
-    }
-  }
-  return available;
 }
 
 } // namespace
@@ -330,7 +316,7 @@ TEST_P(Conformance, GathersSlicesOfMoreThanTwoToThe31Elements) {
   constexpr std::int64_t kBytes = 2 * kRows * kRow;
   const std::int64_t room =
       device.is_cpu()
-          ? available_host_bytes() / world.local_size()
+          ? offload::available_host_memory() / world.local_size()
           : static_cast<std::int64_t>(c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).first);
   double short_of_memory = room < kBytes * 3 / 2 ? 1 : 0;
   world.all_reduce({&short_of_memory, 1}, Combine::Max);

@@ -18,6 +18,7 @@
 #include "comm/nccl/probe.h"
 #include "simulator/simulator.h"
 #include "tests/comm/nccl_stand_in.h"
+#include "tests/comm/several_ranks.h"
 
 namespace dt::comm {
 namespace {
@@ -33,12 +34,10 @@ using testing::ThrowsMessage;
 
 constexpr const char* kP2p = "NCCL_P2P_DISABLE";
 
-class Nccl : public testing::Test {
+class Nccl : public SeveralRanks {
  protected:
   void SetUp() override {
-    if (world.size() == 1) {
-      GTEST_SKIP() << "needs two ranks or more";
-    }
+    SeveralRanks::SetUp();
     unsetenv(kP2p);
   }
 
@@ -64,7 +63,6 @@ class Nccl : public testing::Test {
     }
   }
 
-  World world;
   const at::Device device = sim::install();
 };
 

@@ -6,9 +6,10 @@
 #include <gtest/gtest.h>
 
 #include <chrono>
-#include <ctime>
 #include <stdexcept>
 #include <thread>
+
+#include "tests/comm/several_ranks.h"
 
 namespace dt::comm {
 namespace {
@@ -18,16 +19,16 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-class SharedRing : public testing::Test {
+class SharedRing : public SeveralRanks {
  protected:
   static constexpr std::size_t kBytes = 64'000;
 
   void SetUp() override {
-    if (world.size() == 1) {
-      GTEST_SKIP() << "needs two ranks or more";
+    SeveralRanks::SetUp();
+    if (!IsSkipped()) {
+      ring = Ring::open(world, 256);
+      ASSERT_NE(ring, nullptr);
     }
-    ring = Ring::open(world, 256);
-    ASSERT_NE(ring, nullptr);
   }
 
   /// Rank 1 calls `midway` once, in the middle of the transfer.
@@ -41,15 +42,11 @@ class SharedRing : public testing::Test {
         });
   }
 
-  World world;
   std::unique_ptr<Ring> ring;
 };
 
 TEST_F(SharedRing, WaitsAsleepForARankThatPauses) {
-  const std::clock_t start = std::clock();
-  exchange([] { std::this_thread::sleep_for(600ms); });
-  // Processor time, which a busy machine can only lower.
-  EXPECT_LT(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC, 0.3);
+  EXPECT_LT(processor_seconds([&] { exchange([] { std::this_thread::sleep_for(600ms); }); }), 0.3);
 }
 
 TEST_F(SharedRing, DisagreementIsAnErrorOnEveryRank) {

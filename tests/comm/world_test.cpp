@@ -5,13 +5,13 @@
 
 #include <chrono>
 #include <cmath>
-#include <ctime>
 #include <limits>
 #include <numeric>
 #include <random>
 #include <thread>
 
 #include "comm/backoff.h"
+#include "tests/comm/several_ranks.h"
 
 namespace dt::comm {
 namespace {
@@ -172,17 +172,7 @@ TEST(World, RefusesBadArguments) {
   world.barrier();
 }
 
-class SeveralRanks : public testing::Test {
- protected:
-  void SetUp() override {
-    if (World().size() == 1) {
-      GTEST_SKIP() << "needs two ranks or more";
-    }
-  }
-};
-
 TEST_F(SeveralRanks, ABarrierWaitsForTheLastRankAsleep) {
-  World world;
   world.barrier();
   if (world.rank() == 0) {
     std::this_thread::sleep_for(400ms);
@@ -192,15 +182,11 @@ TEST_F(SeveralRanks, ABarrierWaitsForTheLastRankAsleep) {
     world.barrier();
     return;
   }
-  const std::clock_t start = std::clock();
-  world.barrier();
-  // Processor time, which a busy machine can only lower.
-  EXPECT_LT(static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC, 0.2);
+  EXPECT_LT(processor_seconds([&] { world.barrier(); }), 0.2);
   EXPECT_TRUE(world.poll());
 }
 
 TEST_F(SeveralRanks, DisagreementIsAnErrorOnEveryRank) {
-  World world;
   std::vector<std::byte> bytes(world.rank() == 0 ? 10'000 : 20'000);
   EXPECT_THAT([&] { world.broadcast(bytes, 0); },
               ThrowsMessage<std::logic_error>(
@@ -209,7 +195,6 @@ TEST_F(SeveralRanks, DisagreementIsAnErrorOnEveryRank) {
 }
 
 TEST_F(SeveralRanks, ARankThatLeavesIsNotWaitedFor) {
-  World world;
   if (world.rank() != 1) {
     EXPECT_THAT([&] { world.barrier(); }, ThrowsMessage<PeerFailure>(HasSubstr("rank 1 left")));
   }

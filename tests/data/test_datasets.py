@@ -5,8 +5,9 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pictures import picture_bytes, write_files
+from support.files import write_files
 from support.hub_cache import lay_out
+from support.pictures import picture_bytes
 from support.probe import InputError
 
 CARD = """---

@@ -7,8 +7,8 @@ import zlib
 
 import numpy as np
 import pytest
-from pictures import picture_bytes, random_picture
 from PIL import Image, ImageOps
+from support.pictures import picture_bytes, random_picture
 from support.probe import InputError
 
 

@@ -8,7 +8,8 @@ import re
 import unicodedata
 
 import pytest
-from pictures import picture_bytes, write_files
+from support.files import write_files
+from support.pictures import picture_bytes
 from support.probe import InputError
 
 CAPTIONS = ['naïve “café”, 3 €; a 5" nail', "two\nlines"]
@@ -157,7 +158,7 @@ def test_a_list_with_nothing_to_train_on(readers, folder, name, text, message):
 def test_a_folder_holds_its_images_in_order_and_nothing_else(readers, tmp_path):
     images = ["B.JPG", "a.png", "broken.jpeg", "download", "phone.HEIC", "scan.dat"]
     strays = [".hidden.png", "._a.png", ".ipynb_checkpoints/a-checkpoint.png", "Thumbs.db", "more/c.png"]
-    write_files(tmp_path, {**dict.fromkeys(images + strays, picture_bytes(0)), "broken.jpeg": "", "notes.md": "BM"})
+    write_files(tmp_path, {**dict.fromkeys(images + strays, picture_bytes(0)), "broken.jpeg": ""})
     write_files(tmp_path, {"notes.md": "BMW on a mountain road", "a.npz": "PK", "a.txt": "unused"})
     assert readers("records", folder=tmp_path)["rows"] == [[str(tmp_path / name), []] for name in images]
 

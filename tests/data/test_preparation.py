@@ -4,14 +4,14 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
-from pictures import picture_bytes, write_files
 from PIL import Image
+from support.files import write_files
+from support.pictures import picture_bytes
+from support.processes import on_ranks, run_program
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np"]
 SIZES = [(8, 8), (16, 4), (8, 8), (8, 8), (16, 4)]
 
 
@@ -28,16 +28,8 @@ def prepare(programs, tmp_path):
 
     def run(ranks=1, status=0, environment=(), **request):
         request = {"output": tmp_path / "out", "cache": tmp_path / "cache", "model": model, **request}
-        launcher = [*MPIRUN, str(ranks)] if ranks > 1 else []
-        done = subprocess.run(
-            [*launcher, programs / "data_probe", json.dumps(request, default=str)],
-            env={**os.environ, "OMP_NUM_THREADS": "1", "DT_DEVICE": "cpu", **dict(environment)},
-            capture_output=True,
-            text=True,
-            timeout=600,
-            check=False,
-        )
-        assert done.returncode == status, done.stdout + done.stderr
+        words = [*on_ranks(ranks), programs / "data_probe", json.dumps(request, default=str)]
+        done = run_program(words, status, DT_DEVICE="cpu", **dict(environment))
         if status != 0:
             return done.stdout + done.stderr
         return [json.loads((tmp_path / "out" / f"{rank}.json").read_text()) for rank in range(ranks)]

@@ -12,9 +12,6 @@
 
 namespace dt::testing {
 
-inline constexpr std::int64_t kKiB = 1 << 10;
-inline constexpr std::int64_t kMiB = 1 << 20;
-
 /// Trains `model` under `frozen`, and returns the losses and then the masters.
 inline at::Tensor train(Engine& engine, Stack& frozen, Stack& model, Optimizer& optimizer, int micro_batches = 3) {
   std::vector<at::Tensor> results;

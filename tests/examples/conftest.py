@@ -1,5 +1,7 @@
 import pytest
-from launching import launch, random_picture, write_rows
+from launching import launch
+from rows import write_rows
+from support.pictures import random_picture
 from support.probe import Probe
 
 

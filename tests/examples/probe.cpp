@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "examples/diffusion/scripts.h"
+#include "examples/support/flags.h"
 #include "examples/train_controlnet/options.h"
-#include "examples/training/flags.h"
 #include "examples/training/sample_order.h"
 #include "tests/support/probe.h"
 

@@ -11,9 +11,9 @@ import numpy as np
 import peft
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3, compute_snr
-from launching import read_rows
 from PIL import Image, ImageOps
 from reference_trainer import derive, shuffled
+from rows import read_rows
 
 # The defaults in which the scripts differ.
 _SMALL_DECAY = {"adam_weight_decay": 1e-4, "adam_weight_decay_text_encoder": 1e-3, "text_encoder_lr": 5e-6}

@@ -6,8 +6,8 @@ import diffusers
 import numpy as np
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling
-from launching import read_rows
 from PIL import Image
+from rows import read_rows
 
 
 def derive(seed, *indices):

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from launching import random_picture, run_words
+from launching import run_words
 from support.hub_cache import lay_out
+from support.pictures import random_picture
 
 FLUX_CONTROLNET = """
 train_controlnet_flux.py --pretrained_model_name_or_path=black-forest-labs/FLUX.1-dev

@@ -151,6 +151,16 @@ def test_full_size_flux_is_planned_for_a_6_gib_card_from_its_configs(tmp_path):
     assert disk > 18.8 + 22.2 - 32
 
 
+def test_a_dry_run_traces_the_steps_that_it_rehearsed(train, large, tmp_path):
+    trace = tmp_path / "trace.json"
+    run = train(**large, ranks=2, device="sim", device_memory=CARD, trace=trace, dry_run=True)
+    spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
+    assert {span["cat"] for span in spans} >= {"compute", "upload"}
+    ends = sorted(span["ts"] + span["dur"] for span in spans if span["name"] == "the gradient norm")
+    assert len(ends) == 3
+    assert (ends[2] - ends[1]) / 1e6 == pytest.approx(plan_of(run)["seconds_per_step"], rel=0.05)
+
+
 def test_a_trace_that_cannot_be_written_is_refused_at_the_start(train, data):
     run = train(ranks=2, trace=data / "a.png" / "trace.json", status=2)
     assert run.stderr.count("--trace cannot write") == 1

@@ -5,8 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-from launching import launch, write_rows
+from launching import launch
 from PIL import Image
+from rows import write_rows
 from safetensors.numpy import load_file
 
 CAPTIONS = {

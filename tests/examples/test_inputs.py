@@ -1,15 +1,13 @@
 """What a user is told about input that will not do."""
 
-import json
 import re
 import shutil
 
 import pytest
-from launching import read_rows, write_rows
+from rows import read_rows, write_rows
+from support.files import edit_json
 
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+SCHEDULER = "scheduler/scheduler_config.json"
 
 
 def rename_column(data, old, new):
@@ -24,9 +22,13 @@ def rename_column(data, old, new):
         (lambda base, data: (data / "edges 3.png").write_text("<html>"), "edges 3.png: it is .*not a PNG"),
         (lambda base, data: rename_column(data, "text", "caption"), 'no column "text".*"caption".*--caption_column'),
         (lambda base, data: edit_json(base / "model_index.json", _class_name="SanaPipeline"), "SanaPipeline"),
+        (
+            lambda base, data: edit_json(base / SCHEDULER, use_karras_sigmas=True),
+            '"use_karras_sigmas" .*validation',
+        ),
         (lambda base, data: next(base.glob("transformer/*.safetensors")).unlink(), "diffusion_pytorch_model"),
     ],
-    ids=["missing image", "damaged image", "wrong column", "unknown class", "missing weights"],
+    ids=["missing image", "damaged image", "wrong column", "unknown class", "unsupported sampling", "missing weights"],
 )
 def test_bad_input_stops_every_rank_with_one_message(train, tiny_flux, data, tmp_path, spoil, message):
     base, data = shutil.copytree(tiny_flux, tmp_path / "base"), shutil.copytree(data, tmp_path / "data")

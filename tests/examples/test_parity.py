@@ -7,7 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from launching import launch, random_picture
+from launching import launch
 from PIL import Image
 from reference_families import (
     CLASS_IMAGES,
@@ -21,6 +21,7 @@ from reference_families import (
 )
 from reference_trainer import derive
 from safetensors.torch import load_file
+from support.pictures import random_picture
 from support.tiny_flux import TRANSFORMER
 from torch.nn.functional import pad
 

@@ -8,10 +8,12 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from launching import random_picture, read_rows, write_rows
 from PIL import Image
 from reference_trainer import load_pipeline, train_with_diffusers
+from rows import read_rows, write_rows
 from safetensors.torch import load_file, save_file
+from support.files import edit_json
+from support.pictures import random_picture
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 NO_VALIDATION = dict.fromkeys(
@@ -61,8 +63,7 @@ def test_diffusers_loads_the_result_and_draws_the_same_pictures(baseline, flags)
 
 def test_static_shift_and_the_other_objective_flags_match_diffusers(train, flags, tiny_flux, tmp_path):
     base = shutil.copytree(tiny_flux, tmp_path / "base")
-    scheduler = base / "scheduler" / "scheduler_config.json"
-    scheduler.write_text(json.dumps({**json.loads(scheduler.read_text()), "use_dynamic_shifting": False}))
+    edit_json(base / "scheduler" / "scheduler_config.json", use_dynamic_shifting=False)
     changes = {
         "pretrained_model_name_or_path": base,
         "weighting_scheme": "mode",
@@ -144,6 +145,15 @@ def test_parts_come_from_other_folders_and_from_a_variant(train, baseline, tiny_
     )
     assert run.metric("loss") == pytest.approx(baseline.metric("loss")[:1])
     assert 'the variant "fp61"' in train(variant="fp61", status=2).stderr
+
+
+def test_a_schedule_saved_on_windows_gives_the_same_loss(train, baseline, tiny_flux, tmp_path):
+    base = shutil.copytree(tiny_flux, tmp_path / "base")
+    file = base / "scheduler" / "scheduler_config.json"
+    settings = json.loads(file.read_text()) | {"num_train_timesteps": 1000.0}
+    file.write_text(json.dumps(settings, indent=2), encoding="utf-16", newline="\r\n")
+    run = train(**NO_VALIDATION, pretrained_model_name_or_path=base, max_train_steps=1)
+    assert run.metric("loss") == pytest.approx(baseline.metric("loss")[:1])
 
 
 def test_a_run_that_cannot_learn_stops_and_saves_nothing(train, baseline, tmp_path):

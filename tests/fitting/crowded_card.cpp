@@ -13,8 +13,8 @@
 
 #include "dt/rehearsal.h"
 #include "dt/run.h"
-#include "examples/fitting/fitting.h"
-#include "examples/fitting/steps.h"
+#include "examples/training/fitting.h"
+#include "examples/training/steps.h"
 
 namespace dt::examples {
 namespace {

@@ -1,17 +1,15 @@
 """A card that has less memory than was planned."""
 
 import json
-import os
 import re
-import subprocess
 
 import pytest
+from support.processes import on_ranks, run_program
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 CARD_KIB = 5120
 SETTINGS = {
-    "OMP_NUM_THREADS": "1",
     "DT_DEVICE": "sim",
+    "DT_DEVICE_MEMORY": f"{CARD_KIB}KiB",
     "DT_BUCKET_SIZE": "64KiB",
     "DT_OFFLOAD_PARAM_DEVICE": "cpu",
     "DT_OFFLOAD_OPTIMIZER_DEVICE": "cpu",
@@ -21,17 +19,9 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def crowd(programs, tmp_path_factory):
-    def run(when, kib, prefix=(), status=0):
+    def run(when, kib, ranks=1, status=0):
         folder = tmp_path_factory.mktemp("crowded")
-        done = subprocess.run(
-            [*prefix, programs / "crowded_card", folder, str(when), str(kib)],
-            env={**os.environ, **SETTINGS, "DT_DEVICE_MEMORY": f"{CARD_KIB}KiB"},
-            capture_output=True,
-            text=True,
-            timeout=300,
-            check=False,
-        )
-        assert done.returncode == status, done.stdout + done.stderr
+        done = run_program([*on_ranks(ranks), programs / "crowded_card", folder, when, kib], status, **SETTINGS)
         done.figures = [float(x) for line in re.findall(r"^step (.*)", done.stdout, re.MULTILINE) for x in line.split()]
         done.plan = json.loads((folder / "plan.json").read_text())
         return done
@@ -74,7 +64,7 @@ def test_a_card_that_is_too_full_is_found_before_step_1(crowd):
 
 def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     spare, cache = spare_kib(alone.plan)
-    run = crowd(2, spare + cache // 2, MPIRUN, status=3)
+    run = crowd(2, spare + cache // 2, ranks=2, status=3)
     assert len(run.figures) == 2
     assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
 

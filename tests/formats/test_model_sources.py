@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.files import edit_json
 from support.hub_cache import lay_out
 from support.probe import InputError, Probe
 
@@ -17,10 +18,6 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\
 @pytest.fixture
 def model(tiny_sdxl, tmp_path):
     return shutil.copytree(tiny_sdxl, tmp_path / "model")
-
-
-def edit(file, **fields):
-    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
 
 
 def faults(formats, **request):
@@ -53,7 +50,7 @@ def test_every_bad_file_is_named_in_one_report(formats, model):
     (model / "text_encoder_2" / "model.safetensors").unlink()
     shards = {name: f"model-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", 1)}
     (model / "text_encoder_2" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    edit(model / "unet" / "config.json", cross_attention_dim=8)
+    edit_json(model / "unet" / "config.json", cross_attention_dim=8)
     expected = [f"vae/{WEIGHTS} is a Git LFS pointer", "text_encoder/model.safetensors is truncated"]
     expected += [f"{shard} is missing" for shard in shards.values()]
 

@@ -2,10 +2,10 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 from PIL import Image
+from support.processes import run_program
 
 
 def train(programs, tmp_path, name, *flags, launcher=(), **variables):
@@ -16,9 +16,7 @@ def train(programs, tmp_path, name, *flags, launcher=(), **variables):
     words = [programs / "dt_launch", *launcher, "train_dreambooth", f"--output_dir={tmp_path / name}", "--device=cpu"]
     words += [f"--instance_data_dir={photos}", "--instance_prompt=a red circle", "--resolution=32", "--seed=1"]
     words += ["--train_batch_size=1", "--max_train_steps=1", *flags]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | variables
-    done = subprocess.run(words, capture_output=True, text=True, env=environment, timeout=900, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = run_program(words, **variables)
     return json.loads((tmp_path / name / "metrics.jsonl").read_text())["loss"], done.stdout + done.stderr
 
 

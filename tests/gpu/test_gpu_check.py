@@ -122,7 +122,7 @@ def project(tmp_path):
 def wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
-        assert time.monotonic() < deadline
+        assert time.monotonic() < deadline, "what the test waits for did not happen within a minute"
         time.sleep(0.02)
 
 
@@ -236,6 +236,13 @@ def test_libtorch_is_taken_from_the_prefix_path_then_venv_then_python(project):
     configured = [call for call in project.calls("cmake") if "--build" not in call]
     for call, torch in zip(configured, (project.torch, venv, named), strict=True):
         assert f"-DCMAKE_PREFIX_PATH={torch} " in call
+
+
+def test_dt_torch_dir_beats_them_as_it_does_in_cmake(project):
+    named = project.add_torch("libtorch")
+    project.run("build", status=3, DT_TORCH_DIR=str(named), CMAKE_PREFIX_PATH=str(project.torch))
+    assert f"in {named}\n" in project.report
+    assert f"-DCMAKE_PREFIX_PATH={named} " in project.calls("cmake")[0]
 
 
 def test_packages_are_installed_when_configuring_fails(project):

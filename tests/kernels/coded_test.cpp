@@ -4,7 +4,7 @@
 #include <c10/util/Half.h>
 #include <gtest/gtest.h>
 
-#include <bit>
+#include <array>
 #include <numeric>
 #include <random>
 

@@ -13,7 +13,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-PROBE = Path(os.environ.get("DT_BUILD_DIR", Path(__file__).parents[2] / "build")).resolve() / "bin" / "launch_probe"
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np"]
 
 # What `accelerate config` writes whatever the answers.
@@ -79,11 +78,11 @@ def write(path, content, dump):
 
 
 @pytest.fixture
-def launch(tmp_path):
+def launch(programs, tmp_path):
     """Runs the probe in an empty folder. `config` and `deepspeed` are a file's settings, or its bytes."""
 
     def run(words="probe", config=None, deepspeed=None, status=0, mpirun=None, **variables):
-        command = [*([*MPIRUN, str(mpirun)] if mpirun else []), PROBE]
+        command = [*([*MPIRUN, str(mpirun)] if mpirun else []), programs / "launch_probe"]
         if config is not None:
             command += ["--config_file", write(tmp_path / "a.yaml", config, yaml.safe_dump).name]
         if deepspeed is not None:
@@ -99,7 +98,7 @@ def launch(tmp_path):
     return run
 
 
-def test_every_flag_of_accelerate_launch_is_known_with_its_number_of_values():
+def test_every_flag_of_accelerate_launch_is_known_with_its_number_of_values(programs):
     from accelerate.commands.launch import launch_command_parser
 
     words = []
@@ -108,7 +107,7 @@ def test_every_flag_of_accelerate_launch_is_known_with_its_number_of_values():
             words += [flag] if action.nargs == 0 else [flag, "1"]
     assert len(words) > 200
     # Flags are split before any is judged, so only a clean split reaches the program's name.
-    assert "--output_dir" in subprocess.check_output([PROBE, *words, "probe", "--help"], text=True)
+    assert "--output_dir" in subprocess.check_output([programs / "launch_probe", *words, "probe", "--help"], text=True)
 
 
 def test_no_flag_of_accelerate_launch_passes_in_silence(launch):
@@ -395,3 +394,5 @@ def test_a_program_of_ones_own_gets_the_runtime_settings_but_no_trainers(launch,
     write(tmp_path / "mine", b'#!/bin/sh\necho "{\\"given\\": $DT_ZERO_STAGE}"\n', None).chmod(0o755)
     assert launch("mine", deepspeed={"zero_optimization": {"stage": 1}}).given == 1
     assert "cannot set in this program" in launch("mine", deepspeed={"gradient_clipping": 1}, status=2).stderr
+    stock = scheduler("WarmupLR", warmup_min_lr="auto", warmup_max_lr="auto", warmup_num_steps="auto")
+    assert "remove this block" in launch("mine", deepspeed=stock, status=2).stderr

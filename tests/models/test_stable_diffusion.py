@@ -9,6 +9,7 @@ import torch
 import transformers
 from diffusers import ControlNetModel, UNet2DConditionModel
 from safetensors.torch import load_file
+from support.files import edit_json
 from support.parity import TOLERANCES, assert_match, load_reference, make_inputs, run_dt, run_reference
 from support.probe import InputError, Probe
 from support.tiny_flux import randomize
@@ -279,7 +280,7 @@ def test_vae_tiles(probe, tiny_sd1, tmp_path, tile):
 def test_latent_statistics(probe, tiny_sdxl, tmp_path):
     folder = shutil.copytree(tiny_sdxl / "vae", tmp_path / "theirs")
     statistics = {"latents_mean": [-1.5, 0, 0.25, 2], "latents_std": [8, 0.5, 1, 3.5]}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | statistics))
+    edit_json(folder / "config.json", **statistics)
     probe("save", model="vae", folder=folder, to=tmp_path / "ours")
     vae, inputs = load_reference("vae", tmp_path / "ours"), make_inputs("vae")
     mean, deviation = (torch.tensor(vae.config[name]).view(4, 1, 1) for name in statistics)

@@ -1,6 +1,5 @@
 // Memory as the allocator and the kernel see it, not as the engine's ledger reports it; and what a steady step does.
 
-#include <c10/core/CachingDeviceAllocator.h>
 #include <dt/recompute.h>
 #include <gmock/gmock.h>
 #include <malloc.h>
@@ -19,27 +18,6 @@ namespace {
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
-
-constexpr std::int64_t kMiB = 1 << 20;
-
-/// CUDA's allocator hands out up to 1 MiB more than was asked for, depending on the blocks that it has cached.
-std::int64_t device_bytes(at::Device device) {
-  const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
-  return (device.is_cuda() ? stats.requested_bytes : stats.allocated_bytes)[0].current;
-}
-
-/// Anonymous and shared memory, each page divided among the processes that map it.
-std::int64_t host_bytes() {
-  malloc_trim(0);
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  std::int64_t total = 0;
-  for (std::string word; rollup >> word;) {
-    if (std::int64_t kibibytes = 0; (word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kibibytes) {
-      total += kibibytes * 1024;
-    }
-  }
-  return total;
-}
 
 std::int64_t heap_bytes() {
   const struct mallinfo2 heap = mallinfo2();
@@ -65,12 +43,32 @@ std::ptrdiff_t entries_in(const char* folder) {
   return std::distance(std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator());
 }
 
-void train(Engine& engine, Stack& frozen, Stack& model, Optimizer& optimizer, int steps) {
-  for (int step = 0; step < steps; ++step) {
-    engine.backward(frozen.forward(model.forward(model.input())).to(at::kFloat).square().mean());
+/// A trained model that feeds a frozen one.
+struct Chain {
+  Chain(Engine& owner, int frozen_depth, int trained_depth, std::int64_t width = 32)
+      : engine(owner), frozen(frozen_depth, width), model(trained_depth, width), optimizer(hand_over()) {}
+
+  Optimizer hand_over() {
+    engine.manage(frozen);
+    return engine.prepare(model, {});
+  }
+
+  void step(const at::Tensor& input) {
+    engine.backward(frozen.forward(model.forward(input)).to(at::kFloat).square().mean());
     optimizer.step();
   }
-}
+
+  void train(int steps) {
+    for (int done = 0; done < steps; ++done) {
+      step(model.input());
+    }
+  }
+
+  Engine& engine;
+  Stack frozen;
+  Stack model;
+  Optimizer optimizer;
+};
 
 struct Usage {
   double device = 0;
@@ -85,13 +83,10 @@ Usage measure(Config config, int depth = 64) {
   Engine engine(config);
   const std::int64_t device_before = device_bytes(engine.device());
   const std::int64_t host_before = host_bytes();
-  Stack frozen(depth, kWidth);
-  Stack model(depth, kWidth);
-  engine.manage(frozen);
-  Optimizer optimizer = engine.prepare(model, {});
-  train(engine, frozen, model, optimizer, 1);
+  Chain chain(engine, depth, depth, kWidth);
+  chain.train(1);
   EXPECT_TRUE(config.offload_optimizer_device == Offload::None || unforked_bytes() > depth * kWidth * kWidth);
-  model.loss().item(); // The update has ended, so every page has been touched.
+  chain.model.loss().item(); // The update has ended, so every page has been touched.
   engine.barrier();
   const auto parameters = static_cast<double>(depth * kWidth * (kWidth + 1));
   const Usage usage{static_cast<double>(device_bytes(engine.device()) - device_before) / parameters,
@@ -220,20 +215,17 @@ TEST_F(Simulated, WhatTheBudgetLeavesKeepsWeightsUntilTrimmed) {
     config_.device_memory = budget;
     config_.weight_cache.reset();
     Engine engine(config_);
-    Stack frozen(128, 128);
-    Stack model(1, 128);
-    engine.manage(frozen);
-    Optimizer optimizer = engine.prepare(model, {});
+    Chain chain(engine, 128, 1, 128);
     static_cast<void>(engine.memory());
-    train(engine, frozen, model, optimizer, 4);
+    chain.train(4);
     sim::reset_counters();
-    train(engine, frozen, model, optimizer, 1);
+    chain.train(1);
     uploaded.push_back(sim::counters().uploaded_bytes);
     EXPECT_LE(engine.memory().peak_device_bytes, budget);
 
     engine.trim();
     const at::Tensor validation = at::empty({budget / 2}, at::device(engine.device()).dtype(at::kByte));
-    EXPECT_NEAR(frozen.loss().item<double>(), Stack(128, 128).loss().item<double>(), 1e-4);
+    EXPECT_NEAR(chain.frozen.loss().item<double>(), Stack(128, 128).loss().item<double>(), 1e-4);
   }
   EXPECT_LT(uploaded[0], kFrozenBytes * 2);
   EXPECT_LT(uploaded[1], kFrozenBytes);
@@ -244,13 +236,10 @@ TEST_F(Simulated, TheCacheLeavesRoomForAPeakBeforeBackward) {
   config_.device_memory = 6 * kMiB;
   config_.weight_cache.reset();
   Engine engine(config_);
-  Stack frozen(128, 128);
-  Stack model(1, 128);
-  engine.manage(frozen);
-  Optimizer optimizer = engine.prepare(model, {});
+  Chain chain(engine, 128, 1, 128);
   for (int step = 0; step < 4; ++step) {
     at::empty({3 * kMiB}, at::device(engine.device()).dtype(at::kByte));
-    train(engine, frozen, model, optimizer, 1);
+    chain.train(1);
   }
   EXPECT_GT(engine.memory().device["cached weights"], kMiB);
 }
@@ -280,23 +269,65 @@ TEST_F(Simulated, ALoopThatOnlyRunsForwardKeepsPartOfTheModel) {
   EXPECT_LT(sim::counters().uploaded_bytes, (4096 + 1024) * 12 * 11);
 }
 
+TEST_F(Simulated, ABucketThatKeepsRecurringCostsSuchALoopNoHits) {
+  config_.bucket_size = 4096 + 1024;
+  config_.weight_cache = 40 * (4096 + 1024);
+  const auto uploaded = [&](bool adapted) {
+    Engine engine(config_);
+    Chain chain(engine, 100, 1);
+    chain.train(2); // The cache is taken after them.
+    const at::NoGradGuard no_grad;
+    const at::Tensor input = chain.frozen.input();
+    for (int pass = 0; pass < 8; ++pass) {
+      if (pass == 3) {
+        sim::reset_counters();
+      }
+      for (torch::nn::Linear& layer : chain.frozen.layers) {
+        layer(adapted ? chain.model.forward(input) : input);
+      }
+    }
+    return static_cast<double>(sim::counters().uploaded_bytes);
+  };
+  EXPECT_LT(uploaded(true), 1.1 * uploaded(false));
+}
+
+TEST_F(Simulated, WeightsWhoseMastersAreOnTheDeviceCrossNoLink) {
+  config_.mixed_precision = Precision::Bf16;
+  config_.offload_optimizer_device = Offload::None;
+  const auto trained = [&](Offload weights) {
+    config_.offload_param_device = weights;
+    Engine engine(config_);
+    Stack model(1, 2100); // On one rank, more than is rounded at once.
+    Optimizer optimizer = engine.prepare(model, {});
+    const at::Tensor input = model.input(0, 1);
+    at::Tensor loss;
+    for (int step = 0; step < 2; ++step) {
+      engine.barrier();
+      sim::reset_counters();
+      loss = model.forward(input).to(at::kFloat).square().mean();
+      engine.backward(loss);
+      optimizer.step();
+    }
+    EXPECT_FALSE(engine.memory().host.contains("trained weights"));
+    EXPECT_TRUE(ranks() > 1 || sim::counters().uploaded_bytes == 0); // Ranks may gather through the host.
+    return at::cat({flat(model, &engine), loss.detach().cpu().view(1)});
+  };
+  EXPECT_TRUE(trained(Offload::Cpu).equal(trained(Offload::None)));
+}
+
 TEST_F(Simulated, ASteadyStepPinsNothingAndWaitsOnlyForTheNorm) {
   for (Config config : placements(DeviceKind::Sim)) {
     for (const int accumulation : {1, 2}) {
       config.gradient_accumulation_steps = accumulation;
       SCOPED_TRACE(describe(config));
       Engine engine(config);
-      Stack frozen(8);
-      Stack model(8);
-      engine.manage(frozen);
-      Optimizer optimizer = engine.prepare(model, {});
-      const at::Tensor input = model.input();
+      Chain chain(engine, 8, 8);
+      const at::Tensor input = chain.model.input();
       for (int micro_batch = 0; micro_batch < 4 * accumulation; ++micro_batch) {
         if (micro_batch == 3 * accumulation) {
           sim::reset_counters();
         }
-        engine.backward(frozen.forward(model.forward(input)).square().mean());
-        optimizer.step();
+        chain.step(input);
       }
       sim::Counters counters = sim::counters();
       EXPECT_EQ(counters.pinned_allocations + counters.registrations + counters.pageable_copies, 0);
@@ -311,12 +342,9 @@ TEST_F(Simulated, RefusedPinningOnlyCostsSpeed) {
     sim::Options options = sim::options();
     options.pinned_capacity = pinning ? options.pinned_capacity : 0;
     sim::install(options);
-    Stack frozen(8);
-    Stack model(8);
-    engine.manage(frozen);
-    Optimizer optimizer = engine.prepare(model, {});
-    train(engine, frozen, model, optimizer, 3);
-    return flat(model, &engine);
+    Chain chain(engine, 8, 8);
+    chain.train(3);
+    return flat(chain.model, &engine);
   };
   const at::Tensor pinned = result(true);
   ::testing::internal::CaptureStderr();

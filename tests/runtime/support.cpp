@@ -2,9 +2,12 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randn.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <malloc.h>
 
 #include <array>
 #include <cstdlib>
+#include <fstream>
 #include <string_view>
 
 namespace dt::testing {
@@ -71,6 +74,24 @@ at::Tensor seeded(at::IntArrayRef shape, std::int64_t seed) {
 
 double largest_difference(const at::Tensor& left, const at::Tensor& right) {
   return left.cpu().to(at::kDouble).sub(right.cpu().to(at::kDouble)).abs().max().item<double>();
+}
+
+// CUDA's allocator hands out up to 1 MiB more than was asked for, depending on the blocks that it has cached.
+std::int64_t device_bytes(at::Device device) {
+  const auto stats = c10::getDeviceAllocator(device.type())->getDeviceStats(device.index());
+  return (device.is_cuda() ? stats.requested_bytes : stats.allocated_bytes)[0].current;
+}
+
+std::int64_t host_bytes() {
+  malloc_trim(0);
+  std::ifstream rollup("/proc/self/smaps_rollup");
+  std::int64_t total = 0;
+  for (std::string word; rollup >> word;) {
+    if (std::int64_t kibibytes = 0; (word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kibibytes) {
+      total += kibibytes * 1024;
+    }
+  }
+  return total;
 }
 
 } // namespace dt::testing

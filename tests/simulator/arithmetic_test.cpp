@@ -1,4 +1,3 @@
-#include "simulator/timing.h"
 #include "tests/simulator/fixture.h"
 #include "tests/simulator/workloads.h"
 

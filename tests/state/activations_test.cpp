@@ -1,6 +1,7 @@
 // The inputs of recomputed calls, kept on the host. The simulated device throws at any race.
 
-#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <dt/recompute.h>
 #include <gmock/gmock.h>
 
@@ -32,10 +33,6 @@ at::Tensor recomputed_loss(Stack& model, at::Tensor x) {
                   {x, context})[0];
   }
   return x.square().mean();
-}
-
-std::int64_t device_bytes(at::Device device) {
-  return c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0].current;
 }
 
 TEST(HostActivations, LowerThePeakAndChangeNoBit) {
@@ -126,6 +123,27 @@ TEST(HostActivations, GraphsThatAreDroppedOrFailLeaveNothingBehind) {
   }
   EXPECT_EQ(device_bytes(engine.device()), before);
   EXPECT_EQ(engine.memory().host.at("activations"), host);
+}
+
+TEST(HostActivations, CallsOnUnrelatedStreamsTakeTurnsWithTheHostsMemory) {
+  const Engine engine(with_activations(Offload::Cpu));
+  const c10::impl::VirtualGuardImpl device(engine.device().type());
+  const auto sine = [](const Tensors& in) { return Tensors{in[0].sin()}; };
+  const Tensors values{seeded({kRows, kWidth}, 1), seeded({kRows, kWidth}, 2)};
+  const Tensors leaves{values[0].to(engine.device()).requires_grad_(), values[1].to(engine.device()).requires_grad_()};
+  const std::vector streams{device.getStreamFromGlobalPool(engine.device()),
+                            device.getStreamFromGlobalPool(engine.device())};
+  device.getStream(engine.device()).synchronize();
+  for (const std::size_t call : {0, 1}) {
+    const c10::StreamGuard on_stream(streams[call]);
+    // A product's backward does not keep its result, so this input really leaves the device.
+    const at::Tensor loss = recompute(sine, {leaves[call] * 2})[0].sum();
+    loss.backward();
+  }
+  for (const std::size_t call : {0, 1}) {
+    streams[call].synchronize();
+    EXPECT_LT(largest_difference(leaves[call].grad(), (values[call] * 2).cos() * 2), 1e-5);
+  }
 }
 
 TEST(HostActivations, AnInputThatChangesLaterIsKeptAsItWas) {

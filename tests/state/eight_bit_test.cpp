@@ -2,10 +2,8 @@
 
 #include <dt/errors.h>
 #include <gmock/gmock.h>
-#include <malloc.h>
 
 #include <array>
-#include <fstream>
 #include <future>
 #include <iostream>
 #include <utility>
@@ -252,19 +250,6 @@ TEST(StateArrays, AreAlikeOnBothTiersAndReadableFromAnotherThread) {
   }
 }
 
-/// Anonymous and shared memory, as the kernel counts it.
-std::int64_t resident_bytes() {
-  malloc_trim(0);
-  std::ifstream rollup("/proc/self/smaps_rollup");
-  std::int64_t total = 0;
-  for (std::string word; rollup >> word;) {
-    if (std::int64_t kibibytes = 0; (word == "Pss_Anon:" || word == "Pss_Shmem:") && rollup >> kibibytes) {
-      total += kibibytes * 1024;
-    }
-  }
-  return total;
-}
-
 TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
   if (accelerator() != DeviceKind::Sim || ranks() > 1) {
     GTEST_SKIP() << "it is for one simulated device";
@@ -276,7 +261,7 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
     Engine engine(placed(Offload::Cpu, Offload::Cpu));
     const runtime::Rank& parts = runtime::Access::core(engine)->rank();
     const_cast<offload::Backend&>(parts.device.backend()).hollow = true;
-    const std::int64_t before = resident_bytes();
+    const std::int64_t before = host_bytes();
     torch::nn::Module model;
     const at::Tensor weight = model.register_parameter("weight", at::empty({kCount}));
     Optimizer optimizer = engine.prepare(model, {.state = StateType::EightBit});
@@ -287,7 +272,7 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
     // It moves 14 bytes for each parameter, where the profile's update moves 26.
     EXPECT_NEAR((sim::host_time() - start) * sim::options().profile.host_update_elements / kCount, 14.0 / 26, 0.02);
     static_cast<void>(read_state(optimizer));
-    EXPECT_LT(resident_bytes() - before, kCount / 4);
+    EXPECT_LT(host_bytes() - before, kCount / 4);
   }
   sim::install(options);
 }
@@ -301,14 +286,14 @@ TEST(EightBit, HostBytesForEachParameterMeetTheirGoals) {
     constexpr std::int64_t kWidth = 512;
     Config config = placed(Offload::Cpu, Offload::Cpu);
     config.bucket_size = 1 << 20;
-    const std::int64_t before = resident_bytes();
+    const std::int64_t before = host_bytes();
     Engine engine(config);
     Stack model(depth, kWidth);
     Optimizer optimizer = engine.prepare(model, {.state = type});
     engine.backward(model.loss());
     optimizer.step();
     model.loss().item(); // The update has ended, so every page has been touched.
-    return static_cast<double>(resident_bytes() - before) / static_cast<double>(depth * kWidth * (kWidth + 1));
+    return static_cast<double>(host_bytes() - before) / static_cast<double>(depth * kWidth * (kWidth + 1));
   };
   measure(StateType::Fp32, 2); // What the libraries take once is not counted.
   for (const auto& [type, least] : {std::pair(kTypes[0], 14), std::pair(kTypes[1], 8), std::pair(kTypes[2], 6)}) {

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
 #include "examples/support/files.h"
+#include "examples/support/shell.h"
 
 namespace dt::examples {
 namespace {
@@ -142,8 +142,7 @@ fs::path fetch_file(const Named& named, const Address& address, const HubOptions
 }
 
 fs::path locate(const Named& named, const Select& select, bool needs_variant) {
-  const char* home = std::getenv("HOME");
-  fs::path path = named.text.starts_with("~/") && home != nullptr ? home + named.text.substr(1) : named.text;
+  fs::path path = expand_home(named.text);
   if (std::error_code ignored; fs::exists(path, ignored)) {
     return path;
   }

@@ -1,6 +1,5 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
-#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <set>
 
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
@@ -15,6 +14,7 @@
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/tokenizers/tokenizer.h"
 #include "examples/support/files.h"
+#include "examples/text/git_lfs.h"
 
 namespace dt::examples {
 namespace {
@@ -345,7 +345,7 @@ class Finder {
       const bool passed_over = is_file(part.path / "tokenizer.json") &&
                                (name == "vocab.json" || name == "merges.txt" || name == "spiece.model");
       if (is_tokenizer_file(name) && !passed_over && fs::file_size(file) <= kLargestPointer &&
-          read_file(file).starts_with("version https://git-lfs")) {
+          is_git_lfs_pointer(read_file(file))) {
         findings_->problems.push_back(file.string() +
                                       " is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.");
       }

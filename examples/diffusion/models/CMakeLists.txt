@@ -1,11 +1,9 @@
 # The files that need no torch::nn are a target of their own, so that they compile without the large header.
 add_library(dt_model_files STATIC config_file.cpp format.cpp)
-target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_text nlohmann_json::nlohmann_json)
+target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_files dt_text nlohmann_json::nlohmann_json)
 dt_target(dt_model_files GLUE)
 
 add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp t5.cpp
             unet.cpp unet_blocks.cpp vae.cpp)
-target_link_libraries(dt_models PUBLIC dt::dt dt_samplers PRIVATE dt_model_files)
+target_link_libraries(dt_models PUBLIC dt::dt PRIVATE dt_model_files)
 dt_target(dt_models PCH)
-
-add_subdirectory(../samplers samplers)

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cmath>
 
 #include "dt/errors.h"
 #include "examples/text/text.h"
@@ -37,7 +38,10 @@ struct Assign {
 
   const char* operator()(bool* option) const { return store(option, value.is_boolean(), "true or false"); }
   const char* operator()(std::int64_t* option) const {
-    return store(option, value.is_number_integer(), "a whole number");
+    // Some tools write 1000 as 1000.0.
+    const double number = value.is_number_float() ? value.get<double>() : NAN;
+    const bool whole = value.is_number_integer() || (std::abs(number) < 0x1p53 && std::trunc(number) == number);
+    return store(option, whole, "a whole number");
   }
   const char* operator()(std::optional<std::int64_t>* option) const { return (*this)(&option->emplace()); }
   const char* operator()(double* option) const { return store(option, value.is_number(), "a number"); }

@@ -67,6 +67,13 @@ at::Tensor rotate_and_attend(const Heads& heads, const at::Tensor& rotary) {
   return attend(rotate(heads.query, rotary), rotate(heads.key, rotary), heads.value);
 }
 
+/// Whether backward through `layer` and the gate after it needs neither's input, as in a frozen model. A block's second
+/// run may then stop before them, which saves a third or more of its products. The clamp of fp16 does need its input.
+bool needs_no_input(const LinearLayer& layer, const at::Tensor& modulation) {
+  return !layer.adapter && !layer.weight.requires_grad() && !modulation.requires_grad() &&
+         modulation.scalar_type() != at::kHalf;
+}
+
 } // namespace
 
 at::Tensor rotary_table(const at::Tensor& image_ids, std::int64_t text_tokens, const std::vector<std::int64_t>& axes) {
@@ -118,15 +125,23 @@ DoubleBlock::DoubleBlock(const FluxOptions& options)
 // A block passes its modulation among the body's inputs, so that a second run needs none of the modulation's weights.
 // They are a third of a block, and those of a frozen model then stay off the device in backward.
 DoubleBlock::Streams DoubleBlock::forward(const Streams& streams, const Context& context) const {
-  const std::vector<at::Tensor> outputs = run_body(
-      [block = share(*this), rotary = context.rotary](const auto& inputs) { return block->body(inputs, rotary); },
-      {streams.image, streams.text, image_modulation_->forward(context.conditioning),
-       text_modulation_->forward(context.conditioning)},
-      context.recompute);
-  return {outputs[0], outputs[1]};
+  const at::Tensor for_image = image_modulation_->forward(context.conditioning);
+  const at::Tensor for_text = text_modulation_->forward(context.conditioning);
+  const bool stops_early = context.recompute && needs_no_input(*image_tail_.contract, for_image) &&
+                           needs_no_input(*text_tail_.contract, for_text);
+  const std::vector<at::Tensor> outputs =
+      run_body([block = share(*this), rotary = context.rotary,
+                stops_early](const auto& inputs) { return block->body(inputs, rotary, stops_early); },
+               {streams.image, streams.text, for_image, for_text}, context.recompute);
+  if (!stops_early) {
+    return {outputs[0], outputs[1]};
+  }
+  return {image_tail_.finish(outputs[0], outputs[2], for_image.chunk(2, -1)[1]),
+          text_tail_.finish(outputs[1], outputs[3], for_text.chunk(2, -1)[1])};
 }
 
-std::vector<at::Tensor> DoubleBlock::body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary) const {
+std::vector<at::Tensor> DoubleBlock::body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary,
+                                          bool stops_early) const {
   at::Tensor image = inputs[0];
   at::Tensor text = inputs[1];
   // The first half of each steers attention, and the second the feed-forward.
@@ -143,12 +158,19 @@ std::vector<at::Tensor> DoubleBlock::body(const std::vector<at::Tensor>& inputs,
   // A linear layer fuses its bias only for a contiguous input.
   image = for_image.leave(image, image_tail_.attention_out->forward(attended[1].contiguous()));
   text = for_text.leave(text, text_tail_.attention_out->forward(attended[0].contiguous()));
-  return {image_tail_.feed_forward(image, image_halves[1]), clamp_fp16(text_tail_.feed_forward(text, text_halves[1]))};
+  if (stops_early) {
+    return {image, text, image_tail_.widen(image, image_halves[1]), text_tail_.widen(text, text_halves[1])};
+  }
+  return {image_tail_.finish(image, image_tail_.widen(image, image_halves[1]), image_halves[1]),
+          clamp_fp16(text_tail_.finish(text, text_tail_.widen(text, text_halves[1]), text_halves[1]))};
 }
 
-at::Tensor DoubleBlock::Tail::feed_forward(const at::Tensor& x, const at::Tensor& steering) const {
-  const Modulation modulation(steering);
-  return modulation.leave(x, contract->forward(at::gelu(expand->forward(modulation.enter(x)), "tanh")));
+at::Tensor DoubleBlock::Tail::widen(const at::Tensor& x, const at::Tensor& steering) const {
+  return at::gelu(expand->forward(Modulation(steering).enter(x)), "tanh");
+}
+
+at::Tensor DoubleBlock::Tail::finish(const at::Tensor& x, const at::Tensor& wide, const at::Tensor& steering) const {
+  return Modulation(steering).leave(x, contract->forward(wide));
 }
 
 SingleBlock::SingleBlock(const FluxOptions& options)
@@ -158,17 +180,24 @@ SingleBlock::SingleBlock(const FluxOptions& options)
       out_(add_linear(*this, "proj_out", (1 + kExpansion) * width(options), width(options))) {}
 
 at::Tensor SingleBlock::forward(const at::Tensor& tokens, const Context& context) const {
-  return run_body(
-      [block = share(*this), rotary = context.rotary](const auto& inputs) { return block->body(inputs, rotary); },
-      {tokens, modulation_->forward(context.conditioning)}, context.recompute)[0];
+  const at::Tensor steering = modulation_->forward(context.conditioning);
+  const bool stops_early = context.recompute && needs_no_input(*out_, steering);
+  const auto body = [block = share(*this), rotary = context.rotary, stops_early](const auto& inputs) {
+    const at::Tensor wide = block->widen(inputs[0], inputs[1], rotary);
+    return std::vector{stops_early ? wide : block->finish(inputs[0], wide, inputs[1])};
+  };
+  const at::Tensor output = run_body(body, {tokens, steering}, context.recompute)[0];
+  return stops_early ? finish(tokens, output, steering) : output;
 }
 
-std::vector<at::Tensor> SingleBlock::body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary) const {
-  const Modulation modulation(inputs[1]);
-  const at::Tensor x = modulation.enter(inputs[0]);
+at::Tensor SingleBlock::widen(const at::Tensor& tokens, const at::Tensor& steering, const at::Tensor& rotary) const {
+  const at::Tensor x = Modulation(steering).enter(tokens);
   const at::Tensor attended = rotate_and_attend(project(projections_, x), rotary);
-  const at::Tensor expanded = at::gelu(expand_->forward(x), "tanh");
-  return {clamp_fp16(modulation.leave(inputs[0], out_->forward(at::cat({attended, expanded}, 2))))};
+  return at::cat({attended, at::gelu(expand_->forward(x), "tanh")}, 2);
+}
+
+at::Tensor SingleBlock::finish(const at::Tensor& tokens, const at::Tensor& wide, const at::Tensor& steering) const {
+  return clamp_fp16(Modulation(steering).leave(tokens, out_->forward(wide)));
 }
 
 } // namespace dt::diffusion::flux

@@ -72,11 +72,15 @@ class DoubleBlock : public torch::nn::Module {
     Linear expand;
     Linear contract;
 
-    [[nodiscard]] at::Tensor feed_forward(const at::Tensor& x, const at::Tensor& steering) const;
+    // The feed-forward branch, in two halves.
+    [[nodiscard]] at::Tensor widen(const at::Tensor& x, const at::Tensor& steering) const;
+    [[nodiscard]] at::Tensor finish(const at::Tensor& x, const at::Tensor& wide, const at::Tensor& steering) const;
   };
 
-  /// From image, text and the modulation of each, to image and text.
-  [[nodiscard]] std::vector<at::Tensor> body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary) const;
+  /// From image, text and the modulation of each, to image and text; or, if it `stops_early`, to what each
+  /// Tail::finish reads: image, text, and the wide form of each.
+  [[nodiscard]] std::vector<at::Tensor> body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary,
+                                             bool stops_early) const;
 
   Linear image_modulation_;
   Linear text_modulation_;
@@ -94,8 +98,9 @@ class SingleBlock : public torch::nn::Module {
   [[nodiscard]] at::Tensor forward(const at::Tensor& tokens, const Context& context) const;
 
  private:
-  /// From the tokens and their modulation, to the tokens.
-  [[nodiscard]] std::vector<at::Tensor> body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary) const;
+  // The block in two halves, which meet before `out_`.
+  [[nodiscard]] at::Tensor widen(const at::Tensor& tokens, const at::Tensor& steering, const at::Tensor& rotary) const;
+  [[nodiscard]] at::Tensor finish(const at::Tensor& tokens, const at::Tensor& wide, const at::Tensor& steering) const;
 
   Linear modulation_;
   Projections projections_;

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <fstream>
 #include <map>
 #include <optional>
 #include <set>
-#include <stdexcept>
 
 #include "dt/errors.h"
+#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
@@ -82,17 +81,6 @@ bool is_quantised(const Weights& files, const std::string& key) {
          files.contains(layer + ".scale_weight");
 }
 
-void write_text(const fs::path& path, const std::string& text) {
-  const fs::path partial = path.string() + ".partial";
-  std::ofstream file(partial, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) {
-    throw std::runtime_error(fmt::format("cannot write {}. Check the folder's permissions and space.", path.string()));
-  }
-  fs::rename(partial, path);
-}
-
 } // namespace
 
 Weights open_files(const fs::path& folder, const std::string& stem, const std::string& variant) {
@@ -159,7 +147,7 @@ void save_folder(const Format& format, const Weights& weights, const fs::path& f
       fs::remove(wanted); // The libraries would prefer an earlier save's index to the new file.
     }
   }
-  write_text(folder / "config.json", format.config);
+  examples::write_file(folder / "config.json", format.config);
 }
 
 } // namespace dt::diffusion

@@ -51,7 +51,6 @@ class Lora {
 
   /// Its parameters are "<path>.lora_A.weight", "<path>.lora_B.weight" and "<path>.lora_magnitude_vector".
   [[nodiscard]] torch::nn::Module& module() const { return *module_; }
-  [[nodiscard]] const LoraOptions& options() const { return options_; }
 
   /// peft's "gaussian" start, drawn from `seed` alone: down is normal with deviation 1 / rank, and up is zero. Only
   /// DoRA reads the `base` model's weights, and not yet.

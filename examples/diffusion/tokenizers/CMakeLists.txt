@@ -4,5 +4,5 @@ add_library(dt_tokenizers STATIC byte_pairs.cpp character_map.cpp clip_tokenizer
             t5_tokenizer.cpp text.cpp unigram_model.cpp)
 # For dt/errors.h, which needs no library.
 target_include_directories(dt_tokenizers PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
-target_link_libraries(dt_tokenizers PRIVATE ICU::i18n ICU::uc nlohmann_json::nlohmann_json)
+target_link_libraries(dt_tokenizers PRIVATE dt_files ICU::i18n ICU::uc nlohmann_json::nlohmann_json)
 dt_target(dt_tokenizers GLUE)

@@ -12,11 +12,14 @@
 #include "examples/diffusion/tokenizers/files.h"
 #include "examples/diffusion/tokenizers/pipeline.h"
 #include "examples/diffusion/tokenizers/text.h"
+#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
+using examples::is_file;
+using examples::write_file;
 using nlohmann::json;
 using text::Ids;
 using text::Vocabulary;
@@ -71,7 +74,7 @@ struct Table {
 
 Table read_table(const fs::path& folder) {
   Table table;
-  if (const fs::path file = folder / "tokenizer.json"; text::is_file(file)) {
+  if (const fs::path file = folder / "tokenizer.json"; is_file(file)) {
     text::read_json(file, [&](const json& tokenizer) {
       const json& model = tokenizer.at("model");
       if (model.value("type", "BPE") != "BPE") {
@@ -86,7 +89,7 @@ Table read_table(const fs::path& folder) {
     });
     return table;
   }
-  if (!text::is_file(folder / "vocab.json")) {
+  if (!is_file(folder / "vocab.json")) {
     text::reject(folder, "has neither tokenizer.json nor vocab.json");
   }
   text::read_json(folder / "vocab.json", [&](const json& ids) { table.read_vocabulary(ids, folder / "vocab.json"); });
@@ -178,11 +181,11 @@ class ClipSegmenter final : public text::Segmenter {
 
 /// Lets `edit` change a JSON file, if it is there.
 void edit_json(const fs::path& file, const std::function<void(json&)>& edit) {
-  if (text::is_file(file)) {
+  if (is_file(file)) {
     text::read_json(file, [&](const json& original) {
       json contents = original;
       edit(contents);
-      text::write_file(file, contents.dump(2) + "\n");
+      write_file(file, contents.dump(2) + "\n");
     });
   }
 }
@@ -211,8 +214,8 @@ void record_tokens(const fs::path& folder, const std::vector<std::string>& added
       tokenizer["added_tokens"].push_back(std::move(token));
     });
   });
-  if (!text::is_file(folder / "added_tokens.json")) {
-    text::write_file(folder / "added_tokens.json", "{}");
+  if (!is_file(folder / "added_tokens.json")) {
+    write_file(folder / "added_tokens.json", "{}");
   }
   edit_json(folder / "added_tokens.json", [&](json& ids) {
     for_each([&](std::int64_t id, json token) { ids[token["content"].get<std::string>()] = id; });
@@ -256,8 +259,8 @@ void save_clip_tokenizer(const fs::path& folder, const std::vector<std::string>&
   const std::int64_t size = open_extended_clip_tokenizer(folder, added)->vocab_size();
   for (const char* name : {"added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json",
                            "tokenizer_config.json", "vocab.json"}) {
-    if (text::is_file(folder / name)) {
-      text::write_file(to / name, text::read_file(folder / name));
+    if (is_file(folder / name)) {
+      write_file(to / name, text::read_file(folder / name));
     } else {
       fs::remove(to / name); // An earlier save's would be read with the new ones.
     }
@@ -301,9 +304,9 @@ void write_clip_tokenizer(const fs::path& folder, const std::vector<std::string>
   const json config = {{"tokenizer_class", kClass}, {"model_max_length", model_max_length},
                        {"bos_token", kStart},       {"eos_token", kEnd},
                        {"unk_token", kEnd},         {"pad_token", kEnd}};
-  text::write_file(folder / "vocab.json", json(table.vocabulary).dump() + "\n");
-  text::write_file(folder / "merges.txt", merges);
-  text::write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+  write_file(folder / "vocab.json", json(table.vocabulary).dump() + "\n");
+  write_file(folder / "merges.txt", merges);
+  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
 }
 
 } // namespace dt::diffusion

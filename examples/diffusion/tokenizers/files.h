@@ -8,8 +8,6 @@
 
 namespace dt::diffusion::text {
 
-[[nodiscard]] bool is_file(const std::filesystem::path& path);
-
 /// Throws the InputError for a damaged file. `problem` continues a sentence that starts with the file's name.
 [[noreturn]] void reject(const std::filesystem::path& path, const std::string& problem);
 
@@ -17,8 +15,5 @@ namespace dt::diffusion::text {
 
 /// Gives a file's JSON to `read`. A missing key or a wrong type that it meets becomes an InputError about the file.
 void read_json(const std::filesystem::path& path, const std::function<void(const nlohmann::json&)>& read);
-
-/// Makes the folder if it is missing.
-void write_file(const std::filesystem::path& path, const std::string& contents);
 
 } // namespace dt::diffusion::text

@@ -9,11 +9,14 @@
 #include "examples/diffusion/tokenizers/pipeline.h"
 #include "examples/diffusion/tokenizers/text.h"
 #include "examples/diffusion/tokenizers/unigram_model.h"
+#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
+using examples::is_file;
+using examples::write_file;
 using nlohmann::json;
 using text::Ids;
 
@@ -119,9 +122,9 @@ std::string sentinel(int number) {
 std::unique_ptr<Tokenizer> open_t5_tokenizer(const fs::path& folder) {
   text::Settings settings =
       text::read_settings(folder, kClass, {{"eos_token", {kEnd}}, {"unk_token", {kUnknown}}, {"pad_token", {kPad}}});
-  const bool is_json = text::is_file(folder / "tokenizer.json");
+  const bool is_json = is_file(folder / "tokenizer.json");
   const fs::path file = folder / (is_json ? "tokenizer.json" : "spiece.model");
-  if (!text::is_file(file)) {
+  if (!is_file(file)) {
     text::reject(folder, "has neither tokenizer.json nor spiece.model");
   }
   text::UnigramModel model = is_json ? text::read_unigram_json(file) : text::read_sentencepiece(file);
@@ -184,8 +187,8 @@ void write_t5_tokenizer(const fs::path& folder, const std::vector<std::string>& 
                        {"eos_token", kEnd},
                        {"unk_token", kUnknown},
                        {"pad_token", kPad}};
-  text::write_file(folder / "tokenizer.json", tokenizer.dump() + "\n");
-  text::write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+  write_file(folder / "tokenizer.json", tokenizer.dump() + "\n");
+  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
 }
 
 } // namespace dt::diffusion

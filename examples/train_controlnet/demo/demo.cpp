@@ -1,9 +1,12 @@
 #include "examples/train_controlnet/demo/demo.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
+#include "dt/errors.h"
 #include "dt/rehearsal.h"
-#include "examples/diffusion/json_file.h"
+#include "examples/diffusion/models/config_file.h"
 #include "examples/support/files.h"
 #include "examples/train_controlnet/demo/base_files.h"
 #include "examples/train_controlnet/demo/shapes.h"
@@ -43,7 +46,7 @@ void choose_defaults(Flags& flags, const Engine& engine) {
 void protect_real_result(const std::filesystem::path& folder) {
   const auto base = nlohmann::json::parse(base_files().at("transformer/config.json"));
   const char* width = "joint_attention_dim";
-  if (is_file(folder / "config.json") && JsonFile(folder / "config.json").get(width, 0) != base.at(width)) {
+  if (is_file(folder / "config.json") && diffusion::read_json_object(folder / "config.json")[width] != base.at(width)) {
     throw InputError(folder.string() +
                      " holds a model that the demo would replace. Give the demo an --output_dir, or name a model to "
                      "train with --pretrained_model_name_or_path.");

@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "dt/engine.h"
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 
 // The demo only makes files and chooses defaults. What follows is an ordinary run.
 namespace dt::examples::demo {

@@ -18,11 +18,11 @@ from dt_runtime._stand_in.optimizer import PreparedOptimizer
 ENGINE_STATE = "dt"
 
 _NOT_NEEDED = {
-    "deepspeed_plugin": "dt shards and offloads, as dt_launch's --zero_stage and offload flags say",
-    "deepspeed_plugins": "dt shards and offloads, as dt_launch's --zero_stage and offload flags say",
-    "fsdp_plugin": "dt shards and offloads, as dt_launch's --zero_stage and offload flags say",
-    "dynamo_backend": "dt compiles nothing at run time",
-    "dynamo_plugin": "dt compiles nothing at run time",
+    **dict.fromkeys(
+        ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin"),
+        "dt shards and offloads, as dt_launch's --zero_stage and offload flags say",
+    ),
+    **dict.fromkeys(("dynamo_backend", "dynamo_plugin"), "dt compiles nothing at run time"),
 }
 _REFUSED = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
 _HANDLERS_NOT_NEEDED = {

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from dt_runtime import _C
+from dt_runtime._stand_in.placement import in_pieces
 from dt_runtime._stand_in.session import Session
 
 # Gradients in `.grad` travel in pieces of about this size.
@@ -57,19 +58,13 @@ def average(engine: _C.Engine, plain: Sequence[torch.Tensor]) -> None:
         return
     anywhere = engine.all_reduce([parameter.grad is not None for parameter in plain], "max")
     used = [parameter for parameter, present in zip(plain, anywhere, strict=True) if present]
-    piece: list[torch.Tensor] = []
-    size = 0
     for parameter in used:
-        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-        parameter.grad = gradient
-        piece.append(gradient)
-        size += gradient.nbytes
-        if size >= PIECE_BYTES or parameter is used[-1]:
-            with torch.no_grad():
-                mean = engine.all_gather(torch.cat([each.flatten().float().cpu() for each in piece])).mean(0)
-                for each, part in zip(piece, mean.split([each.numel() for each in piece]), strict=True):
-                    each.copy_(part.view_as(each))
-            piece, size = [], 0
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+    with torch.no_grad():
+        for piece in in_pieces(_present(used), PIECE_BYTES):
+            mean = engine.all_gather(torch.cat([each.flatten().float().cpu() for each in piece])).mean(0)
+            for each, part in zip(piece, mean.split([each.numel() for each in piece]), strict=True):
+                each.copy_(part.view_as(each))
 
 
 def are_finite(parameters: Iterable[torch.Tensor]) -> bool:

@@ -31,6 +31,20 @@ def is_manageable(tensor: torch.Tensor) -> bool:
     )
 
 
+def in_pieces(tensors: Iterable[torch.Tensor], least_bytes: int) -> Iterator[list[torch.Tensor]]:
+    """Runs of consecutive tensors, each just long enough to have that size. The last may be smaller."""
+    piece: list[torch.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        piece.append(tensor)
+        size += tensor.nbytes
+        if size >= least_bytes:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
 @dataclass(eq=False)
 class Unit:
     """What one call gave the engine."""
@@ -66,14 +80,7 @@ def _in_units(parameters: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]
     for parameter in parameters:
         kinds.setdefault((parameter.dtype, parameter.requires_grad), []).append(parameter)
     for members in kinds.values():
-        unit: list[torch.Tensor] = []
-        size = 0
-        for parameter in members:
-            unit.append(parameter)
-            size += parameter.nbytes
-            if size >= UNIT_BYTES or parameter is members[-1]:
-                yield unit
-                unit, size = [], 0
+        yield from in_pieces(members, UNIT_BYTES)
 
 
 class Placement:

@@ -1,6 +1,8 @@
 // Going on after memory ran out.
 
-#include "tests/disk/fixture.h"
+#include <gtest/gtest.h>
+
+#include "tests/runtime/models.h"
 
 namespace dt::testing {
 namespace {

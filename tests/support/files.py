@@ -1,20 +1,6 @@
-"""Small pictures, and lists of them."""
+"""Writes and changes the files that a test gives to dt."""
 
-import io
 import json
-
-import numpy as np
-from PIL import Image
-
-
-def random_picture(width, height, seed=0):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
-
-
-def picture_bytes(seed, kind="PNG", size=(6, 6)):
-    file = io.BytesIO()
-    random_picture(*size, seed).save(file, kind)
-    return file.getvalue()
 
 
 def write_files(folder, files):
@@ -24,3 +10,7 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
     return folder
+
+
+def edit_json(file, **fields):
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))

@@ -1,4 +1,4 @@
-#include "examples/fitting/validation.h"
+#include "examples/training/validation.h"
 
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>

@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "dt/engine.h"
-#include "examples/fitting/recovery.h"
 #include "examples/support/read_ahead.h"
 #include "examples/training/metrics.h"
+#include "examples/training/recovery.h"
 #include "examples/training/task.h"
 
 namespace dt::examples {

@@ -1,13 +1,13 @@
-#include "examples/training/flags.h"
+#include "examples/support/flags.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <boost/program_options/value_semantic.hpp>
 
 #include <cmath>
-#include <cstdlib>
 
 #include "dt/errors.h"
+#include "examples/support/shell.h"
 
 namespace dt::examples {
 namespace {
@@ -86,8 +86,7 @@ std::filesystem::path Flags::path(const std::string& name) const {
   if (path.empty() && given(name)) {
     refuse(name, "is empty. If its value comes from a shell variable, check that the variable is set.");
   }
-  const char* home = std::getenv("HOME");
-  return path.starts_with("~/") && home != nullptr ? home + path.substr(1) : path;
+  return expand_home(path);
 }
 
 std::vector<std::string> Flags::texts(const std::string& name) const {

@@ -1,4 +1,4 @@
-#include "examples/fitting/steps.h"
+#include "examples/training/steps.h"
 
 #include <algorithm>
 #include <chrono>
@@ -39,9 +39,10 @@ Steps::Outcome Steps::take(Optimizer& optimizer) {
   std::vector<Tensors> batches(accumulation_);
   std::ranges::generate(batches, [&] { return batches_.next(); });
   const at::Tensor loss_sum = backwards_.run(batches, step, optimizer);
+  // Read afterwards, it would wait for an update on the device, beside which the next weights should be arriving.
+  const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
   const StepResult result = optimizer.step_now().value_or(StepResult{});
 
-  const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
   StepMetrics metrics{.step = step,
                       .loss = engine_.all_reduce({mean_loss}, Reduction::Mean)[0],
                       .lr = optimizer.options().lr,

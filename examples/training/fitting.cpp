@@ -1,4 +1,4 @@
-#include "examples/fitting/fitting.h"
+#include "examples/training/fitting.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,9 +9,9 @@
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
-#include "examples/fitting/recovery.h"
-#include "examples/fitting/validation.h"
 #include "examples/support/files.h"
+#include "examples/training/recovery.h"
+#include "examples/training/validation.h"
 
 namespace dt::examples {
 namespace {

@@ -1,4 +1,4 @@
-#include "examples/fitting/recovery.h"
+#include "examples/training/recovery.h"
 
 #include <algorithm>
 #include <utility>
