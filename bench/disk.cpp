@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <functional>
@@ -93,16 +94,32 @@ dt::Weights in_a_file(const Matrices& model, const fs::path& folder) {
   return weights;
 }
 
+dt::Config on_disk(const fs::path& folder) {
+  return {.offload_optimizer_device = dt::Offload::Nvme,
+          .mixed_precision = dt::Precision::Bf16,
+          .device = dt::DeviceKind::Cpu,
+          .nvme_path = folder,
+          .frozen_host_memory = 0};
+}
+
+/// For a profiler, which then sees nothing else.
+void read_frozen(const fs::path& folder, std::int64_t count, int rounds) {
+  Matrices frozen(count);
+  dt::Engine engine(on_disk(folder));
+  engine.manage(frozen, {.weights = in_a_file(frozen, folder)});
+  for (int round = 0; round < rounds; ++round) {
+    engine.trim();
+    fmt::print("{{\"seconds\": {}}}\n", seconds_of([&] { static_cast<void>(frozen.loss()); }));
+    std::fflush(stdout);
+  }
+}
+
 void measure(const fs::path& folder, std::int64_t count, int rounds) {
   const std::int64_t state = count * kMatrix * 10; // Two fp32 moments and the masters' rest.
   const Sequential disk(folder, state);
   Matrices trained(count);
   Matrices frozen(count);
-  dt::Engine engine({.offload_optimizer_device = dt::Offload::Nvme,
-                     .mixed_precision = dt::Precision::Bf16,
-                     .device = dt::DeviceKind::Cpu,
-                     .nvme_path = folder,
-                     .frozen_host_memory = 0});
+  dt::Engine engine(on_disk(folder));
   engine.manage(frozen, {.weights = in_a_file(frozen, folder)});
   dt::Optimizer optimizer = engine.prepare(trained, {});
   const dt::Weights weights = engine.weights(trained);
@@ -129,9 +146,11 @@ void measure(const fs::path& folder, std::int64_t count, int rounds) {
 
 int main(int argc, char** argv) {
   return dt::run([&] {
-    if (argc != 4) {
-      throw dt::InputError("usage: bench_disk FOLDER MILLIONS_OF_PARAMETERS ROUNDS");
+    const bool frozen = argc == 5 && std::string(argv[4]) == "--frozen";
+    if (argc != 4 && !frozen) {
+      throw dt::InputError("usage: bench_disk FOLDER MILLIONS_OF_PARAMETERS ROUNDS [--frozen]");
     }
-    measure(argv[1], std::max<std::int64_t>(std::stoll(argv[2]) * 1'000'000 / kMatrix, 1), std::stoi(argv[3]));
+    const auto count = std::max<std::int64_t>(std::stoll(argv[2]) * 1'000'000 / kMatrix, 1);
+    (frozen ? read_frozen : measure)(argv[1], count, std::stoi(argv[3]));
   });
 }

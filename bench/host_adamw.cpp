@@ -17,6 +17,7 @@
 #include <chrono>
 #include <cmath>
 #include <cstdio>
+#include <utility>
 
 #include "offload/kernels/host_kernels.h"
 #include "offload/kernels/moment_codes.h"
@@ -91,6 +92,14 @@ void norm_and_update(HostKernels& kernels, AdamWRun run) {
   kernels.adamw({&run, 1});
 }
 
+/// As much arithmetic as the whole run, on so few elements that none has to come from memory.
+void in_the_cache(HostKernels& kernels, AdamWRun run) {
+  constexpr std::int64_t kFew = 64 * codes::kBlock;
+  for (std::int64_t left = std::exchange(run.master.count, kFew); left > 0; left -= kFew) {
+    kernels.adamw({&run, 1});
+  }
+}
+
 void libtorch_update(const Arrays& arrays, const AdamWRun& run) {
   arrays.wide_gradient.copy_(arrays.gradient);
   arrays.wide_gradient.mul_(1 / at::linalg_vector_norm(arrays.wide_gradient).item<double>());
@@ -144,6 +153,8 @@ void measure(const Options& options) {
       {"LibTorch with its norm", [&] { libtorch_update(arrays, run); }},
       {"dt, 8bit", [&] { kernels.adamw({&coded, 1}); }},
       {"dt, 8bit_sr", [&] { kernels.adamw({&without_masters, 1}); }},
+      {"dt, in the cache", [&] { in_the_cache(kernels, run); }},
+      {"dt, 8bit, in the cache", [&] { in_the_cache(kernels, coded); }},
   });
   race(contenders, options.rounds);
 }

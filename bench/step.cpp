@@ -128,6 +128,14 @@ double peak_host_bytes() {
          own_bytes("smaps_rollup", "Pss_Shmem");
 }
 
+std::int64_t total(const std::map<std::string, std::int64_t>& holdings) {
+  std::int64_t sum = 0;
+  for (const auto& [name, bytes] : holdings) {
+    sum += bytes;
+  }
+  return sum;
+}
+
 void fill(const FluxTransformer& model, const dt::Weights& weights, const dt::Engine& engine) {
   for (const auto& item : model.module().named_parameters()) {
     item.value().set_data(weights.at(item.key()).read().to(engine.device(), engine.dtype()));
@@ -193,9 +201,12 @@ void train(const Options& options) {
     const auto value = loss.item<double>();
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
     if (engine.rank() == 0 && options.json) {
-      fmt::print(R"({{"loss": {}, "grad_norm": {}, "parameters": {}, "idle_bytes": {}, "peak_device_bytes": {}}})"
+      const dt::MemoryReport report = engine.memory();
+      fmt::print(R"({{"loss": {}, "grad_norm": {}, "parameters": {}, "idle_bytes": {}, "held_bytes": {}, )"
+                 R"("peak_device_bytes": {}}})"
                  "\n",
-                 value, result->grad_norm, parameters, idle_bytes, engine.memory().peak_device_bytes.value_or(0));
+                 value, result->grad_norm, parameters, idle_bytes, total(report.device) + total(report.host),
+                 report.peak_device_bytes.value_or(0));
     } else if (engine.rank() == 0) {
       fmt::print("step {}: {:.3f} s, rank 0's loss {:.5f}, gradient norm {:.4f}\n", step, elapsed.count(), value,
                  result->grad_norm);

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from suite import ROOT, modelled, others, parts, sharding, trainers
+from suite import ROOT, modelled, others, parts, profiles, records, sharding, trainers
 from suite.figures import BenchError, Figure
 from suite.plot import draw
 from suite.setting import BUILD, PACKAGES, Setting
@@ -34,7 +34,7 @@ GOALS: list[Row] = [
     sharding.scaling,
     parts.disk,
 ]
-MORE: list[Row] = [sharding.profile, *others.ROWS]
+MORE: list[Row] = [profiles.profile, records.records, *others.ROWS]
 ROWS = {row.__name__: row for row in GOALS + MORE}
 PEERS = ["deepspeed", "fsdp2", "diffusers"]
 

@@ -68,8 +68,10 @@ class Contender:
 
     @property
     def ranks(self) -> list[int]:
-        """The processes that mpirun has started."""
-        return children(self._process.pid) if self._process else []
+        """The processes that mpirun has started, or the one that runs without it."""
+        if not self._process:
+            return []
+        return children(self._process.pid) if self._command[0] == "mpirun" else [self._process.pid]
 
     def peak_host_bytes(self) -> float:
         """Of the rank that grew most since it had its libraries loaded, without code and mapped files.

@@ -1,7 +1,9 @@
-"""The modelled step of a full-size FLUX ControlNet, against two lower bounds."""
+"""The modelled step of a full-size FLUX ControlNet against two lower bounds, and where it loses its time."""
 
+import itertools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pipelines
@@ -21,6 +23,37 @@ CONTROLNET_FORWARD_SHARE = 4 / (3 * 4 + 2 * 57)
 SAMPLES = 4
 
 
+def losses(trace: Path, compute_seconds: float) -> dict[str, float]:
+    """The seconds of the trace's last step in which the card does no forward or backward, by cause."""
+    lanes: dict[str, list[tuple[float, float, str]]] = {"host worker": [], "upload": []}
+    for event in json.loads(trace.read_text())["traceEvents"]:
+        if event["ph"] == "X":
+            span = (event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6, event["name"])
+            lanes.setdefault(event["cat"], []).append(span)
+    start, end = sorted(stop for _, stop, name in lanes["host waits"] if name == "the gradient norm")[-2:]
+    work = sorted(span for span in lanes["compute"] if start <= span[0] and span[1] <= end)
+
+    def is_busy(lane: str, moment: float) -> bool:
+        return any(begin <= moment < stop for begin, stop, _ in lanes[lane])
+
+    found = {"the card updates": sum(stop - begin for begin, stop, name in work if name.startswith("update "))}
+    # A span lasts until the next bucket's first operator, so it includes backward's waits for room for its gradients.
+    spans = sum(stop - begin for begin, stop, _ in work)
+    found["idle within a block"] = spans - found["the card updates"] - compute_seconds
+    for (_, idle_from, _), (idle_until, _, name) in itertools.pairwise([(start, start, ""), *work, (end, end, "")]):
+        if idle_until - idle_from < 1e-6:
+            continue
+        middle = (idle_from + idle_until) / 2
+        if is_busy("upload", middle):
+            cause = "the link brings " + (
+                "a double block" if name.startswith("transformer_blocks") else "other weights"
+            )
+        else:
+            cause = "the host updates" if is_busy("host worker", middle) else "neither link nor host is busy"
+        found[f"idle while {cause}"] = found.get(f"idle while {cause}", 0) + idle_until - idle_from
+    return found
+
+
 def modelled(setting: Setting) -> Iterator[Figure]:
     """A full-size FLUX ControlNet's modelled step on four set-ups of cards, against its lower bound"""
     model = pipelines.write_configs(pipelines.flux(), setting.scratch / "configs")
@@ -37,11 +70,15 @@ def modelled(setting: Setting) -> Iterator[Figure]:
         output_of([program("dt_launch"), *words], NO_CARD)
         return dict(json.loads((setting.scratch / "plan/plan.json").read_text()))
 
+    trace = setting.scratch / "trace.json"
     for name, (card, ranks) in SET_UPS.items():
-        real, roomy = plan({"card": card, "num_processes": ranks}), plan({"card": card, "device_memory": "1024GiB"})
+        real = plan({"card": card, "num_processes": ranks, "trace": trace})
+        roomy = plan({"card": card, "device_memory": "1024GiB"})
         busy, step = dict(real["busy_seconds"]), real["seconds_per_step"]
         yield Figure(f"{name}: step", [step], "s")
         yield from (Figure(f"{name}: {part}", [seconds], "s") for part, seconds in busy.items() if seconds > 0)
+        lost = losses(trace, busy["compute"])
+        yield from (Figure(f"{name}: {cause}", [seconds], "s") for cause, seconds in lost.items() if seconds >= 0.001)
         # The base waits for the ControlNet, so only the ControlNet's first forward can run beside the update.
         hidden = roomy["busy_seconds"]["compute"] * CONTROLNET_FORWARD_SHARE * real["choices"]["micro_batch"] / SAMPLES
         exposed = max(busy.pop("host_update") - hidden, 0)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 
 from suite import ROOT
@@ -39,6 +40,14 @@ def activations(setting: Setting) -> Iterator[Figure]:
     return show([program("bench_activations")])
 
 
+def demo(setting: Setting) -> Iterator[Figure]:
+    """The time of the demo, on two ranks"""
+    start = time.monotonic()
+    command = [program("dt_launch"), "--num_processes", 2, "train_controlnet", "--output_dir", setting.scratch / "demo"]
+    output_of(command, NO_CARD)
+    yield Figure("the demo's 400 steps, with its start and its pictures", [time.monotonic() - start], "s")
+
+
 def eight_bit(setting: Setting) -> Iterator[Figure]:
     """Host memory and the demo's loss with each --optimizer_state"""
     report = output_of([program("state_test"), "--gtest_filter=*HostBytes*"], NO_CARD)
@@ -46,15 +55,15 @@ def eight_bit(setting: Setting) -> Iterator[Figure]:
         yield Figure(f"{state}: host memory for a parameter", [float(size)], "bytes")
     for state, flags in DEMO_FLAGS.items():
         folder = setting.scratch / state
-        demo = [program("dt_launch"), "train_controlnet", "--train_batch_size", 16, "--output_dir", folder]
-        output_of([*demo, *flags], NO_CARD)
+        command = [program("dt_launch"), "train_controlnet", "--train_batch_size", 16, "--output_dir", folder]
+        output_of([*command, *flags], NO_CARD)
         losses = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()][-100:]
         yield Figure(f"{state}: the demo's mean loss in its last 100 steps", [10 * sum(losses)], "/1000")
 
 
 def fit_table(setting: Setting) -> Iterator[Figure]:
     """Plans for full-size runs on small cards"""
-    return script("fitting/measure.py", "table", "--scratch", setting.scratch)
+    return script("fitting/measure.py", "table", "--verbose", "--scratch", setting.scratch)
 
 
 def fit_accuracy(setting: Setting) -> Iterator[Figure]:
@@ -64,7 +73,7 @@ def fit_accuracy(setting: Setting) -> Iterator[Figure]:
 
 def full_size(setting: Setting) -> Iterator[Figure]:
     """The same at FLUX.1-dev's size; needs 45 GB of disk and 22 GiB of memory"""
-    return script("fitting/measure.py", "full-size", "--scratch", setting.scratch)
+    return script("fitting/measure.py", "full-size", "--verbose", "--scratch", setting.scratch)
 
 
 def kills(setting: Setting) -> Iterator[Figure]:
@@ -82,4 +91,4 @@ def data_scale(setting: Setting) -> Iterator[Figure]:
     return script("data_scale.py")
 
 
-ROWS = [overlap, activations, eight_bit, fit_table, fit_accuracy, full_size, kills, flat_memory, data_scale]
+ROWS = [overlap, activations, demo, eight_bit, fit_table, fit_accuracy, full_size, kills, flat_memory, data_scale]

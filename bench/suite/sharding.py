@@ -1,15 +1,10 @@
 """A FLUX transformer trained at stage 3: its step and memory beside the peers', and how they grow."""
 
-import collections
 import dataclasses
 import os
 import re
-import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-
-from kills import wait_until
 
 from suite.contender import ENDLESS, Contender, check_agreement, fastest, race, running
 from suite.figures import BenchError, Figure, ratios
@@ -18,15 +13,6 @@ from suite.setting import Command, Setting, deepspeed_variables, mpirun, output_
 TINY: Command = ["--heads", 1, "--double_blocks", 1, "--single_blocks", 1, "--side", 2, "--text_tokens", 4]
 COMPARED_STEPS = 8
 NEEDED_GIB = 14
-#: By the first pattern that a sample's library and symbol match.
-PROFILE_GROUPS = {
-    "matrix products": r"\[JIT\]|dnnl|mkl_|gemm|gemv",
-    "dt's update, norm and sums": r"dt::offload|dt::comm|hwy::",
-    "copies and fills": r"memcpy|memmove|memset|direct_copy|copy_kernel",
-    "the system: page faults, switches, copies between ranks": r"\[kernel",
-    "other operators, and their dispatch": r"libtorch|libc10",
-    "the rest": "",
-}
 
 
 def rank_count(setting: Setting) -> int:
@@ -35,6 +21,8 @@ def rank_count(setting: Setting) -> int:
         return 2
     import torch
 
+    if not torch.cuda.is_available():
+        raise BenchError("this Python's torch cannot use a card. Install one that suits the driver.")
     return min(2, torch.cuda.device_count())
 
 
@@ -127,14 +115,14 @@ def scaling(setting: Setting) -> Iterator[Figure]:
         sizes = ["--heads", 1 if setting.tiny else 4, "--double_blocks", depth, "--single_blocks", 2 * depth]
         return enter_dt(setting, f"dt of depth {depth}", ranks, True, [*sizes, "--side", 2, "--text_tokens", 4])
 
-    growth, whole = {}, {}
+    held, whole = {}, {}
     for ranks in (1, 2, 4, 8):
         models = small, large = enter_model(1, ranks), enter_model(11, ranks)
         with running(models):
             race(models, setting.rounds if ranks == 2 else 0)
             peaks = [model.peak_host_bytes() for model in models]
         few, many = (model.steps[0]["parameters"] for model in models)
-        whole[ranks], growth[ranks] = peaks[1] / many, (peaks[1] - peaks[0]) / (many - few)
+        whole[ranks], held[ranks] = peaks[1] / many, large.steps[-1]["held_bytes"] / many
         if ranks == 2:
             yield from (
                 Figure(f"parameters of {model.name}", [model.steps[0]["parameters"] / 1e6], "M") for model in models
@@ -144,43 +132,7 @@ def scaling(setting: Setting) -> Iterator[Figure]:
             yield Figure("memory for a parameter, large against small", [whole[2] * few / peaks[0]], at_most=1.1)
     for ranks, peak in whole.items():
         yield Figure(f"a rank's peak for a parameter, of {ranks}", [peak], "bytes")
-        yield Figure(f"a rank's growth for an added parameter, of {ranks}", [growth[ranks]], "bytes")
+        yield Figure(f"of that, weights, gradients, state and buffers, of {ranks}", [held[ranks]], "bytes")
+        yield Figure(f"the rest: activations and the heap, of {ranks}", [(peak - held[ranks]) * many / 2**20], "MiB")
     yield Figure("8 ranks' peak against an eighth of one rank's", [8 * whole[8] / whole[1]], at_most=1.1)
-    yield Figure("8 ranks' growth against an eighth of one rank's", [8 * growth[8] / growth[1]], at_most=1.1)
-
-
-def profile(setting: Setting) -> Iterator[Figure]:
-    """Where a rank's processor time goes in the rows step and offload; needs perf"""
-    if not shutil.which("perf"):
-        raise BenchError("perf is not installed. Debian has it in linux-perf.")
-    samples = setting.scratch / "perf.data"
-    for name, offloaded in (("dt", False), ("dt, offloaded", True)):
-        ours = enter_dt(setting, name, rank_count(setting), offloaded, TINY if setting.tiny else [])
-        with running([ours]):
-            ours.turn(2)
-            record = [
-                "perf",
-                "record",
-                "--quiet",
-                "--no-buildid",
-                "--event=cpu-clock",
-                "--freq=999",
-                "--output",
-                str(samples),
-            ]
-            with subprocess.Popen([*record, "--pid", str(ours.ranks[0])]) as recorder:
-                try:
-                    wait_until(lambda: samples.exists() and samples.stat().st_size > 0, 30)
-                    ours.turn(setting.rounds, least_seconds=1)
-                finally:
-                    recorder.terminate()
-        report = output_of(
-            ["perf", "report", "--stdio", "--quiet", "--show-nr-samples", "--sort", "dso,symbol", "--input", samples]
-        )
-        counts = collections.Counter[str]()
-        for count, place in re.findall(r"%\s+(\d+)\s+(.*)", report):
-            counts[next(group for group, pattern in PROFILE_GROUPS.items() if re.search(pattern, place))] += int(count)
-        samples.unlink()
-        if not counts:
-            raise BenchError("perf took no samples. See /proc/sys/kernel/perf_event_paranoid.")
-        yield from (Figure(f"{name}: {group}", [100 * counts[group] / counts.total()], "%") for group in PROFILE_GROUPS)
+    yield Figure("the same for what the engine holds", [8 * held[8] / held[1]], at_most=1.1)

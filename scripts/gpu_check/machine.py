@@ -52,7 +52,9 @@ def visible_cards() -> list[str]:
 
 
 def find_libtorch() -> Path | None:
-    """The first that CMAKE_PREFIX_PATH, .venv or this Python has."""
+    """DT_TORCH_DIR, which CMake takes at its word, or the first that CMAKE_PREFIX_PATH, .venv or this Python has."""
+    if named := os.environ.get("DT_TORCH_DIR"):
+        return Path(ROOT, named).resolve()
     prefixes = [Path(prefix) for prefix in re.split("[:;]", os.environ.get("CMAKE_PREFIX_PATH", "")) if prefix]
     # torch.utils.cmake_prefix_path names <torch>/share/cmake.
     candidates = [folder for prefix in prefixes for folder in (prefix, prefix / "../..")]

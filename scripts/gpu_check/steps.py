@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import machine
 from runner import Check, CheckError, Command, Runner
@@ -124,10 +125,15 @@ def train(runner: Runner, check: Check, device: str, flags: str = "", ranks: int
     return steps
 
 
-def run_pytest(runner: Runner, step: str, prepare: Callable[[Check], object], selection: list[str], proof: str) -> None:
+def python_or_skip(runner: Runner, step: str) -> Path | None:
     python = machine.python_with(REFERENCE_PACKAGES)
     if not python:
         runner.skip(step, "needs the packages of requirements/test.txt")
+    return python
+
+
+def run_pytest(runner: Runner, step: str, prepare: Callable[[Check], object], selection: list[str], proof: str) -> None:
+    if not (python := python_or_skip(runner, step)):
         return
     with runner.check(step) as check:
         prepare(check)
@@ -182,32 +188,17 @@ def peaks(runner: Runner) -> None:
 
 def full_size(runner: Runner) -> None:
     """Fails if the card runs out of memory where the plan said that it would not."""
-    python = machine.python_with(REFERENCE_PACKAGES)
-    if not python:
-        runner.skip("full_size", "needs the packages of requirements/test.txt")
+    if not (python := python_or_skip(runner, "full_size")):
         return
     with runner.check("full_size") as check:
-        check.result.output = check.run(
-            [
-                python,
-                "bench/fitting/measure.py",
-                "full-size",
-                "--device",
-                "cuda",
-                "--verbose",
-                "--scratch",
-                runner.scratch,
-            ],
-            {"DT_BUILD_DIR": str(runner.build)},
-        )
+        measure: Command = [python, "bench/fitting/measure.py", "full-size", "--device", "cuda", "--verbose"]
+        check.result.output = check.run([*measure, "--scratch", runner.scratch], {"DT_BUILD_DIR": str(runner.build)})
         check.result.on_gpu = True
 
 
 def bench(runner: Runner) -> None:
     """The rows of bench/run that train beside a peer. Its others measure the host and the simulator."""
-    python = machine.python_with(REFERENCE_PACKAGES)
-    if not python:
-        runner.skip("bench", "needs the packages of requirements/test.txt")
+    if not (python := python_or_skip(runner, "bench")):
         return
     for row in BENCH_ROWS:
         with runner.check(f"bench, {row}") as check:

@@ -28,9 +28,10 @@ def main() -> None:
     library: Any = diffusers
     accelerator = accelerate.Accelerator(mixed_precision=flags["mixed_precision"], cpu=flags["device"] == "cpu")
     device, dtype = accelerator.device, torch.bfloat16
-    pipeline = library.FluxPipeline.from_pretrained(flags["pretrained_model_name_or_path"], torch_dtype=dtype).to(
-        device
-    )
+    if device.type != flags["device"]:  # accelerate falls back to the CPU without a word.
+        sys.exit("This Python's torch cannot use the card. Install one that suits the driver.")
+    pipeline = library.FluxPipeline.from_pretrained(flags["pretrained_model_name_or_path"], torch_dtype=dtype)
+    pipeline.to(device)
     transformer, vae, scheduler = pipeline.transformer.requires_grad_(False), pipeline.vae, pipeline.scheduler
     controlnet = library.FluxControlNetModel.from_transformer(
         transformer,
