@@ -4,6 +4,7 @@ project(dt VERSION 0.1.0 LANGUAGES C CXX)
 option(DT_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(DT_BUILD_PROGRAMS "Build dt_launch and the trainers, and not only the library" ON)
 option(DT_WITH_CUDA "Build the CUDA and NCCL code if LibTorch and the headers allow it" ON)
+option(DT_MERGE_SOURCES "Compile a folder's sources as one unit: faster from scratch, slower after an edit" ON)
 option(DT_WERROR "Treat the compiler's warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -23,6 +24,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 include(cmake/LibTorch.cmake)
 include(cmake/Targets.cmake)
+include(cmake/MergedSources.cmake)
 
 # Lowest first: each folder uses only those before it.
 foreach(folder simulator offload comm partition runtime python)

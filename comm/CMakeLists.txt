@@ -5,6 +5,7 @@ add_library(dt_comm STATIC communicator.cpp connect.cpp mpi_communicator.cpp mpi
 target_compile_definitions(dt_comm PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_link_libraries(dt_comm PUBLIC dt_torch PRIVATE dt_offload MPI::MPI_C)
 dt_target(dt_comm)
+dt_merge_sources(dt_comm)
 
 if(NOT DT_HAS_CUDA)
   target_sources(dt_comm PRIVATE no_nccl.cpp)

@@ -11,6 +11,7 @@ foreach(part IN LISTS parts)
   cmake_path(GET part PARENT_PATH folder)
   add_subdirectory(${folder})
 endforeach()
+dt_merge_sources(dt_trainers)
 
 if(DT_BUILD_TESTS)
   # For the linter. The tests build it against the installed package.

@@ -10,6 +10,7 @@ target_link_libraries(dt_launcher PUBLIC dt_base Boost::program_options
                       PRIVATE dt_interpreters dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
                               PkgConfig::YAML_CPP)
 dt_target(dt_launcher GLUE)
+dt_merge_sources(dt_launcher)
 
 add_executable(dt_launch main.cpp)
 target_link_libraries(dt_launch PRIVATE dt_launcher dt_trainers)

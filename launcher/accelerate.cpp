@@ -26,7 +26,7 @@ constexpr std::string_view kTuned = "dt arranges sharding itself";
 constexpr std::string_view kForTpus = "for TPUs";
 
 /// By the name of the flag. The file has the same names, in blocks.
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kAccelerateRules = std::to_array<Rule>({
     {Sets, "", "zero_stage", "zero_stage"},
     {Sets, "", "offload_optimizer_device", "offload_optimizer_device"},
     {Sets, "", "offload_param_device", "offload_param_device"},
@@ -189,7 +189,7 @@ void read_settings(Reader& reader, const Choices& choices) {
   } else if (!count.empty() && count != "-1") {
     reader.offer("num_processes", "num_processes", count);
   }
-  reader.apply(kRules);
+  reader.apply(kAccelerateRules);
   read_precision(reader);
   read_fsdp(reader);
   offer_nvme_path(reader, choices, "offload_optimizer_nvme_path", "offload_param_nvme_path");
@@ -232,7 +232,7 @@ Entries as_flags(const Entries& file, Choices& choices) {
 } // namespace
 
 void add_accelerate_flags(boost::program_options::options_description& flags) {
-  for (const Rule& rule : kRules) {
+  for (const Rule& rule : kAccelerateRules) {
     for (const std::string& key : keys_of(rule)) {
       if (is_among(key, kOnlyInFiles) || flags.find_nothrow(key, /*approx=*/false) != nullptr) {
         continue;

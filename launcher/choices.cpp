@@ -21,7 +21,7 @@ bool agree(const Offer& first, const Offer& second) {
          (as_number(first.value) && as_number(first.value) == as_number(second.value));
 }
 
-std::string as_flag(const Offer& offer) {
+std::string flag_of(const Offer& offer) {
   return "--" + offer.flag + (offer.value.empty() ? "" : " " + offer.value);
 }
 
@@ -105,7 +105,7 @@ std::string Choices::describe_file(Source source) const {
     if (offer.source == source && !hidden) {
       const Offer winner = *find(offer.flag);
       const bool stands = winner.source == source || (agree(offer, winner) && offer.objection.empty());
-      (stands ? given : overruled) += " " + as_flag(offer);
+      (stands ? given : overruled) += " " + flag_of(offer);
     }
   }
   return fmt::format("{} gives{}{}.", records_.at(source).file, given.empty() ? " no flags" : given,

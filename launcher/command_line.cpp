@@ -18,7 +18,7 @@ namespace dt::launcher {
 namespace {
 
 namespace po = boost::program_options;
-using Words = std::span<const std::string>;
+using WordSpan = std::span<const std::string>;
 
 constexpr unsigned kHelpWidth = 110;
 
@@ -106,7 +106,7 @@ std::string known_name(const std::string& typed, const po::options_description& 
 /// repeated, the last counts.
 ///
 /// Boost's own splitter cannot stop at a program's name, and refuses `--prompt=`.
-std::vector<po::option> take_flags(Words& words, const po::options_description& known,
+std::vector<po::option> take_flags(WordSpan& words, const po::options_description& known,
                                    std::span<const examples::Program> programs) {
   std::vector<po::option> flags;
   while (!words.empty() && as_flag(words.front(), known)) {
@@ -172,7 +172,7 @@ Entries merge_sides(std::span<const po::option> flags) {
 }
 
 /// Stores the built-in program's flags in `line` and `choices`, and returns the launcher's.
-std::vector<po::option> read_program_flags(Words words, const po::options_description& launcher_flags,
+std::vector<po::option> read_program_flags(WordSpan words, const po::options_description& launcher_flags,
                                            CommandLine& line, Choices& choices) {
   const po::options_description program_flags = line.built_in->describe_flags();
   po::options_description known;
@@ -218,7 +218,7 @@ po::options_description describe_launcher_flags() {
   return flags;
 }
 
-CommandLine parse_command_line(Words arguments, std::span<const examples::Program> programs, const Job& job) {
+CommandLine parse_command_line(WordSpan arguments, std::span<const examples::Program> programs, const Job& job) {
   const po::options_description& leading_flags = describe_leading_flags();
   std::vector<po::option> flags = take_flags(arguments, leading_flags, programs);
   CommandLine line;
@@ -231,7 +231,7 @@ CommandLine parse_command_line(Words arguments, std::span<const examples::Progra
   }
 
   const std::string& name = arguments.front();
-  const Words rest = arguments.subspan(1);
+  const WordSpan rest = arguments.subspan(1);
   if (name.starts_with('-')) {
     refuse_word(name, leading_flags);
   }

@@ -13,12 +13,12 @@ namespace {
 using enum Rule::Kind;
 using examples::lower_case;
 
-constexpr std::string_view kTuned = "dt arranges sharding and transfers itself";
+constexpr std::string_view kTunedTransfers = "dt arranges sharding and transfers itself";
 constexpr std::string_view kScaled = "dt finds the loss scale itself";
 constexpr std::string_view kReports = "DeepSpeed's reports";
 constexpr std::string_view kZero = "zero_optimization.";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kDeepSpeedRules = std::to_array<Rule>({
     {Sets, "", "train_micro_batch_size_per_gpu", "train_batch_size"},
     {Sets, "", "gradient_accumulation_steps", "gradient_accumulation_steps"},
     {Sets, "", "gradient_clipping", "max_grad_norm"},
@@ -75,16 +75,16 @@ constexpr auto kRules = std::to_array<Rule>({
      "stage3_adaptive_prefetch_* prefetch_bucket_size param_persistence_threshold model_persistence_threshold "
      "max_live_parameters max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold "
      "use_all_reduce_for_fetch_params allgather_sequential adaptive_prefetch_*",
-     kTuned},
+     kTunedTransfers},
     {Unneeded, "zero_optimization.offload_optimizer.",
      "pin_memory buffer_count fast_init pipeline pipeline_read pipeline_write ratio super_offload cpuadam_cores_perc",
-     kTuned},
-    {Unneeded, "zero_optimization.offload_param.", "pin_memory buffer_count buffer_size max_in_cpu", kTuned},
+     kTunedTransfers},
+    {Unneeded, "zero_optimization.offload_param.", "pin_memory buffer_count buffer_size max_in_cpu", kTunedTransfers},
     {Unneeded, "",
      "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather sparse_gradients graph_harvesting "
      "use_data_before_expert_parallel_ optimizer.legacy_fusion optimizer.params.fp32_optimizer_states "
      "tensor_parallel.* compile.* aio.*",
-     kTuned},
+     kTunedTransfers},
     {Unneeded, "", "activation_checkpointing.*", "the trainer's --gradient_checkpointing decides"},
     {Unneeded, "", "checkpoint.* nebula.* pipeline.* hybrid_engine.* dataloader_drop_last vocabulary_size",
      "for scripts that call DeepSpeed themselves"},
@@ -282,7 +282,7 @@ void offer_nvme_path(Reader& reader, const Choices& choices, const std::string& 
 void read_deepspeed_file(Entries file, std::optional<int> ranks, Choices& choices) {
   Reader reader(Source::DeepSpeedFile, std::move(file), choices);
   check_types(reader);
-  reader.apply(kRules);
+  reader.apply(kDeepSpeedRules);
   if (reader.number("tensor_parallel.autotp_size") > 1) {
     reader.refuse("tensor_parallel", "is not supported. To spread a model over the ranks, pass --zero_stage 3.");
   }

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kBucketsAhead = 8;
 constexpr std::int64_t kNotWished = std::int64_t{1} << 40;
 
-std::int64_t footprint(const Bucket& bucket) {
+std::int64_t staged_bytes(const Bucket& bucket) {
   return offload::block_ceiling(bucket.share_bytes());
 }
 
@@ -28,8 +28,8 @@ void Stager::reserve(std::span<const Bucket* const> buckets) {
   std::int64_t largest = 0;
   std::int64_t total = 0;
   for (const Bucket* bucket : buckets) {
-    largest = std::max(largest, footprint(*bucket));
-    total += footprint(*bucket);
+    largest = std::max(largest, staged_bytes(*bucket));
+    total += staged_bytes(*bucket);
   }
   if (total > 0) {
     const std::int64_t bytes = std::min(total, largest + (kBucketsAhead * std::min(largest, bucket_size_)));
@@ -100,7 +100,7 @@ Stager::Staged* Stager::find(const Bucket& bucket) {
 
 Stager::Staged* Stager::stage(const Bucket& bucket, bool urgent) {
   TORCH_CHECK(ring_, "there was no memory to read ", bucket.name, " into, when its model was given to the engine");
-  const auto window = ring_->best_window(footprint(bucket), [&](int id) {
+  const auto window = ring_->best_window(staged_bytes(bucket), [&](int id) {
     const Staged& tenant = staged_.at(id);
     return tenant.uploading || (tenant.turn && !urgent) ? std::nullopt
                                                         : std::optional(tenant.turn.value_or(kNotWished));
@@ -117,7 +117,7 @@ Stager::Staged* Stager::stage(const Bucket& bucket, bool urgent) {
   staged.version = bucket.gate.version();
   auto task = std::make_shared<std::packaged_task<double()>>(
       [this, &bucket, backing = bucket.backing, values = staged.values,
-       uploads = ring_->take(bucket.id, window->offset, footprint(bucket))] {
+       uploads = ring_->take(bucket.id, window->offset, staged_bytes(bucket))] {
         for (const offload::Fence& upload : uploads) {
           upload.await();
         }

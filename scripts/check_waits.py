@@ -5,7 +5,6 @@ Run it with .venv/bin/python after scripts/test. It changes neither the sources 
 
 import argparse
 import functools
-import json
 import os
 import re
 import shlex
@@ -15,8 +14,8 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-BUILD = ROOT / "build"
+from compile_commands import BUILD, ROOT, read_units
+
 WAIT = re.compile(r"(?P<subject>\w(?:[^\s,]|, )*)\.(?:hold\([^;]+\)(?=;)|await\(\)|synchronize\(\))")
 # Their waits line timelines up and read the modelled clock. They protect no memory.
 EXEMPT = {"runtime/trace_file.cpp", "runtime/plan/trial.cpp"}
@@ -59,11 +58,13 @@ def switchable(wait: re.Match[str]) -> str:
 
 
 def compile_switchable(source: Path, folder: Path) -> Path:
-    copy, result = folder / source.name, folder / "switchable.o"
+    """Compiles the source's whole unit, since the result must stand for a whole object of the library."""
+    copy, merged, result = folder / source.name, folder / "switchable.cpp", folder / "switchable.o"
     copy.write_text(SWITCH + WAIT.sub(switchable, source.read_text()))
-    entries = json.loads((BUILD / "compile_commands.json").read_text())
-    command = shlex.split(next(entry["command"] for entry in entries if Path(entry["file"]) == source))
-    subprocess.run([*command[: command.index("-o")], "-w", "-O0", "-c", copy, "-o", result], cwd=BUILD, check=True)
+    unit = next(unit for unit in read_units() if source in unit.sources)
+    merged.write_text("".join(f'#include "{copy if path == source else path}"\n' for path in unit.sources))
+    compiler = unit.command[: unit.command.index("-o")]
+    subprocess.run([*compiler, "-w", "-O0", "-c", merged, "-o", result], cwd=BUILD, check=True)
     return result
 
 

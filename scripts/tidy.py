@@ -6,7 +6,6 @@ A header is checked through the sources that include it.
 import argparse
 import functools
 import hashlib
-import json
 import os
 import re
 import shlex
@@ -17,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from compile_commands import BUILD, ROOT, read_units
+
 CLANG_TIDY = ROOT / ".venv/bin/clang-tidy"
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dt/clang-tidy"
 # The versions of clang-tidy and LibTorch, and this script, bear on every verdict.
@@ -26,7 +26,7 @@ INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 # Parsing LibTorch's headers would be most of the work. clang-tidy cannot write a precompiled header, but it does keep
 # the modules that it builds. So a source that uses LibTorch starts with one of these two.
-MODULES = ROOT / "build/clang-tidy"
+MODULES = BUILD / "clang-tidy"
 COMMON_HEADERS = ["ATen/core/Tensor.h", "fmt/format.h", "nlohmann/json.hpp", "filesystem", "fstream", "future", "span"]
 MODULE_HEADERS = {
     "tensors": COMMON_HEADERS,
@@ -100,10 +100,10 @@ def describe_modules() -> None:
                 file.write_text(text)
 
 
-def clang_flags(command: str) -> list[str]:
+def clang_flags(command: list[str]) -> list[str]:
     """GCC's flags, without its precompiled header, which clang cannot read, its warnings and its code generation."""
     flags = []
-    words = iter(shlex.split(command)[1:])
+    words = iter(command[1:])
     for word in words:
         if word in ("-o", "-c", "-include"):
             next(words)
@@ -113,11 +113,9 @@ def clang_flags(command: str) -> list[str]:
 
 
 def read_sources() -> dict[Path, Source]:
-    database = ROOT / "build/compile_commands.json"
-    if not database.exists():
-        sys.exit(f"error: {database} is missing. Run scripts/setup first.")
-    sources = [Source(Path(e["file"]).resolve(), clang_flags(e["command"])) for e in json.loads(database.read_text())]
-    return {s.path: s for s in sources if s.path.exists() and not s.path.is_relative_to((ROOT / "build").resolve())}
+    """Each is checked alone even where the build merges it, which shows that it includes what it needs."""
+    sources = [Source(path, clang_flags(unit.command)) for unit in read_units() for path in unit.sources]
+    return {source.path: source for source in sources if source.path.exists()}
 
 
 def choose(sources: dict[Path, Source], files: list[Path]) -> list[Source]:

@@ -5,3 +5,4 @@ target_include_directories(dt_simulator PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURC
 target_link_libraries(dt_simulator PUBLIC dt_torch)
 target_compile_definitions(dt_simulator PRIVATE AT_PER_OPERATOR_HEADERS)
 dt_target(dt_simulator GLUE)
+dt_merge_sources(dt_simulator)

@@ -24,11 +24,11 @@ double filtering(const at::Tensor& input, const at::Tensor& weight, const at::Te
   return 2 * elements(transposed ? input : output) * elements(weight) / static_cast<double>(weight.size(0));
 }
 
-double convolution(Arguments arguments, const at::Tensor& result) {
+double convolution_flops(Arguments arguments, const at::Tensor& result) {
   return filtering(arguments[0].toTensor(), arguments[1].toTensor(), result, arguments[6].toBool());
 }
 
-double convolution_backward(Arguments arguments, const at::Tensor& /*result*/) {
+double convolution_backward_flops(Arguments arguments, const at::Tensor& /*result*/) {
   const auto wanted = arguments[10].toBoolList();
   const int passes = static_cast<int>(wanted.get(0)) + static_cast<int>(wanted.get(1));
   return passes *
@@ -37,7 +37,7 @@ double convolution_backward(Arguments arguments, const at::Tensor& /*result*/) {
 
 /// Forward takes two products of the score matrix's size. Backward takes five, since it computes the scores again.
 template <int Query, int Products>
-double attention(Arguments arguments, const at::Tensor& /*result*/) {
+double attention_flops(Arguments arguments, const at::Tensor& /*result*/) {
   return 2 * Products * elements(arguments[Query].toTensor()) *
          static_cast<double>(arguments[Query + 1].toTensor().size(-2));
 }
@@ -55,10 +55,10 @@ FlopRule flop_rule(std::string_view name) {
       {"aten::addbmm", product<1>},
       {"aten::baddbmm", product<1>},
       {"aten::baddbmm_", product<1>},
-      {"aten::convolution", convolution},
-      {"aten::convolution_backward", convolution_backward},
-      {"aten::_scaled_dot_product_flash_attention_for_cpu", attention<0, 2>},
-      {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", attention<1, 5>},
+      {"aten::convolution", convolution_flops},
+      {"aten::convolution_backward", convolution_backward_flops},
+      {"aten::_scaled_dot_product_flash_attention_for_cpu", attention_flops<0, 2>},
+      {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", attention_flops<1, 5>},
   };
   const auto rule = rules.find(name);
   return rule == rules.end() ? nullptr : rule->second;

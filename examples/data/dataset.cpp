@@ -290,7 +290,7 @@ std::string card_in(const fs::path& folder) {
   }
 }
 
-Split split_of(const HubFiles& files, const std::string& card, const DatasetOptions& options) {
+Split chosen_split(const HubFiles& files, const std::string& card, const DatasetOptions& options) {
   try {
     return find_train_split(files, card, options.config_name);
   } catch (const InputError& error) {
@@ -310,7 +310,7 @@ fs::path fetch(const DatasetOptions& options) {
   const std::string card = card_in(hub_snapshot(request, hub));
 
   request.choose = [&](const HubFiles& listed) {
-    Split split = split_of(listed, card, options);
+    Split split = chosen_split(listed, card, options);
     split.tables.insert(split.tables.end(), split.loose_files.begin(), split.loose_files.end());
     return split.tables;
   };
@@ -356,7 +356,7 @@ std::vector<Record> read_source(const DatasetOptions& options, Problems& problem
                                  printable(options.source.string())));
   }
   const fs::path root = local ? options.source : fetch(options);
-  const Split split = split_of(without_runs(root, options.cache_dir), card_in(root), options);
+  const Split split = chosen_split(without_runs(root, options.cache_dir), card_in(root), options);
   if (split.tables.empty()) {
     return read_bare_images(root, split, options, problems);
   }

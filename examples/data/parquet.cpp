@@ -102,7 +102,7 @@ void unpack(const fs::path& file, const std::vector<std::string>& columns, bool 
 }
 
 /// Not by the file's contents, so that a start, and a rehearsal, find the copy without reading them.
-std::string stem_of(const fs::path& file, const std::vector<std::string>& columns) {
+std::string cached_stem_of(const fs::path& file, const std::vector<std::string>& columns) {
   std::string recipe = fs::canonical(file).string() + ' ' + stamp_of(file);
   for (const std::string& column : columns) {
     recipe += '\0' + column;
@@ -117,7 +117,7 @@ std::vector<Unpacked> unpack_parquet(const std::vector<fs::path>& files, const s
   const fs::path folder = cache_dir / kCacheVersion / "parquet";
   std::vector<Unpacked> results;
   for (const fs::path& file : files) {
-    const std::string stem = stem_of(file, columns);
+    const std::string stem = cached_stem_of(file, columns);
     results.push_back({folder / (stem + ".jsonl"), folder / (stem + ".images"), fault_of_start(file)});
   }
   const auto is_done = [](const Unpacked& result) {

@@ -192,11 +192,9 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
 
 namespace {
 
-using Shelf = HostActivations::Shelf;
-
 class Stowed final : public StowedInputs {
  public:
-  explicit Stowed(std::shared_ptr<Shelf> shelf)
+  explicit Stowed(std::shared_ptr<HostActivations::Shelf> shelf)
       : shelf_(std::move(shelf)), stream_(current_stream(shelf_->returning.device())) {}
 
   ~Stowed() override {
@@ -277,7 +275,7 @@ class Stowed final : public StowedInputs {
     }
   }
 
-  std::shared_ptr<Shelf> shelf_;
+  std::shared_ptr<HostActivations::Shelf> shelf_;
   /// The call's, on which autograd runs its backward too.
   c10::Stream stream_;
   std::vector<Item> items_;
@@ -286,7 +284,7 @@ class Stowed final : public StowedInputs {
 /// dt::recompute is given no engine, and a frozen block has no parameter that leads to one.
 struct Registry {
   std::mutex mutex;
-  std::vector<std::shared_ptr<Shelf>> shelves;
+  std::vector<std::shared_ptr<HostActivations::Shelf>> shelves;
 };
 
 Registry& registry() {

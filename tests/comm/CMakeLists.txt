@@ -6,6 +6,7 @@ if(DT_HAS_CUDA)
   add_library(dt_nccl_stand_in_library STATIC stand_in/library.cpp stand_in/peer.cpp stand_in/wire.cpp)
   target_link_libraries(dt_nccl_stand_in_library PUBLIC dt_nccl_header dt_comm dt_simulator)
   dt_target(dt_nccl_stand_in_library GLUE)
+  dt_merge_sources(dt_nccl_stand_in_library)
 
   add_executable(comm_stand_in_probe stand_in/probe_main.cpp)
   target_link_libraries(comm_stand_in_probe PRIVATE dt_nccl_stand_in_library dt_nccl)
@@ -25,6 +26,7 @@ dt_target(comm_conformance GLUE)
 
 dt_test(comm_test SOURCES backends_test.cpp ring_test.cpp world_test.cpp
         LIBRARIES comm_conformance dt_nccl_stand_in dt_simulator RANKS 1 2 3)
+dt_merge_sources(comm_test)
 if(DT_HAS_CUDA)
   target_sources(comm_test PRIVATE nccl_test.cpp)
   add_dependencies(comm_test comm_stand_in_probe)

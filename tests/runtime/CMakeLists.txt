@@ -9,6 +9,7 @@ dt_target(runtime_test_main GLUE)
 
 dt_test(runtime_test PCH RANKS 1 2 3 LIBRARIES runtime_test_main
         SOURCES engine_test.cpp memory_test.cpp parity_test.cpp recovery_test.cpp training_test.cpp)
+dt_merge_sources(runtime_test)
 foreach(ranks 2 3)
   dt_mpi_test(runtime_test.nccl_stand_in.np${ranks} ${ranks} $<TARGET_FILE:runtime_test> --nccl_stand_in
               --gtest_filter=-*/cpu_*:Memory.*)

@@ -21,7 +21,7 @@ using nlohmann::json;
 
 constexpr const char* kTokenTable = "text_model.embeddings.token_embedding.weight";
 
-json settings_of(const Part& part) {
+json public_settings_of(const Part& part) {
   json config = diffusion::read_json_object(part.config, config_name(part.name));
   config.erase("_name_or_path"); // A path on this machine, in a folder that may be published.
   return config;
@@ -36,7 +36,7 @@ const char* type_name(at::ScalarType dtype) {
 
 /// The source's config is kept, since it has fields that matter to diffusers alone.
 void save_model(const Part& source, const SavedPart& part, const fs::path& folder) {
-  json config = settings_of(source);
+  json config = public_settings_of(source);
   if (part.weights.contains(kTokenTable)) {
     config["vocab_size"] = part.weights.at(kTokenTable).shape[0];
   }
@@ -135,7 +135,7 @@ void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& part
   json index = json::object();
   for (const std::string& name : parts_of(family)) {
     if (kind_of(name) == PartKind::Scheduler) {
-      json config = settings_of(source.part(name));
+      json config = public_settings_of(source.part(name));
       write_file(folder / name / config_name(name), config.dump(2) + "\n");
       const char* usual = family == FamilyKind::Flux ? "FlowMatchEulerDiscreteScheduler" : "DDPMScheduler";
       index[name] = entry("diffusers", config["_class_name"].is_string() ? config["_class_name"] : json(usual));
@@ -180,7 +180,7 @@ void save_single_file(const ModelSource& source, const std::vector<SavedPart>& p
       add_original(family, part, weights);
     }
     // ComfyUI learns of the schedule from empty tensors, and other programs from the header.
-    json scheduler = settings_of(source.part("scheduler"));
+    json scheduler = public_settings_of(source.part("scheduler"));
     const bool velocity = scheduler["prediction_type"] == "v_prediction";
     options.metadata["modelspec.prediction_type"] = velocity ? "v" : "epsilon";
     if (velocity) {

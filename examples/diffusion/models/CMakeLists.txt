@@ -2,6 +2,7 @@
 add_library(dt_model_files STATIC config_file.cpp format.cpp)
 target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_files dt_text nlohmann_json::nlohmann_json)
 dt_target(dt_model_files GLUE)
+dt_merge_sources(dt_model_files)
 
 add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp t5.cpp
             unet.cpp unet_blocks.cpp vae.cpp)
