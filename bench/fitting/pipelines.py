@@ -1,10 +1,12 @@
 """Pipelines with the published models' dimensions: their configs alone, or with random weights."""
 
 import json
+import math
 import shutil
 import struct
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 ROOT = Path(__file__).resolve().parents[2]
 # The demo's small vocabularies stand in for the published ones. Only the number of tokens bears on memory.
@@ -12,6 +14,7 @@ TOKENIZERS = ROOT / "examples/train_controlnet/demo/base"
 
 Config = dict[str, Any]
 Pipeline = dict[str, Config]
+Shapes = dict[str, list[int]]
 
 
 def clip(width: int, layers: int, **more: object) -> Config:
@@ -128,39 +131,58 @@ def write_configs(pipeline: Pipeline, folder: Path) -> Path:
     return folder
 
 
-def write_weights(pipeline: Pipeline, folder: Path) -> Path:
-    """Random bf16 weights that keep activations in range, written a tensor at a time."""
+def reference_shapes(config: Config) -> Shapes:
     # Imported here, so that a dry run does not wait for them.
     import diffusers
     import torch
     import transformers
 
-    write_configs(pipeline, folder)
+    with torch.device("meta"):
+        if "_class_name" in config:
+            model = getattr(diffusers, class_of(config)).from_config(config)
+        else:
+            kind = getattr(transformers, class_of(config))
+            model = kind(kind.config_class.from_dict(config))
+    return {key: list(parameter.shape) for key, parameter in model.named_parameters()}
+
+
+def write_values(file: BinaryIO, shapes: Shapes) -> None:
+    """Random bf16 values that keep activations in range, written a tensor at a time."""
+    import torch
+
     pool = torch.randn((1 << 22) + 1, generator=torch.Generator().manual_seed(0))
+    twice = pool.repeat(2)
+    for number, (key, shape) in enumerate(shapes.items()):
+        count = math.prod(shape)
+        values = twice.narrow(0, -7919 * number % len(pool), min(count, len(pool)))
+        if len(shape) > 1:
+            values = values * (0.5 / math.prod(shape[1:]) ** 0.5)
+        else:
+            values = values * 0.02 + (0 if key.endswith("bias") else 1)
+        block = values.bfloat16().view(torch.uint8).numpy().data
+        for start in range(0, 2 * count, len(block)):
+            file.write(block[: 2 * count - start])
+
+
+def write_weights(
+    pipeline: Pipeline, folder: Path, shapes_of: Callable[[Config], Shapes] = reference_shapes, sparse: bool = False
+) -> Path:
+    """Sparse files take no room on the disk, and their weights are zeros."""
+    write_configs(pipeline, folder)
     for name, config in pipeline.items():
         if name in ("model_index", "scheduler"):
             continue
-        with torch.device("meta"):
-            if "_class_name" in config:
-                model, stem = getattr(diffusers, class_of(config)).from_config(config), "diffusion_pytorch_model"
-            else:
-                kind = getattr(transformers, class_of(config))
-                model, stem = kind(kind.config_class.from_dict(config)), "model"
-        shapes = {key: parameter.shape for key, parameter in model.named_parameters()}
+        shapes = shapes_of(config)
         header, end = {}, 0
         for key, shape in shapes.items():
-            header[key] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [end, end := end + 2 * shape.numel()]}
+            header[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
+        stem = "diffusion_pytorch_model" if "_class_name" in config else "model"
         with (folder / name / f"{stem}.safetensors").open("wb") as file:
             file.write(struct.pack("<Q", len(text)) + text)
-            for number, (key, shape) in enumerate(shapes.items()):
-                values = pool.roll(7919 * number)[: shape.numel()]
-                if len(shape) > 1:
-                    values = values * (0.5 / shape[1:].numel() ** 0.5)
-                else:
-                    values = values * 0.02 + (0 if key.endswith("bias") else 1)
-                block = values.bfloat16().view(torch.uint8).numpy().data
-                for start in range(0, 2 * shape.numel(), len(block)):
-                    file.write(block[: 2 * shape.numel() - start])
+            if sparse:
+                file.truncate(file.tell() + end)
+            else:
+                write_values(file, shapes)
     return folder

@@ -2,13 +2,14 @@
 
 import json
 import os
+import struct
 import subprocess
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
 from pipelines import ROOT
 
 GIB = 1 << 30
@@ -17,14 +18,25 @@ LAUNCHER = Path(os.environ.get("DT_BUILD_DIR", ROOT / "build")) / "bin/dt_launch
 Flags = dict[str, object]
 
 
+def write_picture(file: Path, seed: int) -> None:
+    """A PNG of coloured stripes, 512 pixels square. It is written without Pillow, which a GPU node may lack."""
+
+    def chunk(body: bytes) -> bytes:
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    ramp = bytes(place * (2 * seed + 1) % 256 for place in range(6 * 512))
+    rows = b"".join(b"\0" + ramp[3 * row : 3 * (row + 512)] for row in range(512))
+    header = b"IHDR" + struct.pack(">IIBBBBB", 512, 512, 8, 2, 0, 0, 0)
+    file.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (header, b"IDAT" + zlib.compress(rows), b"IEND"))))
+
+
 def write_data(folder: Path) -> Path:
     """Eight pairs with their list in `folder`, and eight pictures alone in `folder/instance`."""
     (folder / "instance").mkdir(parents=True, exist_ok=True)
     rows = []
     for number in range(8):
-        picture = Image.effect_mandelbrot((512, 512), (-2, -1.5, 1, 1.5), 10 + number).convert("RGB")
-        picture.save(folder / f"instance/{number}.png")
-        picture.rotate(90).save(folder / f"{number}.png")
+        write_picture(folder / f"instance/{number}.png", number)
+        write_picture(folder / f"{number}.png", 8 + number)
         rows.append({"image": f"instance/{number}.png", "conditioning_image": f"{number}.png", "text": "a red circle"})
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
@@ -77,14 +89,19 @@ class Outcome:
     output: str
 
 
-def launch(flags: Flags, folder: Path) -> Outcome:
+def arguments_of(flags: Flags, folder: Path) -> list[str]:
     """A flag's value is True for a switch, a list for several words, or None to leave the flag out."""
-    command = [LAUNCHER, flags["program"], "--output_dir", folder, "--report_to", "none"]
+    words = [flags["program"], "--output_dir", folder, "--report_to", "none"]
     for name, value in flags.items():
         if name != "program" and value is not None:
-            command += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [value])]
+            words += [f"--{name}", *([] if value is True else value if isinstance(value, list) else [value])]
+    return list(map(str, words))
+
+
+def launch(flags: Flags, folder: Path) -> Outcome:
+    command = [str(LAUNCHER), *arguments_of(flags, folder)]
     start = time.monotonic()
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
         output = run.stdout.read() if run.stdout else ""
         _, status, usage = os.wait4(run.pid, 0)
     if status != 0:
