@@ -6,3 +6,7 @@ target_link_libraries(dt_simulator PUBLIC dt_torch)
 target_compile_definitions(dt_simulator PRIVATE AT_PER_OPERATOR_HEADERS)
 dt_target(dt_simulator GLUE)
 dt_merge_sources(dt_simulator)
+
+if(DT_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()
