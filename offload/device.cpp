@@ -36,12 +36,14 @@ void Fence::await() const {
   }
 }
 
-// Collectives run as kernels, and at normal priority would queue behind the model's while every peer waits.
+// Collectives and conversions run as kernels, and at normal priority would queue behind the model's while every peer,
+// or the next transfer, waits.
 Device::Device(Backend backend)
     : backend_(std::move(backend)),
       upload_(new_stream(id(), false)),
       download_(new_stream(id(), false)),
-      collective_(new_stream(id(), true)) {}
+      collective_(new_stream(id(), true)),
+      conversion_(new_stream(id(), true)) {}
 
 Device::~Device() {
   try {

@@ -49,6 +49,8 @@ class Device {
   [[nodiscard]] const c10::Stream& upload() const { return upload_; }
   [[nodiscard]] const c10::Stream& download() const { return download_; }
   [[nodiscard]] const c10::Stream& collective() const { return collective_; }
+  /// For the kernels that bring weights into their type. On a stream of transfers they would hold the next one up.
+  [[nodiscard]] const c10::Stream& conversion() const { return conversion_; }
 
   /// Waits for all streams.
   void synchronize() const;
@@ -64,6 +66,7 @@ class Device {
   c10::Stream upload_;
   c10::Stream download_;
   c10::Stream collective_;
+  c10::Stream conversion_;
 };
 
 } // namespace dt::offload

@@ -8,8 +8,8 @@
 namespace dt::offload {
 namespace {
 
-constexpr std::array kLaneNames{"compute",     "upload",     "download",   "collective",
-                                "host worker", "host waits", "disk reads", "disk writes"};
+constexpr std::array kLaneNames{"compute",    "upload",     "download",    "collective", "host worker",
+                                "host waits", "disk reads", "disk writes", "conversions"};
 
 /// LibTorch renamed the flag.
 template <typename Flag = c10::EventFlag>

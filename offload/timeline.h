@@ -16,7 +16,17 @@
 namespace dt::offload {
 
 /// The rows of a timeline.
-enum class Lane : std::uint8_t { Compute, Upload, Download, Collective, HostWorker, HostWait, DiskRead, DiskWrite };
+enum class Lane : std::uint8_t {
+  Compute,
+  Upload,
+  Download,
+  Collective,
+  HostWorker,
+  HostWait,
+  DiskRead,
+  DiskWrite,
+  Conversion
+};
 
 /// Records when work ran, on the device by timed events and on the host by its clock. Thread-safe, and free while it
 /// is not recording.

@@ -24,6 +24,11 @@ std::int64_t values_key(const Bucket& bucket) {
   return weights_key(bucket) + 1;
 }
 
+/// A bucket in fp8 that is whole on the device already is widened from where it lies.
+bool needs_landing(const Bucket& bucket) {
+  return bucket.has_fp8() && (bucket.sliced() || !bucket.device.defined());
+}
+
 } // namespace
 
 void Courier::add(Bucket& bucket) {
@@ -45,7 +50,7 @@ void Courier::reserve() {
   std::vector<const Bucket*> on_disk;
   for (const auto& [id, bucket] : buckets_) {
     largest_gather = std::max(largest_gather, bucket->sliced() && !bucket->in_place ? bucket->bytes() : 0);
-    largest_landing = std::max(largest_landing, bucket->has_fp8() && !bucket->device.defined() ? bucket->bytes() : 0);
+    largest_landing = std::max(largest_landing, needs_landing(*bucket) ? bucket->bytes() : 0);
     largest_unrounded = std::max(largest_unrounded, bucket->unrounded.defined() ? bucket->share.size() : 0);
     if (bucket->backing) {
       on_disk.push_back(bucket);
@@ -55,7 +60,10 @@ void Courier::reserve() {
     return bytes > 0 ? rank_.memory.on_device("transfer buffers", bytes, at::kByte) : at::Tensor();
   };
   stager_.reserve(on_disk);
-  landing_ = take(largest_landing);
+  landings_ = {};
+  for (Landing& landing : landings_) {
+    landing.bytes = take(largest_landing);
+  }
   rounding_ = take(std::min(largest_unrounded, kRoundedAtOnce) * std::int64_t{sizeof(float)});
   at::Tensor spare = take(largest_gather);
   rank_.sequencer.together("sizing its buffers", [&] { std::swap(spare_, spare); });
@@ -73,65 +81,78 @@ partition::Sequencer::Ticket Courier::fetch(Bucket& bucket, const at::Tensor& wh
   });
 }
 
-offload::Fence Courier::deliver(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) {
+offload::Fence Courier::deliver(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards) {
   if (!bucket.has_fp8()) {
-    return send_weights(bucket, whole, std::move(guards));
+    return send_weights(bucket, whole, guards);
   }
-  at::Tensor bytes = bucket.device.defined() ? bucket.device : landing_;
-  if (bucket.sliced()) {
-    bytes = spare_;
-    guards.push_back(spare_free_);
+  if (!needs_landing(bucket)) {
+    return start_widening(bucket, bucket.device, whole, guards);
   }
-  bytes = bytes.narrow(0, 0, bucket.numel);
-  send_weights(bucket, bytes, std::move(guards));
-
-  // On the stream that brought it, which has waited for the guards.
-  const c10::Stream& stream = bucket.sliced() ? rank_.device.collective() : rank_.device.upload();
-  const c10::StreamGuard on_stream(stream);
-  const auto span = rank_.timeline.span(bucket.sliced() ? offload::Lane::Collective : offload::Lane::Upload,
-                                        "widen " + bucket.name, stream);
-  widen(bucket, bytes, whole);
-  offload::Fence widened(stream);
-  if (bucket.sliced()) {
-    spare_free_ = widened;
-  }
-  return widened;
+  Landing& landing = landings_.at(landings_used_++ % landings_.size());
+  const at::Tensor bytes = landing.bytes.narrow(0, 0, bucket.numel);
+  landing.free.hold(rank_.device.upload());
+  send_weights(bucket, bytes, {}).hold(rank_.device.conversion());
+  landing.free = start_widening(bucket, bytes, whole, guards);
+  return landing.free;
 }
 
-offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) {
-  const c10::Stream& upload = rank_.device.upload();
-  const Gate::Change change = bucket.gate.pass();
-  rank_.device.clock().reach(change.done_at);
-  guards.push_back(change.done);
+offload::Fence Courier::start_widening(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,
+                                       const offload::Fences& guards) const {
+  const c10::Stream& stream = rank_.device.conversion();
   for (const offload::Fence& guard : guards) {
-    guard.hold(upload);
+    guard.hold(stream);
   }
-  c10::StreamGuard on_stream(upload);
-  auto span = rank_.timeline.span(offload::Lane::Upload, bucket.name, upload);
+  const c10::StreamGuard on_stream(stream);
+  const auto span = rank_.timeline.span(offload::Lane::Conversion, bucket.name, stream);
+  widen(bucket, bytes, whole);
+  return offload::Fence(stream);
+}
+
+void Courier::copy_share(Bucket& bucket, const at::Tensor& own) {
   if (bucket.host.defined() && bucket.device.defined() && bucket.device_version != bucket.gate.version()) {
     bucket.device.copy_(bucket.host, /*non_blocking=*/true);
     bucket.device_version = bucket.gate.version();
   }
   const at::Tensor& source = bucket.device.defined() ? bucket.device : bucket.host;
-  const at::Tensor own = whole.narrow(0, bucket.share.begin, bucket.share.size());
   if (bucket.backing) {
     stager_.upload(bucket, own);
-  } else if (bucket.unrounded.defined()) {
-    for (std::int64_t first = 0; first < own.numel(); first += kRoundedAtOnce) {
-      const at::Tensor masters = bucket.unrounded.slice(0, first, first + kRoundedAtOnce);
-      round_masters(own.narrow(0, first, masters.numel()), masters,
-                    offload::view_as(rounding_, masters.numel(), at::kFloat));
-    }
   } else if (own.data_ptr() != source.data_ptr()) {
     own.copy_(source, /*non_blocking=*/true);
   }
+}
+
+void Courier::round_share(const Bucket& bucket, const at::Tensor& own) const {
+  for (std::int64_t first = 0; first < own.numel(); first += kRoundedAtOnce) {
+    const at::Tensor masters = bucket.unrounded.slice(0, first, first + kRoundedAtOnce);
+    round_masters(own.narrow(0, first, masters.numel()), masters,
+                  offload::view_as(rounding_, masters.numel(), at::kFloat));
+  }
+}
+
+offload::Fence Courier::send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards) {
+  const bool rounds = bucket.unrounded.defined();
+  const c10::Stream& stream = rounds ? rank_.device.conversion() : rank_.device.upload();
+  const Gate::Change change = bucket.gate.pass();
+  rank_.device.clock().reach(change.done_at);
+  guards.push_back(change.done);
+  for (const offload::Fence& guard : guards) {
+    guard.hold(stream);
+  }
+  c10::StreamGuard on_stream(stream);
+  auto span = rank_.timeline.span(rounds ? offload::Lane::Conversion : offload::Lane::Upload, bucket.name, stream);
+  const at::Tensor own = whole.narrow(0, bucket.share.begin, bucket.share.size());
+  if (rounds) {
+    round_share(bucket, own);
+  } else {
+    copy_share(bucket, own);
+  }
   span.reset();
-  offload::Fence uploaded(upload);
+  offload::Fence filled(stream);
   if (!bucket.sliced()) {
-    return uploaded;
+    return filled;
   }
   const c10::Stream& collective = rank_.device.collective();
-  uploaded.hold(collective);
+  filled.hold(collective);
   on_stream.reset_stream(collective);
   span = rank_.timeline.span(offload::Lane::Collective, "gather " + bucket.name, collective);
   if (bucket.in_place) {

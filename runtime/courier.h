@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -37,19 +38,34 @@ class Courier {
   void serve(std::int64_t key);
 
  private:
-  offload::Fence deliver(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
+  /// Where a bucket in fp8 arrives, over the link or from the other ranks.
+  struct Landing {
+    at::Tensor bytes;
+    /// Its last bucket has been widened.
+    offload::Fence free;
+  };
+
+  offload::Fence deliver(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards);
+  /// Fills a bucket that is in fp8 from its `bytes` on the device.
+  [[nodiscard]] offload::Fence start_widening(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,
+                                              const offload::Fences& guards) const;
   offload::Fence send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
+  /// These two fill `own` with this rank's share, on the current stream.
+  void copy_share(Bucket& bucket, const at::Tensor& own);
+  void round_share(const Bucket& bucket, const at::Tensor& own) const;
   [[nodiscard]] at::Tensor gather_values(const Bucket& bucket) const;
 
   Rank rank_;
   std::mutex mutex_;
   std::map<int, Bucket*> buckets_;
   Stager stager_;
-  // The upload stream alone uses these: where a bucket in fp8 arrives from the host, and scratch to round masters.
-  at::Tensor landing_;
+  /// One is filled while the other is widened. Frozen buckets are all sliced or all whole, so one thread uses them.
+  std::array<Landing, 2> landings_;
+  std::size_t landings_used_ = 0;
+  /// Scratch to round masters, which the conversion stream alone uses.
   at::Tensor rounding_;
 
-  // The sequencer's thread alone uses these, for gathers in fp8 and those that only other ranks asked for.
+  // The sequencer's thread alone uses these, for gathers that only other ranks asked for.
   at::Tensor spare_;
   offload::Fence spare_free_;
 

@@ -135,7 +135,8 @@ StepResult TrainedSet::step() {
         changes.push_back(trained->bucket.gate.close());
       }
     }
-    readers = {offload::Fence(rank_.device.upload()), offload::Fence(rank_.device.collective())};
+    readers = {offload::Fence(rank_.device.upload()), offload::Fence(rank_.device.conversion()),
+               offload::Fence(rank_.device.collective())};
   });
 
   waiting.reset();

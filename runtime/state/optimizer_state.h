@@ -24,7 +24,7 @@ struct Update {
   std::vector<Segment> segments;
   /// Unscaling and clipping in one.
   double gradient_factor = 1;
-  /// Transfers that may still be reading the weights' home.
+  /// Transfers and conversions that may still be reading the weights' home.
   offload::Fences readers;
   std::shared_ptr<Gate::Change> change;
   /// Where valid, a checkpoint is reading the state, and nothing may change it before this is ready.

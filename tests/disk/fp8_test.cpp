@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "simulator/simulator.h"
+#include "simulator/timing.h"
 #include "tests/disk/fixture.h"
 
 namespace dt::testing {
@@ -72,6 +74,67 @@ TEST_F(Disk, Fp8FilesLoseNothingAndFp8WeightsTakeWrites) {
       EXPECT_TRUE(frozen.layers[0]->weight.cpu().flatten().equal(expected.slice(0, 0, 128 * 128)));
     }
   }
+}
+
+/// A simulated card on which converting a bucket takes seven eighths as long as uploading one, and launches are free.
+class Conversions : public ::testing::Test {
+ protected:
+  static constexpr int kDepth = 24;
+  static constexpr std::int64_t kWidth = 128;
+  static constexpr double kLinkRate = 1e9;
+
+  void SetUp() override {
+    if (accelerator() != DeviceKind::Sim || ranks() > 1) {
+      GTEST_SKIP() << "it reads the modelled time of one simulated device";
+    }
+    sim::install({.profile = {.memory_bytes = 8 * kLinkRate, .upload_bytes = kLinkRate, .launch_seconds = 0}});
+    config_.mixed_precision = Precision::Bf16;
+    config_.bucket_size = 33 * kKiB; // One layer.
+  }
+  void TearDown() override {
+    if (accelerator() == DeviceKind::Sim) {
+      sim::install();
+    }
+  }
+
+  /// The modelled time of a pass that the pager has seen before, over that of its uploads alone.
+  static double time_over_uploads(Engine& engine, const std::function<at::Tensor()>& pass) {
+    pass();
+    pass();
+    engine.trim();
+    sim::reset_counters();
+    const double start = sim::host_time();
+    pass().sum().item();
+    return (sim::host_time() - start) * kLinkRate / static_cast<double>(sim::counters().uploaded_bytes);
+  }
+
+  Config config_ = paging_config();
+};
+
+TEST_F(Conversions, WideningFp8HoldsNoUploadUp) {
+  Engine engine(config_);
+  Stack frozen(kDepth, kWidth);
+  engine.manage(frozen, {.store_as_fp8 = true});
+  const at::Tensor input = frozen.input(0, 1);
+  EXPECT_LT(time_over_uploads(engine, [&] { return frozen.forward(input); }), 1.1);
+}
+
+TEST_F(Conversions, RoundingMastersHoldsNoUploadUp) {
+  config_.offload_optimizer_device = Offload::None;
+  Engine engine(config_);
+  Stack frozen(kDepth, kWidth);
+  Stack model(kDepth, kWidth);
+  engine.manage(frozen);
+  const Optimizer optimizer = engine.prepare(model, {});
+  const at::Tensor input = frozen.input(0, 1);
+  const auto in_turns = [&] {
+    at::Tensor x = input;
+    for (int index = 0; index < kDepth; ++index) {
+      x = model.layers[index](frozen.layers[index](x));
+    }
+    return x;
+  };
+  EXPECT_LT(time_over_uploads(engine, in_turns), 1.1);
 }
 
 } // namespace

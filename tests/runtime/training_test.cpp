@@ -138,6 +138,25 @@ TEST(Training, AModelMayRunBetweenBackwardAndStep) {
   }
 }
 
+TEST(Training, AnUpdateWaitsForWeightsThatAreBeingRoundedFromItsMasters) {
+  Config config = paging_config();
+  config.offload_optimizer_device = Offload::None;
+  config.mixed_precision = Precision::Bf16;
+  const auto trained = [&](bool runs_between) {
+    Engine engine(config);
+    Stack model(20);
+    Optimizer optimizer = engine.prepare(model, kAdamW);
+    const at::Tensor input = model.input();
+    engine.backward(model.loss());
+    if (runs_between) {
+      model.layers[16](input); // What it fetches ahead is still being rounded when the update starts.
+    }
+    optimizer.step();
+    return flat(model, &engine);
+  };
+  EXPECT_TRUE(trained(true).equal(trained(false)));
+}
+
 TEST(Training, ARankMayHaveNoGradientAtAll) {
   Stack plain;
   auto reference = plain_adamw(plain);
