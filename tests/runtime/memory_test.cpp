@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <thread>
+#include <utility>
 
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
@@ -24,16 +25,20 @@ std::int64_t heap_bytes() {
   return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
 }
 
-/// The engine's host memory is outside the heap, in mappings that a fork does not copy.
+/// The engine's host memory is outside the heap, in mappings that a fork does not copy. So is a card's driver's, which
+/// grows as it sees fit, but that is mapped from files in /dev.
 std::int64_t unforked_bytes() {
   std::ifstream mappings("/proc/self/smaps");
+  bool of_a_driver = false;
   std::int64_t size = 0;
   std::int64_t total = 0;
   for (std::string line; std::getline(mappings, line);) {
     if (line.starts_with("Size:")) {
       size = std::stoll(line.substr(line.find(' '))) * 1024;
-    } else if (line.starts_with("VmFlags:") && line.find(" dc") != std::string::npos) {
-      total += size;
+    } else if (line.starts_with("VmFlags:")) {
+      total += !std::exchange(of_a_driver, false) && line.find(" dc") != std::string::npos ? size : 0;
+    } else if (line.find(" /dev/") != std::string::npos) {
+      of_a_driver = true;
     }
   }
   return total;
@@ -82,6 +87,12 @@ Usage measure(Config config, int depth = 64) {
   config.bucket_size = kMiB;
   Engine engine(config);
   const std::int64_t device_before = device_bytes(engine.device());
+  if (engine.device().is_cuda()) { // Each new NCCL communicator takes host buffers at its first collectives.
+    Chain first(engine, 1, 1, kWidth);
+    first.train(1);
+    engine.release(first.model);
+    engine.release(first.frozen);
+  }
   const std::int64_t host_before = host_bytes();
   Chain chain(engine, depth, depth, kWidth);
   chain.train(1);
@@ -149,7 +160,8 @@ TEST(Memory, DestroyingAnEngineFreesAllThatItTook) {
   const auto files_before = entries_in("/proc/self/fd");
   use_engines();
   EXPECT_EQ(device_bytes(device), device_before);
-  EXPECT_LT(heap_bytes() - heap_before, kMiB);
+  // Each engine draws other streams from LibTorch's pool, for which a card's driver allocates on first use.
+  EXPECT_LT(heap_bytes() - heap_before, device.is_cuda() ? 16 * kMiB : kMiB);
   EXPECT_EQ(unforked_bytes(), unforked_before);
   EXPECT_EQ(entries_in("/proc/self/task"), threads_before);
   EXPECT_EQ(entries_in("/proc/self/fd"), files_before);

@@ -14,7 +14,6 @@ TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
   enum class Failure : std::uint8_t { None, Forward, EarlyBackward, LateBackward };
   for (Config config : {paging_config(), placements(accelerator())[0]}) {
     config.gradient_accumulation_steps = 2;
-    config.device_memory = 64 * kMiB;
     config.weight_cache.reset();
     const auto run = [&](Failure failure, int failing_batch) {
       Engine engine(config);
@@ -22,7 +21,9 @@ TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
       Stack model(8);
       engine.manage(frozen);
       Optimizer optimizer = engine.prepare(model, {});
-      const auto exhaust = [&](const at::Tensor& like) { at::empty({1024 * kMiB}, like.options()); };
+      // The budget is the whole device: on a card, cuBLAS's workspaces alone can fill a small one.
+      const std::int64_t too_many = 2 * engine.config().device_memory.value_or(0);
+      const auto exhaust = [&](const at::Tensor& like) { at::empty({too_many}, like.options().dtype(at::kByte)); };
       const auto step = [&](Failure how) {
         for (int batch = 0; batch < 2; ++batch) {
           const Failure now = batch == failing_batch ? how : Failure::None;
