@@ -39,7 +39,7 @@ std::int64_t Gate::version() const {
 }
 
 at::Tensor Bucket::read(Range range) const {
-  gate.pass().done.await();
+  static_cast<void>(gate.pass()); // A state on the device waits there for its own update.
   if (masters != nullptr) {
     return masters->read(range);
   }

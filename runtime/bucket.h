@@ -58,7 +58,7 @@ class Gate {
 class Masters {
  public:
   [[nodiscard]] virtual at::Tensor read(Range range) const = 0;
-  /// Sets the weights too.
+  /// Sets the weights too, and has ended on the device when it returns.
   virtual void write(Range range, const at::Tensor& values) = 0;
 
  protected:

@@ -91,7 +91,8 @@ class Pager final : public PageSource {
   void read_ahead(const Residence& current);
   /// Flat, in an acquired bucket.
   [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
-  /// `masters` are this rank's from before the write, if the home no longer has them.
+  /// The device must be done with the home. `masters` are this rank's from before the write, if the home no longer has
+  /// them.
   void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
              const at::Tensor& masters = {}) const;
   void add_slab(const char* name, std::int64_t bytes);

@@ -68,7 +68,7 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
       masters = std::move(kept.mapped());
     }
   }
-  rank_.device.synchronize();
+  // The download waits for the operator, which followed every transfer and update that used the home.
   store(bucket, written, rank_.memory.hollow() ? weights : weights.cpu(), masters);
 }
 
@@ -76,7 +76,7 @@ void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& 
                   const at::Tensor& masters) const {
   const c10::NoGradGuard no_grad;
   bucket.await_saved();
-  bucket.gate.pass().done.await();
+  static_cast<void>(bucket.gate.pass());
   if (bucket.backing && bucket.masters == nullptr) { // A model's own files are never written.
     const at::Tensor home = rank_.memory.on_host("frozen weights", bucket.numel, bucket.dtype, offload::Pinned::Yes);
     bucket.backing->read(bucket.share, home);
@@ -120,7 +120,7 @@ void Pager::settle_writes(const char* occasion) {
   }
   evict_all();
   rank_.sequencer.together("settling writes to parameters", [&] { world.all_reduce(facts, comm::Combine::Max); });
-  rank_.device.synchronize();
+  rank_.device.synchronize(); // Uploads and updates may still be using the homes.
 
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     const auto [bucket, parameter] = parameters[index];

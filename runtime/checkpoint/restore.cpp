@@ -49,7 +49,6 @@ class Restore {
       core_.zero_grad(set);
     }
     core_.come_to_rest();
-    core_.rank().device.synchronize();
     Peers peers(core_.rank(), "restoring a checkpoint");
 
     std::vector<std::shared_ptr<Gate::Change>> changes;
@@ -69,8 +68,7 @@ class Restore {
       generator.set_state(state);
     }
     load_settings();
-    core_.rank().device.synchronize();
-    changes.clear();
+    changes.clear(); // The gates need no fence, since each write has ended when it returns.
     core_.rank().sequencer.together("the end of restoring a checkpoint");
   }
 

@@ -56,12 +56,12 @@ class Save {
       replaced_.push_back(fs::absolute(old));
     }
     const Contents contents(core);
-    // The last update must have ended here: once the next one has closed a gate, nobody can tell.
+    // The last update on the host must have ended here: once the next one has closed a gate, nobody can tell. One on
+    // the device may go on, since each read of its state waits for it.
     core.rank().worker.finish_all();
     for (const HeldBucket& held : contents.buckets) {
-      held.bucket->gate.pass().done.await();
+      static_cast<void>(held.bucket->gate.pass());
     }
-    device_.synchronize();
 
     for (const HeldBucket& held : contents.buckets) {
       add_bucket(held);

@@ -162,8 +162,8 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
       return {c10::Storage(std::move(earlier)), 0};
     }
     const at::Tensor bytes = at::empty({parcel.span.size()}, at::TensorOptions(returning.device()).dtype(at::kByte));
+    // This orders it after the download too, for which the computing stream waited when it let the input go.
     Fence(current_stream(returning.device())).hold(returning);
-    parcel.downloaded.hold(returning);
     const c10::StreamGuard on_stream(returning);
     const auto fetching = rank ? rank->timeline.span(offload::Lane::Upload, "activations", returning) : nullptr;
     std::int64_t done = 0;

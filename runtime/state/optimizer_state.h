@@ -65,6 +65,7 @@ class OptimizerState : public Masters {
   /// A CPU copy of an array's entries for `range`, which lies within the share and starts at a block. Like read(), it
   /// may be called from any thread while the bucket's gate is open, and waits for no work of the training thread.
   [[nodiscard]] virtual at::Tensor read_array(std::size_t array, Range range) const = 0;
+  /// Like write(), it has ended on the device when it returns.
   virtual void write_array(std::size_t array, Range range, const at::Tensor& values) = 0;
 };
 

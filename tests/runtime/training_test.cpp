@@ -135,6 +135,7 @@ TEST(Training, AModelMayRunBetweenBackwardAndStep) {
     model.layers[12](input); // What it fetches ahead is still on its way when the update starts.
     optimizer.step();
     EXPECT_LT(largest_difference(flat(model, &engine), flat(plain)), kClose) << describe(config);
+    engine.trim(); // A race with an upload shows when that is waited for, and the engine's destructor would hide it.
   }
 }
 
@@ -362,6 +363,25 @@ TEST(Training, OneRankMayWriteAloneAndTheOthersSeeItFromTheNextBackward) {
     optimizer.zero_grad();
     EXPECT_TRUE(weight.detach().clone().cpu().equal(before + 1));
     EXPECT_TRUE(engine.weights(model).at("2.weight").read().equal(before + 1));
+  }
+}
+
+TEST(Training, AWriteGoesHomeOnlyAfterTheTransfersOfEarlierWork) {
+  Stack plain;
+  const at::Tensor expected = plain.forward(plain.input());
+  for (const Config& config : some_placements()) {
+    SCOPED_TRACE(describe(config));
+    Engine engine(config);
+    Stack model;
+    const Optimizer optimizer = engine.prepare(model, kAdamW);
+    const at::Tensor input = model.input();
+    const at::Tensor earlier = model.forward(input); // It is read last: waiting for the device here would hide races.
+    if (rank() == 0) {
+      model.layers[2]->weight.detach().add_(1);
+    }
+    engine.backward(model.forward(input).mean());
+    EXPECT_TRUE(engine.weights(model).at("2.weight").read().equal(plain.layers[2]->weight + 1));
+    EXPECT_LT(largest_difference(earlier, expected), kClose);
   }
 }
 

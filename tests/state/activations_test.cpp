@@ -6,6 +6,7 @@
 #include <gmock/gmock.h>
 
 #include <optional>
+#include <utility>
 
 #include "simulator/timing.h"
 #include "tests/runtime/models.h"
@@ -106,6 +107,16 @@ TEST(HostActivations, KeepAnyLayoutThroughNestingRepeatsAndTheEnginesEnd) {
     gradients.push_back(leaf.grad().cpu());
   }
   EXPECT_TRUE(gradients[0].equal(gradients[1]));
+}
+
+TEST(HostActivations, AfterTheEnginesEndTheHostsMemoryOutlastsItsUploads) {
+  std::optional<Engine> engine(std::in_place, with_activations(Offload::Cpu));
+  const at::Tensor values = seeded({kRows, kWidth}, 1);
+  const at::Tensor leaf = values.to(engine->device()).requires_grad_();
+  at::Tensor loss = recompute([](const Tensors& in) { return Tensors{in[0].sin()}; }, {leaf * 2})[0].sum();
+  engine.reset();
+  std::exchange(loss, {}).backward(); // The graph is the last owner of that memory.
+  EXPECT_LT(largest_difference(leaf.grad(), (values * 2).cos() * 2), 1e-5);
 }
 
 TEST(HostActivations, GraphsThatAreDroppedOrFailLeaveNothingBehind) {
