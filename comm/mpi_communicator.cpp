@@ -46,6 +46,7 @@ class StagedCommunicator final : public Communicator {
     const c10::DeviceGuard guard(device); // Pinning would otherwise open a context on the first GPU.
     try {
       staging_ = at::empty({staging_bytes}, at::TensorOptions(at::kByte).pinned_memory(true));
+      pinned_ = staging_.is_pinned();
     } catch (const std::runtime_error&) {
       use_pageable(staging_bytes);
     } catch (const c10::Error&) {

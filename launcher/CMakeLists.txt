@@ -7,7 +7,7 @@ add_library(dt_launcher STATIC
   accelerate.cpp choices.cpp command_line.cpp config_file.cpp configure.cpp cores.cpp deepspeed.cpp help.cpp job.cpp
   launch.cpp programs.cpp python.cpp reader.cpp supervisor.cpp)
 target_link_libraries(dt_launcher PUBLIC dt_base Boost::program_options
-                      PRIVATE dt_interpreters dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
+                      PRIVATE dt_interpreters dt_offload dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
                               PkgConfig::YAML_CPP)
 dt_target(dt_launcher GLUE)
 dt_merge_sources(dt_launcher)

@@ -205,8 +205,13 @@ po::options_description describe_launcher_flags() {
   add("num_processes", po::value<std::string>()->value_name("N"),
       "Start this many ranks on this machine, one for each GPU. Default: 1, or the ranks of mpirun.");
   for (const Setting& setting : settings()) {
-    add(std::string(setting.name).c_str(), po::value<std::string>()->value_name(std::string(setting.values)),
-        std::string(setting.help).c_str());
+    const std::string name(setting.name);
+    const std::string help(setting.help);
+    if (setting.values.empty()) {
+      add(name.c_str(), help.c_str());
+    } else {
+      add(name.c_str(), po::value<std::string>()->value_name(std::string(setting.values)), help.c_str());
+    }
   }
   add("dry_run", "Plan and rehearse the run of a built-in program, print the plan, and train nothing.");
   add("gpu_ids", po::value<std::string>()->value_name("all|0,1,..."), "The GPUs to use on this machine. Default: all.");

@@ -1,6 +1,7 @@
 #include "launcher/configure.h"
 
 #include <dt/errors.h>
+#include <dt/rehearsal.h>
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/ranges.h>
@@ -15,6 +16,7 @@
 #include "launcher/accelerate.h"
 #include "launcher/deepspeed.h"
 #include "launcher/reader.h"
+#include "offload/backend.h"
 #include "runtime/base/settings.h"
 
 namespace dt::launcher {
@@ -154,11 +156,17 @@ std::optional<int> count_ranks(const Choices& choices, int listed_gpus, const Jo
   if (type && is_among(type->value, "no multi_cpu")) {
     return 1;
   }
-  if (listed_gpus > 0 || !type) {
+  // A rehearsal sees no GPU, and has been told of its ranks if there are several.
+  if (listed_gpus > 0 || !type || rehearsing()) {
     return std::max(1, listed_gpus);
   }
   const auto device = choices.find("device");
-  const int visible = device && is_among(lower_case(device->value), "cpu sim") ? 0 : count_visible_gpus();
+  const bool wants_gpus = !device || !is_among(lower_case(device->value), "cpu sim");
+  if (const auto obstacle = wants_gpus ? offload::cuda_unavailable() : std::nullopt;
+      obstacle && !obstacle->remedy.empty()) {
+    return 1; // Its engine says what to install.
+  }
+  const int visible = wants_gpus ? count_visible_gpus() : 0;
   if (visible == 0 && type->value == "multi_gpu") {
     choices.refuse(type->source, type->key,
                    "asks for a rank on each GPU, and the run has no GPU. Pass --num_processes for ranks without one.");

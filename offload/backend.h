@@ -11,6 +11,9 @@
 
 namespace dt::offload {
 
+/// What an exact update in bf16 reads and writes for each parameter: 12 bytes of state twice, and 2 of gradient.
+inline constexpr std::int64_t kHostUpdateBytes = 26;
+
 /// Time on the host, in seconds. A modelled clock is one for each thread and moves only when told; a real one needs
 /// no telling.
 struct HostClock {
@@ -27,6 +30,13 @@ struct HostClock {
   std::function<void(std::int64_t)> spend_staging = [](std::int64_t) {};
 };
 
+/// What decides a card's kernels, and so their workspaces. Both are 0 for the CPU.
+struct Architecture {
+  /// Major * 10 + minor.
+  int compute_capability = 0;
+  int multiprocessors = 0;
+};
+
 /// The little about a device that LibTorch's device-generic API does not cover.
 struct Backend {
   c10::Device device = c10::kCPU;
@@ -41,31 +51,50 @@ struct Backend {
   /// Tensors have shapes but no values, as in a rehearsal. Memory is counted and device work is issued as ever, but no
   /// byte of a home is touched, and no file is read or written.
   bool hollow = false;
-  /// Major * 10 + minor; 0 for the CPU.
-  int compute_capability = 0;
+  Architecture architecture;
+  /// Why LibTorch's allocator has no expandable segments, and so cannot use the gaps between its blocks. Empty if it
+  /// has.
+  std::string why_fragmenting;
 };
 
 struct BackendRequest {
   std::optional<std::int64_t> budget;
-  int local_rank = 0;
-  int local_size = 1;
+  /// The ranks that use this card, this one included.
+  int sharers = 1;
   /// For the simulated device: the name of its profile, if any, and whether it is to be hollow.
   std::string card;
   bool hollow = false;
+  /// In place of the profile's, where that stands for a real card.
+  Architecture architecture;
+  /// The ranks that divide the profile's host among them.
+  int host_sharers = 1;
 };
 
 [[nodiscard]] Backend open_cpu(const BackendRequest& request);
 [[nodiscard]] Backend open_simulator(const BackendRequest& request);
 
+/// Backend::why_fragmenting, as far as the user's settings of the allocator decide it.
+[[nodiscard]] std::string why_settings_fragment();
+
 struct CudaObstacle {
   std::string reason;
-  /// The machine has a driver, so its user expects CUDA.
-  bool surprising = false;
+  /// Empty where there is no GPU that its user would expect dt to take.
+  std::string remedy;
 };
 
-/// Why CUDA cannot be used, or nothing if it can.
+/// Why CUDA cannot be used, or nothing if it can. It starts the driver, but makes no context.
 [[nodiscard]] std::optional<CudaObstacle> cuda_unavailable();
-/// Takes one GPU for each local rank; where there are too few, ranks share them and their free memory.
+
+struct CudaCard {
+  /// Equal for two ranks exactly when they have one card, whatever CUDA_VISIBLE_DEVICES shows each.
+  std::string uuid;
+  std::optional<CudaObstacle> obstacle;
+};
+
+/// Makes a visible GPU the current device: one for each local rank, in turn where there are too few.
+[[nodiscard]] CudaCard take_cuda_card(int local_rank);
+/// Opens that GPU, and holds LibTorch's allocator to the budget. Ranks that share it divide what is free, so all must
+/// have taken theirs before.
 [[nodiscard]] Backend open_cuda(const BackendRequest& request);
 
 } // namespace dt::offload

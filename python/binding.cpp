@@ -166,6 +166,7 @@ void bind_config(py::module_& module) {
       .def_readonly("optimizer_host_memory", &Config::optimizer_host_memory)
       .def_readonly("card", &Config::card)
       .def_readonly("stall_timeout", &Config::stall_timeout)
+      .def_readonly("deterministic", &Config::deterministic)
       .def_property_readonly("device", [](const Config& self) { return kDevices.of(self.device); })
       .def_property_readonly("mixed_precision",
                              [](const Config& self) { return kPrecisions.of(self.mixed_precision); });

@@ -1,5 +1,6 @@
 #include "runtime/core.h"
 
+#include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
@@ -60,8 +61,8 @@ Core::Core(const Config& config)
                                        policy_.update_on_host, policy_.frozen.on_host, toString(dtype()),
                                        config_.gradient_accumulation_steps, policy_.bucket_size),
                            adopt_device);
-  if (world_.rank() == 0 && world_.size() > 1 && device_.id().is_cuda()) { // Only there can it be a slower fallback.
-    fmt::print(stderr, "dt: the ranks communicate over {}\n", communicator_->description());
+  if (world_.size() > 1 && device_.id().is_cuda()) { // Only there can it be a slower fallback.
+    say_once(world_, "the ranks communicate over " + communicator_->description());
   }
 }
 
@@ -254,6 +255,11 @@ void Core::backward(const at::Tensor& loss) {
   }
   if (!loss.defined() || loss.numel() != 1) {
     throw InputError("Engine::backward takes a loss of one element. Take its mean first.");
+  }
+  if (config_.deterministic && device_.id().is_cuda() && at::globalContext().benchmarkCuDNN()) {
+    throw InputError(
+        "the program has set torch.backends.cudnn.benchmark, which picks kernels by timing them, so --deterministic "
+        "cannot hold. Leave one of the two out.");
   }
   settle_writes("backward");
   residency_.before_backward();

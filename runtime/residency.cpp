@@ -1,5 +1,6 @@
 #include "runtime/residency.h"
 
+#include <fmt/format.h>
 #include <malloc.h>
 
 #include <algorithm>
@@ -14,6 +15,10 @@ constexpr std::int64_t kMarginDivisor = 8;
 
 /// A cache that halving leaves smaller than this is given up whole.
 constexpr std::int64_t kLeastWorthKeeping = std::int64_t{256} << 20;
+
+std::int64_t halved(std::int64_t cache) {
+  return cache / 2 >= kLeastWorthKeeping ? cache / 2 : 0;
+}
 
 } // namespace
 
@@ -42,7 +47,7 @@ bool Residency::make_room() {
   }
   std::int64_t& cache = (*planned_)[phase_];
   const bool cached = cache > 0;
-  cache = cache / 2 >= kLeastWorthKeeping ? cache / 2 : 0;
+  cache = halved(cache);
   shrink();
   refit();
   return cached;
@@ -56,9 +61,14 @@ void Residency::refit() {
 
 void Residency::grow(std::int64_t bytes) {
   state_ = State::Grown;
-  try {
-    pager_.grow(bytes);
-  } catch (const c10::OutOfMemoryError&) { // NOLINT(bugprone-empty-catch): the work needs no cache.
+  for (std::int64_t size = bytes; size > 0; size = halved(size)) {
+    try {
+      pager_.grow(size);
+      return;
+    } catch (const c10::OutOfMemoryError&) {
+      fmt::print(stderr, "dt: {} ran out of device memory for {} of cached weights, and keeps {}.\n",
+                 rank_.memory.who(), offload::format_bytes(size), halved(size) > 0 ? "half of that" : "none");
+    }
   }
 }
 

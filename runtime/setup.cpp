@@ -1,7 +1,11 @@
 #include "runtime/setup.h"
 
+#include <ATen/Context.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <mutex>
+#include <set>
 #include <string>
 
 #include "dt/errors.h"
@@ -52,13 +56,59 @@ std::string host_remedy(const Config& config, int ranks, const offload::Ledger& 
     return "Pass --zero_stage 3 to share the optimizer state out among the ranks.";
   }
   if (config.mixed_precision == Precision::Fp32) {
-    return "Pass --mixed_precision bf16 to halve the weights, or raise --host_memory.";
+    return "Pass --mixed_precision bf16 (fp16 before Ampere) to halve the weights, or raise --host_memory.";
   }
   return "Raise --host_memory, keep the optimizer state on disk with --offload_optimizer_device nvme, or keep more on "
          "the device with --offload_param_device none or --offload_optimizer_device none.";
 }
 
+[[noreturn]] void refuse_cuda(const offload::CudaObstacle& obstacle) {
+  if (obstacle.remedy.empty()) {
+    throw InputError(fmt::format(
+        "--device cuda cannot be used: {}. Pass --device cpu, or --device sim for a simulated card.", obstacle.reason));
+  }
+  throw InputError(fmt::format("{}. {}. To train on the CPU, pass --device cpu.", obstacle.reason, obstacle.remedy));
+}
+
+/// Collective. A machine with a GPU that does not work is refused, so that nobody trains on its CPU by surprise.
+offload::Backend open_device(const Config& config, comm::World& world) {
+  const bool wants_gpu = config.device == DeviceKind::Auto || config.device == DeviceKind::Cuda;
+  std::optional<offload::CudaObstacle> obstacle = wants_gpu ? offload::cuda_unavailable() : std::nullopt;
+  offload::CudaCard card;
+  if (wants_gpu && !obstacle) {
+    card = offload::take_cuda_card(world.local_rank());
+    obstacle = card.obstacle;
+  }
+  if (obstacle && (config.device == DeviceKind::Cuda || !obstacle->remedy.empty())) {
+    refuse_cuda(*obstacle);
+  }
+  const offload::BackendRequest request{
+      .budget = config.device_memory,
+      .sharers = static_cast<int>(std::ranges::count(world.all_gather_text(card.uuid), card.uuid)),
+      .card = config.card};
+  if (config.device == DeviceKind::Sim) {
+    return offload::open_simulator(request);
+  }
+  return card.uuid.empty() ? offload::open_cpu(request) : offload::open_cuda(request);
+}
+
+void make_deterministic() {
+  at::Context& context = at::globalContext();
+  context.setDeterministicAlgorithms(true, /*warn_only=*/false);
+  context.setDeterministicCuDNN(true);
+  context.setDeterministicFillUninitializedMemory(false); // It only finds bugs, for a kernel in each allocation.
+}
+
 } // namespace
+
+void say_once(const comm::World& world, const std::string& text) {
+  static std::mutex mutex;
+  static std::set<std::string> said;
+  const std::scoped_lock lock(mutex);
+  if (world.rank() == 0 && said.insert(text).second) {
+    fmt::print(stderr, "dt: {}\n", text);
+  }
+}
 
 comm::World open_world() {
   if (rehearsing()) {
@@ -68,31 +118,32 @@ comm::World open_world() {
   return {};
 }
 
-offload::Backend open_backend(const Config& config, const comm::World& world) {
+offload::Backend open_backend(const Config& config, comm::World& world) {
   config.validate();
+  if (config.deterministic) {
+    make_deterministic();
+  }
   if (rehearsing()) {
-    return offload::open_simulator(
-        {.budget = config.device_memory, .card = Venue::of_rehearsal().card, .hollow = true});
+    const Venue venue = Venue::of_rehearsal();
+    return offload::open_simulator({.budget = config.device_memory,
+                                    .card = venue.card,
+                                    .hollow = true,
+                                    .architecture = venue.architecture,
+                                    .host_sharers = venue.local_ranks});
   }
   check_card(config.card);
-  const offload::BackendRequest request{config.device_memory, world.local_rank(), world.local_size(), config.card};
-  if (config.device == DeviceKind::Sim) {
-    return offload::open_simulator(request);
+  offload::Backend backend = open_device(config, world);
+  const int capability = backend.architecture.compute_capability;
+  if (config.mixed_precision == Precision::Bf16 && !backend.device.is_cpu() && capability < 80) {
+    say_once(world, fmt::format("a card of compute capability {}.{} has no bf16 arithmetic, so convolutions and "
+                                "attention take slow paths that need gigabytes more. Pass --mixed_precision fp16.",
+                                capability / 10, capability % 10));
   }
-  if (config.device == DeviceKind::Cpu) {
-    return offload::open_cpu(request);
+  if (!backend.why_fragmenting.empty()) {
+    say_once(world, fmt::format("expandable segments are off, since {}. Less fits the card without them.",
+                                backend.why_fragmenting));
   }
-  const auto obstacle = offload::cuda_unavailable();
-  if (obstacle && config.device == DeviceKind::Cuda) {
-    throw InputError(
-        fmt::format("--device cuda cannot be used: {}. Pass --device cpu, or --device sim for a simulated "
-                    "card.",
-                    obstacle->reason));
-  }
-  if (obstacle && obstacle->surprising && world.local_rank() == 0) {
-    fmt::print(stderr, "dt: running on the CPU, because CUDA cannot be used: {}.\n", obstacle->reason);
-  }
-  return obstacle ? offload::open_cpu(request) : offload::open_cuda(request);
+  return backend;
 }
 
 Config resolve(Config config, const offload::Backend& backend) {

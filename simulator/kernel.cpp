@@ -105,6 +105,7 @@ Kernel::Kernel(const c10::OperatorHandle& op) {
   const c10::AliasInfo* alias = returns.empty() ? nullptr : returns[0].alias_info();
   flops_ = flop_rule(name);
   shapes_ = shape_rule(op.operator_name());
+  workspace_ = workspace_rule(name);
   generator_ = op.schema().argumentIndexWithName("generator");
   metadata_only_ = (alias != nullptr && !alias->isWrite()) || name == "aten::resize_" || name == "aten::set_" ||
                    name == "aten::is_set_to";
@@ -148,6 +149,9 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
       }
       return tensor;
     });
+  }
+  if (workspace_ != nullptr) { // It is never touched, and counts towards the peak.
+    static_cast<void>(device_allocator()->allocate(workspace_(arguments, results, machine().options().profile)));
   }
   if (!metadata_only_) {
     launch(schema.name().c_str(), arguments, operands);

@@ -2,6 +2,7 @@
 
 #include "simulator/cost.h"
 #include "simulator/shape_rules.h"
+#include "simulator/workspace.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -27,6 +28,7 @@ class Kernel final : public c10::OperatorKernel {
 
   FlopRule flops_;
   ShapeRule shapes_;
+  WorkspaceRule workspace_;
   /// Which argument that is, if it draws random numbers.
   std::optional<int> generator_;
   /// It changes or reads only shapes and storages, so it launches nothing and accepts paged-out tensors.

@@ -161,6 +161,10 @@ void Machine::check_resident(const char* operation, c10::ArrayRef<Use> uses) {
 }
 
 void Machine::run_kernel(const char* operation, double seconds, c10::ArrayRef<Use> uses) {
+  for (const Use& use : uses) {
+    const auto bytes = static_cast<std::int64_t>(use.writes ? use.region.bytes() : 0);
+    largest_result_ = std::max(largest_result_.load(), bytes);
+  }
   Races races;
   {
     const Lock lock(mutex_);

@@ -57,6 +57,7 @@ class Machine {
   /// Device allocations that found no room.
   [[nodiscard]] std::int64_t refusals();
   void reset_peak();
+  [[nodiscard]] std::int64_t take_largest_result() { return largest_result_.exchange(0); }
 
   [[nodiscard]] bool register_host(const Region& region);
   void unregister_host(Address begin);
@@ -114,6 +115,7 @@ class Machine {
   std::array<Polls, kStreams> stream_polls_;
   HostClock main_clock_; // Of the thread that installed the device, and of backward().
   Counters counters_;
+  std::atomic<std::int64_t> largest_result_ = 0;
   std::int64_t refusals_ = 0;
   std::array<double, kStreams> busy_seconds_{};
   int race_logs_ = 0;

@@ -15,6 +15,7 @@ struct Profile {
   std::int64_t capacity = std::int64_t{80} << 30;
   /// Major * 10 + minor.
   int compute_capability = 80;
+  int multiprocessors = 108;
   /// Matrix products in fp16 and bf16, summed in fp32.
   double half_flops = 312e12;
   /// Matrix products in fp32, and in bf16 before compute capability 80.

@@ -6,6 +6,7 @@
 
 #include <malloc.h>
 
+#include <cstdlib>
 #include <mutex>
 
 namespace dt::sim {
@@ -24,6 +25,8 @@ c10::Device install(const Options& options) {
   std::call_once(registered, [] {
     // Device memory comes from the heap. Freed blocks must go back to the system, or they would count as the host's.
     ::mallopt(M_MMAP_THRESHOLD, 256 << 10);
+    // Where it sees a GPU, LibTorch pins memory through CUDA for every device, and the process then cannot fork.
+    ::setenv("CUDA_VISIBLE_DEVICES", "", /*replace=*/1);
     register_backend();
     register_operators();
   });
@@ -33,6 +36,10 @@ c10::Device install(const Options& options) {
 
 Options options() {
   return machine().options();
+}
+
+std::int64_t take_largest_result() {
+  return machine().take_largest_result();
 }
 
 bool register_host_memory(void* data, std::size_t bytes) {

@@ -26,11 +26,14 @@ struct Options {
 };
 
 /// Registers the device, or gives the registered one new options. The first call must precede the process's first
-/// backward(), and the process can never use CUDA afterwards. A later call waits for the device, and needs every other
-/// thread to be clear of it.
+/// backward(), and hides every GPU from the process and its children. A later call waits for the device, and needs
+/// every other thread to be clear of it.
 c10::Device install(const Options& options = {});
 /// Those of the last install(), or the defaults.
 [[nodiscard]] Options options();
+
+/// The most bytes that one kernel has written to one tensor since the last call.
+[[nodiscard]] std::int64_t take_largest_result();
 
 /// As cudaHostRegister: copies to and from this range may be asynchronous. Returns false if pinning is refused.
 [[nodiscard]] bool register_host_memory(void* data, std::size_t bytes);

@@ -98,10 +98,12 @@ def arguments_of(flags: Flags, folder: Path) -> list[str]:
     return list(map(str, words))
 
 
-def launch(flags: Flags, folder: Path) -> Outcome:
+def launch(flags: Flags, folder: Path, variables: dict[str, str] | None = None) -> Outcome:
     command = [str(LAUNCHER), *arguments_of(flags, folder)]
     start = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as run:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | (variables or {})
+    ) as run:
         output = run.stdout.read() if run.stdout else ""
         _, status, usage = os.wait4(run.pid, 0)
     if status != 0:

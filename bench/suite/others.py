@@ -76,6 +76,11 @@ def full_size(setting: Setting) -> Iterator[Figure]:
     return script("fitting/measure.py", "full-size", "--verbose", "--scratch", setting.scratch)
 
 
+def stand_in(setting: Setting) -> Iterator[Figure]:
+    """The planned full-size runs on the stand-in card, with and without expandable segments"""
+    return script("fitting/stand_in.py", "--scratch", setting.scratch)
+
+
 def kills(setting: Setting) -> Iterator[Figure]:
     """A run that is killed and resumed 100 times"""
     return script("kills.py")
@@ -91,4 +96,16 @@ def data_scale(setting: Setting) -> Iterator[Figure]:
     return script("data_scale.py")
 
 
-ROWS = [overlap, activations, demo, eight_bit, fit_table, fit_accuracy, full_size, kills, flat_memory, data_scale]
+ROWS = [
+    overlap,
+    activations,
+    demo,
+    eight_bit,
+    fit_table,
+    fit_accuracy,
+    full_size,
+    stand_in,
+    kills,
+    flat_memory,
+    data_scale,
+]

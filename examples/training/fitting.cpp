@@ -46,7 +46,7 @@ Fit fit_of(const Choices& choices) {
 std::string precision_trades(const Engine& engine, const TrainingOptions& options) {
   std::vector<const char*> flags;
   if (engine.dtype() == at::kFloat) {
-    flags.push_back("--mixed_precision bf16");
+    flags.push_back("--mixed_precision bf16 (fp16 before Ampere)");
   }
   if (options.adamw.state == StateType::Fp32) {
     flags.push_back("--optimizer_state 8bit");

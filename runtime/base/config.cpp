@@ -45,6 +45,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB, or 8MiB on the CPU."},
     {"stall_timeout", "SECONDS",
      "How long a rank waits for another before it ends the job; 0 is for ever. Default: 1800."},
+    {"deterministic", "", "Use only deterministic kernels, so that a run on a GPU repeats bit for bit. Slower."},
     {"trace", "FILE", "Writes a timeline of the first ten steps, which Perfetto opens."},
 });
 
@@ -215,6 +216,8 @@ void Config::set(std::string_view name, std::string_view value) {
     card = value;
   } else if (name == "stall_timeout") {
     stall_timeout = value == "0" ? 0 : parse_count(name, value);
+  } else if (name == "deterministic") {
+    deterministic = choose<bool>(name, value, {{"true", true}, {"false", false}, {"1", true}, {"0", false}});
   } else if (name == "bucket_size") {
     bucket_size = parse_budget(name, value);
   } else if (name == "trace") {

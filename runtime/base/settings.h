@@ -9,6 +9,7 @@ namespace dt {
 /// A field of Config as a person meets it: a flag of dt_launch, and a variable of the environment.
 struct Setting {
   std::string_view name;
+  /// Empty for a switch.
   std::string_view values;
   std::string_view help;
 

@@ -65,11 +65,12 @@ std::vector<std::string> own_arguments() {
   return words;
 }
 
-/// With a launcher's variables, the process would try to join the job. With threads, it could not be copied.
+/// With a launcher's variables, the process would try to join the job. With threads, or once it had
+/// started CUDA, it could not be copied.
 std::vector<std::string> lone_environment() {
   constexpr auto kDropped = std::to_array<std::string_view>(
-      {"OMPI_", "PMIX_", "PMI_", "OPAL_", "SLURM_", "OMP_NUM_THREADS=", "MKL_NUM_THREADS="});
-  std::vector<std::string> entries{"OMP_NUM_THREADS=1"};
+      {"OMPI_", "PMIX_", "PMI_", "OPAL_", "SLURM_", "OMP_NUM_THREADS=", "MKL_NUM_THREADS=", "CUDA_VISIBLE_DEVICES="});
+  std::vector<std::string> entries{"OMP_NUM_THREADS=1", "CUDA_VISIBLE_DEVICES="};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (std::ranges::none_of(kDropped, [&](std::string_view prefix) { return text.starts_with(prefix); })) {
@@ -172,7 +173,7 @@ std::string Child::answer() {
   std::string words = contents(errors_);
   words.erase(words.find_last_not_of('\n') + 1);
   if (WIFSIGNALED(status)) {
-    words += fmt::format("{}it ended with the signal \"{}\"", words.empty() ? "" : "; ", ::strsignal(WTERMSIG(status)));
+    words += fmt::format("{}it ended with the signal \"{}\"", words.empty() ? "" : "\n", ::strsignal(WTERMSIG(status)));
   }
   throw std::runtime_error(words.empty() ? "it ended without coming to dt::plan" : words);
 }

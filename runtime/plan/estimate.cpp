@@ -12,8 +12,9 @@ namespace {
 constexpr double kImperfectOverlap = 0.1;
 /// Of host memory traffic, adding a gradient to its sum against a whole update.
 constexpr double kAccumulationCost = 10.0 / 26;
-/// Of device memory traffic, for each element that is updated there.
+/// Of device memory traffic, for each element that is updated there. Moments in 8 bits take dozens of operators.
 constexpr double kDeviceUpdateBytes = 40;
+constexpr double kCodedDeviceUpdateBytes = 307;
 /// Activations on the host take pinned memory and the link, so they must gain more than the estimate can be off by.
 constexpr double kOffloadHandicap = 1.03;
 
@@ -23,11 +24,23 @@ double bytes_of(const Bytes& bytes, std::initializer_list<const char*> names) {
 
 } // namespace
 
+double device_update_seconds(const Venue& venue, const Record& record) {
+  return static_cast<double>(record.trained_elements) *
+         (record.coded_state ? kCodedDeviceUpdateBytes : kDeviceUpdateBytes) /
+         sim::profile_named(venue.card).memory_bytes;
+}
+
+double host_update_seconds(const Venue& venue, const Record& record) {
+  return static_cast<double>(record.trained_elements) * venue.local_ranks /
+         sim::profile_named(venue.card).host_update_elements;
+}
+
 void Estimator::learn(const Candidate& candidate, const Record& record) {
   const PhaseRecord& phase = *record.phase(kTrainingPhase);
   const auto homes = {"frozen weights", "trained weights", "optimizer state", "gradients", "paged weights"};
   samples_[candidate.activations][candidate.micro_batch] = {
-      .device_bytes = static_cast<double>(phase.device_peak) - bytes_of(phase.on_device, homes),
+      .device_bytes =
+          static_cast<double>(phase.device_peak + phase.fragmentation(venue_)) - bytes_of(phase.on_device, homes),
       .host_bytes = bytes_of(phase.on_host, {"activations"}),
       .compute = record.load.compute,
       .launching = record.load.launching,
@@ -37,6 +50,8 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
   trained_bytes_ = static_cast<double>(record.trained_bytes);
   mastered_bytes_ = static_cast<double>(record.mastered_bytes);
   trained_elements_ = static_cast<double>(record.trained_elements);
+  device_update_ = device_update_seconds(venue_, record);
+  host_update_ = host_update_seconds(venue_, record);
   paging_bytes_ = bytes_of(phase.on_device, {"paged weights"});
   state_bytes_ = 0;
   for (const Bytes* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
@@ -92,7 +107,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   const double missed = std::clamp(1 - (cache / weights), 0.0, 1.0);
 
   const double trained_link = trained_bytes_ / card.upload_bytes;
-  const double host_update = trained_elements_ * slice * venue_.local_ranks / card.host_update_elements;
+  const double host_update = host_update_ * slice;
   const double upload = paged ? sample.upload * missed : 0;
   const double gathers = gathered || (paged && shared) ? 2 * missed * (paged ? trained_bytes_ : weights) : 0;
   const auto parts = {sample.compute,
@@ -107,7 +122,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
     sum += part;
   }
   double seconds = static_cast<double>(candidate.accumulation) * std::lerp(std::max(parts), sum, kImperfectOverlap);
-  seconds += host_updates ? host_update : trained_elements_ * slice * kDeviceUpdateBytes / card.memory_bytes;
+  seconds += host_updates ? host_update : device_update_ * slice;
   seconds += (host_updates ? 1 : 2) * trained_on_host * slice / card.upload_bytes;
   seconds += ((2 * state_on_disk) + (candidate.weights == Offload::Nvme ? 2 * trained_bytes_ : 0)) / card.disk_bytes;
   seconds *= candidate.activations == Activations::OnHost ? kOffloadHandicap : 1;

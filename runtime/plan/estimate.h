@@ -35,6 +35,10 @@ struct Estimate {
   double seconds = 0;
 };
 
+/// Modelled, for a rank that updates every trained parameter. The ranks of a machine share its host.
+[[nodiscard]] double device_update_seconds(const Venue& venue, const Record& record);
+[[nodiscard]] double host_update_seconds(const Venue& venue, const Record& record);
+
 /// Reckons every candidate's training step from a few that were rehearsed. It only says in which order to try them, and
 /// which to pass over: what is planned has always been rehearsed itself.
 class Estimator {
@@ -69,6 +73,8 @@ class Estimator {
   double trained_elements_ = 0;
   double state_bytes_ = 0;
   double paging_bytes_ = 0;
+  double device_update_ = 0;
+  double host_update_ = 0;
 };
 
 } // namespace dt::runtime

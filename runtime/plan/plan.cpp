@@ -4,10 +4,12 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
+#include <sstream>
 #include <stdexcept>
 
 #include "dt/errors.h"
@@ -106,6 +108,24 @@ std::optional<Question> continuing(Question question) {
   Child::reply(to_json(question, verdict) + kSeparator + note + summarize(question, verdict));
 }
 
+/// A process's last words, without the C++ stack that LibTorch puts in its errors and the runtime prints on abort.
+std::string without_stack(const std::string& words) {
+  constexpr auto kNoise = std::to_array<std::string_view>(
+      {"frame #", "Exception raised from ", "C++ CapturedTraceback", "#", "<omitting ", "terminate called "});
+  std::string kept;
+  std::istringstream lines(words);
+  for (std::string line; std::getline(lines, line);) {
+    for (const std::string_view prefix : {"error: ", "  what():  "}) {
+      line.erase(0, line.starts_with(prefix) ? prefix.size() : 0);
+    }
+    if (!line.empty() &&
+        std::ranges::none_of(kNoise, [&](std::string_view start) { return line.starts_with(start); })) {
+      kept += (kept.empty() ? "" : "\n") + line;
+    }
+  }
+  return kept;
+}
+
 /// A fault of the rehearsal is no reason to refuse a run.
 std::string ask_the_child(const Question& question) {
   try {
@@ -116,7 +136,7 @@ std::string ask_the_child(const Question& question) {
            fmt::format(
                "This run could not be rehearsed, so dt cannot say whether it fits: {}\n"
                "It is set up to need the least device memory.",
-               error.what());
+               without_stack(error.what()));
   }
 }
 
@@ -150,7 +170,9 @@ Plan plan(Engine& engine, const PlanRequest& request) {
   }
 
   Config config = stored->setup.config;
-  config.host_memory = core->config().host_memory; // What is available changes from moment to moment.
+  // What is available changes from moment to moment.
+  config.host_memory = core->config().host_memory;
+  config.device_memory = core->config().device_memory;
   core.reset();
   core = std::make_shared<runtime::Core>(config);
   if (result.fits) {

@@ -10,6 +10,7 @@
 
 #include "dt/errors.h"
 #include "offload/ledger.h"
+#include "runtime/plan/estimate.h"
 #include "simulator/profile.h"
 
 namespace dt::runtime {
@@ -28,11 +29,6 @@ const char* name_of(Offload place) {
   return place == Offload::Cpu ? "cpu" : "none";
 }
 
-/// The pager hides reading behind other work where it can, but a phase takes at least the disk's own time.
-double seconds_of(const Venue& venue, const PhaseRecord& phase) {
-  return std::max(phase.seconds, phase.disk_bytes * venue.local_ranks / sim::profile_named(venue.card).disk_bytes);
-}
-
 /// Modelled seconds of a step for which each part is at work.
 struct Part {
   const char* key;
@@ -45,15 +41,23 @@ std::vector<Part> parts_of(const Venue& venue, const Verdict& verdict) {
   const Config& config = verdict.setup.config;
   const sim::Profile& card = sim::profile_named(venue.card);
   const double micro_batches = config.gradient_accumulation_steps;
-  const double updated = static_cast<double>(record.trained_elements) / (config.zero_stage > 0 ? venue.ranks : 1);
+  const double host_update = host_update_seconds(venue, record) / (config.zero_stage > 0 ? venue.ranks : 1);
   return {{"compute", "arithmetic", record.load.compute * micro_batches},
           {"launching", "launching kernels", record.load.launching * micro_batches},
           {"upload", "the link to the device", record.load.upload * micro_batches},
           {"download", "the link from the device", record.load.download * micro_batches},
           {"collective", "communication between ranks", record.load.collective * micro_batches},
-          {"host_update", "the host's update",
-           config.offload_optimizer_device == Offload::None ? 0 : updated / card.host_update_elements},
+          {"host_update", "the host's update", config.offload_optimizer_device == Offload::None ? 0 : host_update},
           {"disk", "the disk", record.phase(kTrainingPhase)->disk_bytes * venue.local_ranks / card.disk_bytes}};
+}
+
+/// Parts hide behind each other where they can, but no phase is shorter than the disk's own time, and no step than any
+/// of its parts.
+double seconds_of(const Venue& venue, const Verdict& verdict, const PhaseRecord& phase) {
+  const double least = phase.name == kTrainingPhase
+                           ? std::ranges::max(parts_of(venue, verdict), {}, &Part::seconds).seconds
+                           : phase.disk_bytes * venue.local_ranks / sim::profile_named(venue.card).disk_bytes;
+  return std::max(phase.seconds, least);
 }
 
 std::string bottleneck(const Venue& venue, const Verdict& verdict) {
@@ -73,9 +77,10 @@ std::string as_flag(std::int64_t bytes) {
 
 /// The budgets with which the verdict's setup would fit. A process's own size differs a little from run to run.
 Needs least_budgets(const Venue& venue, const Record& record) {
-  const Needs needs = needs_of(venue, record);
   Venue larger = venue;
-  larger.device_bytes = std::max(venue.device_bytes, rounded_up(venue.device_bytes_for(needs.device)));
+  larger.device_bytes =
+      std::max(venue.device_bytes, rounded_up(venue.device_bytes_for(needs_of(venue, record).device)));
+  const Needs needs = needs_of(larger, record); // A small simulated card may have grown into one that has CUDA.
   const std::int64_t reserve = larger.host_bytes - larger.usable_host_bytes();
   return {rounded_up(venue.device_bytes_for(needs.device)),
           rounded_up(needs.host + reserve + (16 * kMiB * venue.local_ranks)), needs.disk};
@@ -129,6 +134,7 @@ std::string tabulate(const Question& question, const Verdict& verdict) {
   std::string text = describe_setup(question, verdict.setup);
   Bytes on_device = step.on_device;
   on_device["activations"] += step.device_peak - total(step.on_device);
+  on_device["fragmentation"] = step.fragmentation(venue);
   Bytes on_host = step.on_host;
   for (const auto& [name, size] : venue.on_cpu() ? on_device : Bytes()) {
     on_host[name] += size;
@@ -149,16 +155,16 @@ std::string tabulate(const Question& question, const Verdict& verdict) {
     const Needs needs = needs_of(venue, phase);
     row(phase.name, format_bytes(needs.device), format_bytes(needs.host),
         phase.disk_bytes > 0 ? format_bytes(std::llround(phase.disk_bytes)) : "-",
-        phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(venue, phase)) : "-");
+        phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(venue, verdict, phase)) : "-");
   }
   text += fmt::format("  {:<14}", "Usable") +
           (venue.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(venue.usable_device_bytes())));
   text += fmt::format("{:>11}\n", format_bytes(std::max<std::int64_t>(venue.usable_host_bytes(), 0)));
   if (!venue.on_cpu()) {
-    text += fmt::format(
-        "  In reserve for CUDA's context, workspaces and fragmentation: {} of the device's {}, {} of the host's {}.\n",
-        format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
-        format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
+    text +=
+        fmt::format("  In reserve for CUDA's context and workspaces: {} of the device's {}, {} of the host's {}.\n",
+                    format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
+                    format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
   }
   return text;
 }
@@ -224,7 +230,7 @@ std::string to_json(const Question& question, const Verdict& verdict) {
   json["peak_host_bytes"] = needs.host;
   if (verdict.fits) {
     json["disk_bytes_per_step"] = std::llround(step.disk_bytes) * venue.local_ranks;
-    json["seconds_per_step"] = on_card(seconds_of(venue, step));
+    json["seconds_per_step"] = on_card(seconds_of(venue, verdict, step));
     json["bottleneck"] = on_card(bottleneck(venue, verdict));
     for (const Part& part : parts_of(venue, verdict)) {
       json["busy_seconds"][part.key] = on_card(part.seconds);
@@ -246,7 +252,7 @@ std::string to_json(const Question& question, const Verdict& verdict) {
     json["phases"][phase.name] = {{"peak_device_bytes", on_card(own.device)}, {"peak_host_bytes", own.host}};
     if (verdict.fits) {
       json["phases"][phase.name]["disk_bytes"] = std::llround(phase.disk_bytes) * venue.local_ranks;
-      json["phases"][phase.name]["seconds"] = on_card(seconds_of(venue, phase));
+      json["phases"][phase.name]["seconds"] = on_card(seconds_of(venue, verdict, phase));
     }
   }
   return json.dump(2) + "\n";

@@ -15,6 +15,8 @@ constexpr std::int64_t kBoundless = std::int64_t{1} << 50;
 constexpr double kEstimateError = 1.03;
 /// Rehearsals in which caches and allowances are corrected by what the last one showed.
 constexpr int kCorrections = 4;
+/// Of a step, the least gain for which a run that is known to fit is planned again.
+constexpr double kWorthSearching = 0.02;
 
 template <typename Value>
 std::vector<Value> unless_fixed(const std::optional<Value>& fixed, std::vector<Value> free) {
@@ -108,9 +110,15 @@ class Search {
   }
 
   Verdict run() {
-    if (const auto verdict = try_the_best()) {
-      return *verdict;
+    const std::optional<Verdict> best = try_the_best();
+    if (best && !host_may_be_faster(*best)) {
+      return *best;
     }
+    const Verdict other = search_all();
+    return best && (!other.fits || step_seconds(*best) <= step_seconds(other)) ? *best : other;
+  }
+
+  Verdict search_all() {
     const Candidate leanest = leanest_of(candidates_, asked_);
     Verdict least = find_least(leanest);
     if (!tight_phases(least.record).empty()) {
@@ -237,6 +245,17 @@ class Search {
       return std::nullopt;
     }
     return settle(setup, record, /*steady=*/true);
+  }
+
+  /// Keeping everything on the device is fastest unless its update is, as with 8-bit state on a small card.
+  [[nodiscard]] bool host_may_be_faster(const Verdict& best) const {
+    const double saved = device_update_seconds(venue_, best.record) - host_update_seconds(venue_, best.record);
+    return !venue_.on_cpu() && asked_.offload_optimizer_device == Offload::Auto &&
+           saved / venue_.ranks > kWorthSearching * step_seconds(best);
+  }
+
+  [[nodiscard]] static double step_seconds(const Verdict& verdict) {
+    return verdict.record.phase(kTrainingPhase)->seconds;
   }
 
   /// Takes up the tradeoffs that change the result, as far as the leanest candidate needs them.
@@ -444,7 +463,7 @@ class Search {
 Needs needs_of(const Venue& venue, const PhaseRecord& phase) {
   const std::int64_t host = total(phase.on_host) + (venue.on_cpu() ? phase.device_peak : 0);
   // On the CPU the device's budget limits only what the engine itself holds.
-  return {.device = venue.on_cpu() ? total(phase.on_device) : phase.device_peak,
+  return {.device = venue.on_cpu() ? total(phase.on_device) : phase.device_peak + phase.fragmentation(venue),
           .host = (host * venue.local_ranks) + venue.host_overhead()};
 }
 

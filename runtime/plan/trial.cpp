@@ -16,10 +16,11 @@
 
 namespace dt::runtime {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, on_device, on_host, uploaded, disk_bytes, seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, largest_tensor, on_device, on_host, uploaded,
+                                   disk_bytes, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
-                                   mastered_bytes, trained_elements)
+                                   mastered_bytes, trained_elements, coded_state)
 
 namespace {
 
@@ -110,7 +111,7 @@ class Recorder {
     const auto busy = [&](const c10::Stream& stream) {
       return after.busy_seconds[stream.id()] - before.busy_seconds[stream.id()];
     };
-    return {.compute = busy(device.current()),
+    return {.compute = busy(device.current()) + busy(device.conversion()),
             .launching = static_cast<double>(after.kernels - before.kernels) * sim::options().profile.launch_seconds,
             .upload = busy(device.upload()),
             .download = busy(device.download()),
@@ -121,6 +122,7 @@ class Recorder {
   void begin(const std::string& name, double times) {
     const Meters now = read_meters();
     const std::int64_t peak = core_.residency().take_peak().value_or(0);
+    const std::int64_t largest_tensor = sim::take_largest_result();
     auto& ledger = core_.rank().memory.ledger();
     const auto on_device = ledger.take_peak(Tier::Device);
     const auto on_host = ledger.take_peak(Tier::Host);
@@ -129,6 +131,7 @@ class Recorder {
         (peak > 0 || on_host.total > idle_host_bytes_)) { // A phase in which nothing happens is left out.
       PhaseRecord& phase = open_phase();
       phase.device_peak = std::max(phase.device_peak, peak);
+      phase.largest_tensor = std::max(phase.largest_tensor, largest_tensor);
       keep_larger(phase.on_device, on_device.holdings);
       keep_larger(phase.on_host, on_host.holdings);
       phase.uploaded += now.counters.uploaded_bytes - last_.counters.uploaded_bytes;
@@ -160,6 +163,7 @@ class Recorder {
   }
 
   void count_models(StateType state) {
+    record_.coded_state = state != StateType::Fp32;
     for (Model& model : core_.models()) {
       for (const Bucket& bucket : model.buckets()) {
         (bucket.masters != nullptr ? record_.trained_bytes : record_.frozen_bytes) += bucket.bytes();
@@ -212,6 +216,21 @@ std::size_t core_count() {
 }
 
 } // namespace
+
+// These bounds were fitted to the real allocator's figures for the full-size runs, which `bench/run stand_in` checks.
+// Expandable segments could do with less, but only by waiting for the device and mapping pages anew in every block.
+std::int64_t PhaseRecord::fragmentation(const Venue& venue) const {
+  if (!venue.has_cuda()) {
+    return 0;
+  }
+  const std::int64_t activations = std::max<std::int64_t>(device_peak - total(on_device), 0);
+  if (!venue.fragments) {
+    return std::min(activations / 4, 2 * largest_tensor);
+  }
+  // A fixed segment is also rounded up, which counts where there is one for each bucket.
+  const std::int64_t in_buckets = total(on_device) - total(on_device, {"cached weights", "paged weights"});
+  return std::min(activations / 2, 4 * largest_tensor) + (in_buckets / 16);
+}
 
 const PhaseRecord* Record::phase(const std::string& name) const {
   const auto found = std::ranges::find(phases, name, &PhaseRecord::name);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "dt/plan.h"
+#include "runtime/plan/venue.h"
 
 namespace dt::runtime {
 
@@ -44,6 +45,7 @@ struct Trial {
 struct PhaseRecord {
   std::string name;
   std::int64_t device_peak = 0;
+  std::int64_t largest_tensor = 0;
   /// What the engine held, by name, when it held most.
   Bytes on_device;
   Bytes on_host;
@@ -52,6 +54,9 @@ struct PhaseRecord {
   /// Of the real run, or for training of one step.
   double disk_bytes = 0;
   double seconds = 0;
+
+  /// What LibTorch's CUDA allocator reserves beyond the peak, in gaps between tensors.
+  [[nodiscard]] std::int64_t fragmentation(const Venue& venue) const;
 };
 
 /// Modelled seconds for which each part is at work.
@@ -80,6 +85,8 @@ struct Record {
   /// Of the trained weights, those that have fp32 masters.
   std::int64_t mastered_bytes = 0;
   std::int64_t trained_elements = 0;
+  /// Whether the moments are in 8 bits.
+  bool coded_state = false;
 
   /// Null if it was not rehearsed.
   [[nodiscard]] const PhaseRecord* phase(const std::string& name) const;

@@ -21,8 +21,10 @@ constexpr std::int64_t kGiB = std::int64_t{1} << 30;
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 50;
 /// What a card loses outside LibTorch's allocator: the context, kernels, cuBLAS's handles and NCCL's buffers.
 constexpr std::int64_t kContext = std::int64_t{1152} << 20;
-/// Of the rest, for cuDNN's workspaces and for fragmentation.
+/// Of the rest, half for cuDNN's workspaces, and half for what the rehearsal gets wrong.
 constexpr std::int64_t kSlackDivisor = 16;
+/// On a small budget, cuBLAS's workspaces and the allocator's pages of 20 MiB need more than that.
+constexpr std::int64_t kLeastSlack = std::int64_t{112} << 20;
 /// The code of the kernels that a step runs, batches that are read ahead, and what the heap keeps.
 constexpr std::int64_t kWorkingMemory = std::int64_t{128} << 20;
 
@@ -33,9 +35,9 @@ std::int64_t resident_bytes() {
   return pages * ::sysconf(_SC_PAGESIZE);
 }
 
-/// Only the compute capability bears on memory. The rates decide among plans that fit.
+/// A profile has no bearing on memory. Its rates decide among plans that fit.
 std::string nearest_card(const offload::Backend& backend) {
-  if (!backend.device.is_cpu() && backend.compute_capability < 80) {
+  if (!backend.device.is_cpu() && backend.architecture.compute_capability < 80) {
     return "t4";
   }
   const std::int64_t bytes = backend.budget.value_or(0);
@@ -49,24 +51,31 @@ std::string nearest_card(const offload::Backend& backend) {
 
 Venue Venue::survey(const Rank& rank, const Config& resolved) {
   comm::World& world = rank.world;
+  const offload::Backend& backend = rank.device.backend();
   const std::int64_t process = resident_bytes();
   // Negated where the least is wanted.
-  std::array<double, 3> worst{-static_cast<double>(resolved.device_memory.value_or(kUnlimited)),
+  std::array<double, 6> worst{-static_cast<double>(resolved.device_memory.value_or(kUnlimited)),
                               -static_cast<double>(resolved.host_memory.value_or(kUnlimited)) / world.local_size(),
-                              static_cast<double>(process)};
+                              static_cast<double>(process),
+                              -static_cast<double>(backend.architecture.compute_capability),
+                              static_cast<double>(backend.architecture.multiprocessors),
+                              backend.why_fragmenting.empty() ? 0.0 : 1.0};
   rank.sequencer.together("planning", [&] { world.all_reduce(worst, comm::Combine::Max); });
   return {.ranks = world.size(),
           .local_ranks = world.local_size(),
           .device = resolved.device,
-          .card = resolved.card.empty() ? nearest_card(rank.device.backend()) : resolved.card,
+          .card = resolved.card.empty() ? nearest_card(backend) : resolved.card,
           .device_bytes = static_cast<std::int64_t>(-worst[0]),
           .host_bytes = std::llround(-worst[1] * world.local_size()),
-          .process_bytes = static_cast<std::int64_t>(worst[2])};
+          .process_bytes = static_cast<std::int64_t>(worst[2]),
+          .architecture = {static_cast<int>(-worst[3]), static_cast<int>(worst[4])},
+          .fragments = worst[5] > 0};
 }
 
 std::string Venue::text() const {
-  return fmt::format("{} {} {} {} {} {} {}", ranks, local_ranks, static_cast<int>(device), card, device_bytes,
-                     host_bytes, process_bytes);
+  return fmt::format("{} {} {} {} {} {} {} {} {} {:d}", ranks, local_ranks, static_cast<int>(device), card,
+                     device_bytes, host_bytes, process_bytes, architecture.compute_capability,
+                     architecture.multiprocessors, fragments);
 }
 
 Venue Venue::of_rehearsal() {
@@ -75,21 +84,28 @@ Venue Venue::of_rehearsal() {
   Venue venue;
   int device = 0;
   if (!(words >> venue.ranks >> venue.local_ranks >> device >> venue.card >> venue.device_bytes >> venue.host_bytes >>
-        venue.process_bytes)) {
+        venue.process_bytes >> venue.architecture.compute_capability >> venue.architecture.multiprocessors >>
+        venue.fragments)) {
     throw InputError(fmt::format("{} is for dt's own use. Remove it from the environment.", kRehearsalVariable));
   }
   venue.device = static_cast<DeviceKind>(device);
   return venue;
 }
 
+bool Venue::has_cuda() const {
+  return device == DeviceKind::Cuda || (device == DeviceKind::Sim && device_bytes > kGiB);
+}
+
 std::int64_t Venue::usable_device_bytes() const {
   if (on_cpu()) {
     return device_bytes;
   }
-  // A real card's budget has lost the context already. A simulated one of under 1 GiB stands for no real card.
+  // A real card's budget has lost the context already.
   const std::int64_t context =
       device == DeviceKind::Sim ? std::clamp<std::int64_t>((device_bytes - kGiB) / 4 * 3, 0, kContext) : 0;
-  return (device_bytes - context) / kSlackDivisor * (kSlackDivisor - 1);
+  const std::int64_t budget = device_bytes - context;
+  const std::int64_t usable = budget / kSlackDivisor * (kSlackDivisor - 1);
+  return device == DeviceKind::Cuda ? std::clamp<std::int64_t>(budget - kLeastSlack, 0, usable) : usable;
 }
 
 std::int64_t Venue::device_bytes_for(std::int64_t usable) const {
@@ -103,8 +119,7 @@ std::int64_t Venue::device_bytes_for(std::int64_t usable) const {
 }
 
 std::int64_t Venue::usable_host_bytes() const {
-  const bool cuda = device == DeviceKind::Cuda || (device == DeviceKind::Sim && device_bytes > kGiB);
-  return host_bytes - (cuda ? local_ranks * kGiB : 0);
+  return host_bytes - (has_cuda() ? local_ranks * kGiB : 0);
 }
 
 std::int64_t Venue::host_overhead() const {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "dt/config.h"
+#include "offload/backend.h"
 
 namespace dt::runtime {
 
@@ -25,6 +26,10 @@ struct Venue {
   std::int64_t host_bytes = 0;
   /// What each rank's process holds before it has a model.
   std::int64_t process_bytes = 0;
+  /// Of the card itself, which need not be the profile's.
+  offload::Architecture architecture;
+  /// Whether the allocator has no expandable segments.
+  bool fragments = false;
 
   /// Collective.
   [[nodiscard]] static Venue survey(const Rank& rank, const Config& resolved);
@@ -32,7 +37,9 @@ struct Venue {
   [[nodiscard]] std::string text() const;
 
   [[nodiscard]] bool on_cpu() const { return device == DeviceKind::Cpu; }
-  /// What is left for tensors once CUDA's context, workspaces and fragmentation have had their reserve.
+  /// A simulated card of 1 GiB or less stands for no real one, and so has nothing of CUDA's to allow for.
+  [[nodiscard]] bool has_cuda() const;
+  /// What is left for tensors and the gaps between them, once CUDA's context and workspaces have had their reserve.
   [[nodiscard]] std::int64_t usable_device_bytes() const;
   /// The least `device_bytes` of which this much is usable.
   [[nodiscard]] std::int64_t device_bytes_for(std::int64_t usable) const;

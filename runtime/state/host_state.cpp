@@ -213,7 +213,9 @@ class HostState final : public OptimizerState {
         for (const at::Tensor& array : window.arrays) {
           bytes += 2 * array.nbytes();
         }
-        const auto working = work("update ", bytes);
+        // Smaller state is no faster to update, since decoding and rounding it take what its traffic saves.
+        const auto working =
+            work("update ", std::max<std::size_t>(bytes, window.range.size() * offload::kHostUpdateBytes));
         if (!hollow()) {
           tier_.kernels.adamw(runs(window, job));
         }

@@ -1,7 +1,8 @@
 // usage: crowded_card OUTPUT_DIR WHEN KIB
 //
 // Plans and trains a small network, while something that the plan cannot know of takes KIB of the card: before step
-// WHEN, or with 0 before the phases are tried. With -1, the rehearsal fails. Prints each step's loss and norm.
+// WHEN, or with 0 before the phases are tried. With -1 the rehearsal throws, and with -2 it aborts. Prints each step's
+// loss and norm.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mse_loss.h>
@@ -10,6 +11,7 @@
 #include <torch/nn/modules/linear.h>
 
 #include <string>
+#include <thread>
 
 #include "dt/rehearsal.h"
 #include "dt/run.h"
@@ -39,7 +41,11 @@ class CrowdedTask final : public Task {
   [[nodiscard]] std::vector<std::size_t> shape_classes() const override { return std::vector<std::size_t>(16); }
   [[nodiscard]] std::string name_of(std::size_t sample) const override { return std::to_string(sample); }
   void encode(const Fit& /*fit*/) override {
-    TORCH_CHECK(!rehearsing() || when_ >= 0, "a fault of the rehearsal's own");
+    const auto fail = [&] { TORCH_CHECK(!rehearsing() || when_ >= 0, "a fault of the rehearsal's own"); };
+    if (when_ == -2) {
+      std::thread(fail).join();
+    }
+    fail();
   }
 
   [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& /*fit*/) override {

@@ -69,8 +69,10 @@ def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
 
 
-def test_a_failed_rehearsal_does_not_cost_the_run(crowd, alone):
-    run = crowd(-1, 0)
-    assert "a fault of the rehearsal's own" in run.stdout
+@pytest.mark.parametrize("how", [-1, -2], ids=["throws", "aborts"])
+def test_a_failed_rehearsal_shows_no_stack_and_does_not_cost_the_run(crowd, alone, how):
+    run = crowd(how, 0)
+    assert "whether it fits: a fault of the rehearsal's own\n" in run.stdout
+    assert not re.search("frame #|libc10|terminate", run.stdout + run.stderr)
     assert run.plan["fits"] is None
     assert run.figures == pytest.approx(alone.figures, rel=1e-5)

@@ -269,8 +269,8 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
     optimizer.step();
     const double start = sim::host_time();
     parts.worker.finish_all();
-    // It moves 14 bytes for each parameter, where the profile's update moves 26.
-    EXPECT_NEAR((sim::host_time() - start) * sim::options().profile.host_update_elements / kCount, 14.0 / 26, 0.02);
+    // It moves fewer bytes than an exact update, and is no faster for that.
+    EXPECT_NEAR((sim::host_time() - start) * sim::options().profile.host_update_elements / kCount, 1, 0.02);
     static_cast<void>(read_state(optimizer));
     EXPECT_LT(host_bytes() - before, kCount / 4);
   }

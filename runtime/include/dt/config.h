@@ -43,6 +43,9 @@ struct Config {
   std::string card;
   /// Seconds that a rank waits for another before it ends the job. 0 is for ever.
   int stall_timeout = 1800;
+  /// Makes LibTorch use deterministic algorithms, for the rest of the process, so that a run on CUDA repeats bit for
+  /// bit.
+  bool deterministic = false;
 
   /// The defaults, overridden by what dt_launch was told: it passes `--zero_stage` as DT_ZERO_STAGE, and so on.
   [[nodiscard]] static Config from_environment();

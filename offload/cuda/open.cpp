@@ -1,0 +1,169 @@
+#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cuda_runtime_api.h>
+#include <fmt/format.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+
+#include "offload/backend.h"
+#include "offload/cuda/allocators.h"
+#include "offload/cuda/driver.h"
+
+namespace dt::offload {
+namespace {
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
+
+/// Left out of what is free: NCCL, cuBLAS and lazily loaded kernels take memory outside LibTorch's allocator.
+constexpr std::int64_t kOutsideAllocator = std::int64_t{768} << 20;
+/// Of the budget, the most that one convolution takes as its workspace. It is half of what a plan keeps in reserve.
+constexpr std::int64_t kWorkspaceDivisor = 32;
+/// The last build with kernels for Maxwell, Pascal and Volta, and for drivers before 580.
+constexpr const char* kTorchForCuda12 = "torch 2.14 for CUDA 12.6 (2.14.0+cu126)";
+
+/// A failed call stays the thread's last error, which LibTorch would blame on its next kernel.
+bool succeeded(cudaError_t status) {
+  if (status != cudaSuccess) {
+    static_cast<void>(cudaGetLastError());
+  }
+  return status == cudaSuccess;
+}
+
+cudaDeviceProp properties_of(int device) {
+  cudaDeviceProp properties{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
+  return properties;
+}
+
+CudaObstacle old_driver(const cuda::Driver& driver) {
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  const std::string remedy = fmt::format("Install NVIDIA's driver {} or a later one", kMajor >= 13 ? 580 : 525);
+  return {
+      fmt::format("the NVIDIA driver supports CUDA up to {}, and torch {} was built for CUDA {}",
+                  cuda::version_text(driver.cuda_version), TORCH_VERSION, cuda::version_text(CUDART_VERSION)),
+      driver.cuda_version / 1000 == 12 ? fmt::format("{}, or build dt against {}", remedy, kTorchForCuda12) : remedy};
+}
+
+CudaObstacle no_kernels(const cudaDeviceProp& card) {
+  const int capability = (card.major * 10) + card.minor;
+  CudaObstacle obstacle{fmt::format("torch {} for CUDA {} has no kernels for the {}, of compute capability {}.{}",
+                                    TORCH_VERSION, cuda::version_text(CUDART_VERSION), card.name, card.major,
+                                    card.minor)};
+  if (capability < 50) {
+    obstacle.remedy = "No torch that dt can use has any. Choose another card with --gpu_ids";
+  } else if (capability < 75) {
+    obstacle.remedy = fmt::format("Install {}, and build dt against it", kTorchForCuda12);
+  } else {
+    obstacle.remedy = "Install the newest torch, for the newest CUDA, and build dt against it";
+  }
+  return obstacle;
+}
+
+/// The list of architectures in LibTorch's headers need not be that of the library which was loaded, so this tries.
+std::optional<CudaObstacle> try_a_kernel(c10::Device device) {
+  try {
+    at::empty({1}, device).fill_(1);
+    return std::nullopt;
+  } catch (const c10::Error& error) {
+    const std::string_view text = error.what_without_backtrace();
+    for (const cudaError_t cause :
+         {cudaErrorNoKernelImageForDevice, cudaErrorInvalidDeviceFunction, cudaErrorUnsupportedPtxVersion}) {
+      if (text.find(cudaGetErrorString(cause)) != std::string_view::npos) {
+        return no_kernels(properties_of(device.index()));
+      }
+    }
+    throw;
+  }
+}
+
+/// What LibTorch's allocator may reserve on the current device, beside `sharers` - 1 other ranks.
+std::int64_t available_bytes(c10::DeviceIndex index, int sharers) {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  const std::int64_t held = allocator::getDeviceStats(index).reserved_bytes[0].current;
+  const std::int64_t share = static_cast<std::int64_t>(free) / sharers;
+  // A plan's engine follows one that has started the libraries. What they took since came out of the margin already.
+  static std::map<c10::DeviceIndex, std::int64_t> earlier;
+  std::int64_t& available = earlier[index];
+  available = std::max(held + std::max(share - kOutsideAllocator, share / 2), std::min(available, held + share));
+  return available;
+}
+
+} // namespace
+
+std::optional<CudaObstacle> cuda_unavailable() {
+  if (c10::is_privateuse1_backend_registered()) {
+    return CudaObstacle{"this process already uses the simulated device"};
+  }
+  const auto driver = cuda::driver_with_gpu();
+  if (!driver) {
+    return CudaObstacle{"no GPU was found"};
+  }
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (succeeded(status)) {
+    return std::nullopt;
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    return old_driver(*driver);
+  }
+  return CudaObstacle{fmt::format("CUDA does not start ({})", cudaGetErrorString(status)),
+                      "See what nvidia-smi says; after an update of the driver, restart the machine"};
+}
+
+CudaCard take_cuda_card(int local_rank) {
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  const auto index = static_cast<c10::DeviceIndex>(local_rank % static_cast<unsigned char>(c10::cuda::device_count()));
+  const cudaDeviceProp properties = properties_of(index);
+  CudaCard card{.uuid = {std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)}};
+  if (const cudaError_t status = cudaSetDevice(index); !succeeded(status)) { // It makes the context.
+    card.obstacle = {fmt::format("the {} cannot be opened ({})", properties.name, cudaGetErrorString(status)),
+                     "End what else uses it, or choose another card with --gpu_ids"};
+    return card;
+  }
+  c10::cuda::set_device(index);
+  static_cast<void>(cuda::prefer_expandable_segments(index)); // Before the first allocation.
+  card.obstacle = try_a_kernel({c10::kCUDA, index});
+  allocator::emptyCache();
+  return card;
+}
+
+Backend open_cuda(const BackendRequest& request) {
+  const c10::DeviceIndex index = c10::cuda::current_device();
+  const cudaDeviceProp card = properties_of(index);
+  const auto total = static_cast<double>(card.totalGlobalMem);
+  const double fraction_before = allocator::getMemoryFraction(index);
+  const std::int64_t available = available_bytes(index, request.sharers);
+  const std::int64_t budget =
+      std::min({request.budget.value_or(available), available, static_cast<std::int64_t>(fraction_before * total)});
+  allocator::setMemoryFraction(static_cast<double>(budget) / total, index);
+  // cuDNN would take whatever its fastest engine wants. It reads this variable, in MiB, at its first convolution.
+  const std::int64_t workspace = std::max<std::int64_t>((budget / kWorkspaceDivisor) >> 20, 1);
+  ::setenv("CUDNN_CONV_WSCAP_DBG", std::to_string(workspace).c_str(), /*replace=*/0);
+  cuda::fall_back_to_pageable_memory();
+
+  return {.device = c10::Device(c10::kCUDA, index),
+          .budget = budget,
+          .pin =
+              [index](void* data, std::size_t bytes) {
+                const c10::cuda::CUDAGuard guard(index);
+                return succeeded(cudaHostRegister(data, bytes, cudaHostRegisterPortable));
+              },
+          .unpin =
+              [](void* data) {
+                succeeded(cudaHostUnregister(data)); // No guard, which could throw in a deleter: any device will do.
+              },
+          .close = [=] { allocator::setMemoryFraction(fraction_before, index); },
+          .architecture = {.compute_capability = (card.major * 10) + card.minor,
+                           .multiprocessors = card.multiProcessorCount},
+          .why_fragmenting = cuda::prefer_expandable_segments(index)};
+}
+
+} // namespace dt::offload

@@ -1,0 +1,64 @@
+"""What dt makes of a machine's cards and driver before it trains."""
+
+import pytest
+
+MIB = 1 << 20
+OUTSIDE_ALLOCATOR, CONTEXT = 768, 384
+
+
+@pytest.fixture(scope="module")
+def plan(train, tiny_sd1):
+    return lambda flags="", **options: train(tiny_sd1, "lora", f"--dry_run {flags}", **options)
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "ranks", "words"),
+    [
+        ({"capability": 70}, "", 1, ["no kernels", "7.0", "CUDA 12.6"]),
+        ({"capability": 61, "cards": 2}, "--device cuda", 2, ["no kernels", "6.1", "CUDA 12.6"]),
+        ({"capability": 150}, "", 1, ["no kernels", "newest torch"]),
+        ({"driver": 12040}, "", 1, ["up to 12.4", "driver 580", "CUDA 12.6"]),
+        ({"driver": 11080}, "--device cuda", 1, ["up to 11.8", "driver 580"]),
+        ({"memory_mib": 100}, "", 1, ["cannot be opened", "--gpu_ids"]),
+    ],
+    ids=["V100", "two GTX 1080", "too new", "old driver", "older driver", "full card"],
+)
+def test_a_gpu_that_cannot_work_is_refused_with_what_to_install(plan, card, flags, ranks, words):
+    run = plan(flags, card=card, ranks=ranks, status=2)
+    for word in [*words, "--device cpu"]:
+        assert run.stderr.count(word) == 1, run.stderr
+    assert not list(run.output.iterdir())
+
+
+def test_counting_the_gpus_names_an_old_driver_too(on_card, programs):
+    run = on_card([programs / "dt_launch", "--multi_gpu", "train_controlnet"], {"driver": 12040}, status=2)
+    assert "driver 580" in run.stderr
+
+
+@pytest.mark.parametrize(("flags", "variables"), [("--device cpu", {}), ("", {"CUDA_VISIBLE_DEVICES": ""})])
+def test_the_cpu_can_still_be_asked_for(plan, flags, variables):
+    run = plan(flags, card={"driver": 12040}, **variables)
+    assert run.plan["fits"]
+    assert run.plan["card"] is None
+
+
+def test_ranks_divide_a_card_only_if_they_share_it(plan):
+    shared = plan(ranks=2, card={"memory_mib": 8192})
+    assert shared.plan["device_memory"] == ((8192 - 2 * CONTEXT) // 2 - OUTSIDE_ALLOCATOR) * MIB
+
+    # As under srun --gpus-per-task=1, each rank sees one card, and calls it number 0.
+    own_card = ["sh", "-c", 'CUDA_VISIBLE_DEVICES=$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
+    apart = plan(ranks=2, card={"memory_mib": 8192, "cards": 2}, before=own_card)
+    assert apart.plan["device_memory"] == (8192 - CONTEXT - OUTSIDE_ALLOCATOR) * MIB
+
+
+def test_the_simulated_device_leaves_a_visible_gpu_alone(plan):
+    run = plan("--device sim --gpu_ids 0,1", card={"cards": 2})
+    assert run.plan["fits"]
+    assert run.plan["ranks"] == 2
+    assert not run.events
+
+
+def test_a_config_that_counts_the_gpus_is_planned(plan, tmp_path):
+    (tmp_path / "config.yaml").write_text("distributed_type: MULTI_GPU\n")
+    assert plan(f"--config_file {tmp_path / 'config.yaml'}").plan["fits"]
