@@ -114,6 +114,8 @@ Kernel::Kernel(const c10::OperatorHandle& op) {
                           name == "aten::fill_" || name == "aten::zero_" || name == "aten::all" || name == "aten::any";
   multiplies_ = (name == "aten::mm" || name == "aten::addmm") && op.schema().overload_name().empty();
   gathers_ = name == "aten::index_select" || name == "aten::index" || name == "aten::gather";
+  updates_ = name.ends_with('_') && (op.hasTag(at::Tag::pointwise) || fused_optimizer_) && name != "aten::fill_" &&
+             name != "aten::zero_";
   if (name == "aten::index" || name == "aten::_index_put_impl_") {
     host_wait_ = HostWait::ForMasks;
   } else if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)) {
@@ -223,7 +225,7 @@ void Kernel::launch(const char* name, c10::ArrayRef<c10::IValue> arguments, cons
   const auto add = [&](const at::Tensor& tensor, bool writes, std::size_t most_bytes) {
     if (tensor.numel() > 0) {
       uses.push_back({region_of(tensor, name), writes});
-      traffic += std::min({most_bytes, tensor.nbytes(), uses.back().region.bytes()});
+      traffic += (writes && updates_ ? 2 : 1) * std::min({most_bytes, tensor.nbytes(), uses.back().region.bytes()});
     }
   };
   const std::size_t most_read = gathers_ && !operands.written.empty() ? operands.written[0].nbytes() : SIZE_MAX;

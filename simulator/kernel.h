@@ -40,6 +40,8 @@ class Kernel final : public c10::OperatorKernel {
   bool keeps_numbers_single_;
   /// It reads only as much of its first argument as it returns.
   bool gathers_;
+  /// It works in place, and so also reads what it writes.
+  bool updates_;
   HostWait host_wait_ = HostWait::Never;
 };
 

@@ -82,6 +82,19 @@ std::optional<CudaObstacle> try_a_kernel(c10::Device device) {
   }
 }
 
+/// What the engines of this process, which are made on one thread, know of a card between them.
+struct CardUse {
+  int engines = 0;
+  /// The limit that the program had set itself, before the first of them.
+  double own_fraction = 1;
+  std::int64_t available = 0;
+};
+
+CardUse& use_of(c10::DeviceIndex index) {
+  static auto* const uses = new std::map<c10::DeviceIndex, CardUse>; // An engine may outlive static destructors.
+  return (*uses)[index];
+}
+
 /// What LibTorch's allocator may reserve on the current device, beside `sharers` - 1 other ranks.
 std::int64_t available_bytes(c10::DeviceIndex index, int sharers) {
   std::size_t free = 0;
@@ -90,8 +103,7 @@ std::int64_t available_bytes(c10::DeviceIndex index, int sharers) {
   const std::int64_t held = allocator::getDeviceStats(index).reserved_bytes[0].current;
   const std::int64_t share = static_cast<std::int64_t>(free) / sharers;
   // A plan's engine follows one that has started the libraries. What they took since came out of the margin already.
-  static std::map<c10::DeviceIndex, std::int64_t> earlier;
-  std::int64_t& available = earlier[index];
+  std::int64_t& available = use_of(index).available;
   available = std::max(held + std::max(share - kOutsideAllocator, share / 2), std::min(available, held + share));
   return available;
 }
@@ -139,10 +151,13 @@ Backend open_cuda(const BackendRequest& request) {
   const c10::DeviceIndex index = c10::cuda::current_device();
   const cudaDeviceProp card = properties_of(index);
   const auto total = static_cast<double>(card.totalGlobalMem);
-  const double fraction_before = allocator::getMemoryFraction(index);
+  CardUse& use = use_of(index);
+  if (use.engines++ == 0) {
+    use.own_fraction = std::min(allocator::getMemoryFraction(index), 1.0); // cudaMallocAsync's default is far above 1.
+  }
   const std::int64_t available = available_bytes(index, request.sharers);
   const std::int64_t budget =
-      std::min({request.budget.value_or(available), available, static_cast<std::int64_t>(fraction_before * total)});
+      std::min({request.budget.value_or(available), available, static_cast<std::int64_t>(use.own_fraction * total)});
   allocator::setMemoryFraction(static_cast<double>(budget) / total, index);
   // cuDNN would take whatever its fastest engine wants. It reads this variable, in MiB, at its first convolution.
   const std::int64_t workspace = std::max<std::int64_t>((budget / kWorkspaceDivisor) >> 20, 1);
@@ -160,7 +175,12 @@ Backend open_cuda(const BackendRequest& request) {
               [](void* data) {
                 succeeded(cudaHostUnregister(data)); // No guard, which could throw in a deleter: any device will do.
               },
-          .close = [=] { allocator::setMemoryFraction(fraction_before, index); },
+          .close =
+              [&use, index] {
+                if (--use.engines == 0) {
+                  allocator::setMemoryFraction(use.own_fraction, index);
+                }
+              },
           .architecture = {.compute_capability = (card.major * 10) + card.minor,
                            .multiprocessors = card.multiProcessorCount},
           .why_fragmenting = cuda::prefer_expandable_segments(index)};

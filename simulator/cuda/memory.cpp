@@ -107,6 +107,10 @@ void release(int device, std::size_t bytes) {
   space().device_bytes -= bytes;
 }
 
+std::size_t committed_bytes() {
+  return space().device_bytes;
+}
+
 void map_range(const void* start, Range range) {
   const std::scoped_lock lock(space().mutex);
   space().device[address_of(start)] = range;

@@ -28,6 +28,7 @@ void free_addresses(void* start, std::size_t bytes);
 /// Takes memory from a device's card. Returns false if it has no room.
 [[nodiscard]] bool commit(int device, std::size_t bytes);
 void release(int device, std::size_t bytes);
+[[nodiscard]] std::size_t committed_bytes();
 
 struct Range {
   std::size_t bytes = 0;

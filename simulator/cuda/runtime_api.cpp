@@ -136,6 +136,16 @@ cudaError_t cudaFree(void* data) {
   return cudaSuccess;
 }
 
+// The pool of the allocator cudaMallocAsync keeps nothing, and reports what the process holds for each of its figures.
+DT_RETURNS(cudaMallocAsync, cudaMalloc(data, bytes), void** data, std::size_t bytes)
+DT_RETURNS(cudaFreeAsync, cudaFree(data), void* data)
+DT_MAKES(cudaDeviceGetDefaultMemPool)
+DT_SUCCEEDS(cudaMemPoolSetAttribute)
+DT_SUCCEEDS(cudaMemPoolTrimTo)
+DT_ANSWERS(cudaMemPoolGetAttribute, committed_bytes(), cudaMemPool_t, cudaMemPoolAttr, std::uint64_t* out)
+DT_SUCCEEDS(cudaDeviceSetGraphMemAttribute)
+DT_ANSWERS(cudaDeviceGetGraphMemAttribute, 0, int, cudaGraphMemAttributeType, std::uint64_t* out)
+
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   const cudaError_t error = enter_context(__func__);
   if (error == cudaSuccess) {

@@ -47,6 +47,14 @@ def test_every_trainer_runs_as_planned(train, tiny, family, mode, set_up):
         assert run.stderr.count(f"communicate over {transport}") == 1
 
 
+def test_cudas_own_allocator_can_be_chosen(train, tiny_sd1):
+    run = train(tiny_sd1, "lora", PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert run.steps == [1, 2]
+    assert run.plan["device_memory"] == (12288 - 384 - 768) << 20
+    assert "another allocator" in run.stderr
+    assert run.count("maps") == [0]
+
+
 def test_two_ranks_plan_validate_save_and_resume(train, tiny_flux):
     flags = f"{LAYERS} --mixed_precision bf16 --validation_steps 1 --checkpointing_steps 2"
     first = train(tiny_flux, flags=flags, ranks=2, card={"cards": 2})

@@ -1,0 +1,34 @@
+"""What plans charge for the update, from the configs of a full-size SD 1.5 with 8-bit state."""
+
+import json
+
+import pipelines
+import pytest
+import runs
+from support.processes import run_program
+
+
+@pytest.fixture(scope="module")
+def plan(programs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("updates")
+    model = pipelines.write_configs(pipelines.sd15(), folder / "model")
+    flags = runs.dreambooth(model, runs.write_data(folder / "data"), "bf16", 256) | {"validation_prompt": None}
+    flags |= {"optimizer_state": "8bit_sr", "device": "sim", "host_memory": "64GiB", "dry_run": True}
+
+    def run(**changes):
+        run_program([programs / "dt_launch", *runs.arguments_of(flags | changes, folder / "plan")])
+        return json.loads((folder / "plan/plan.json").read_text())
+
+    return run
+
+
+def test_the_update_goes_to_the_host_where_that_is_faster_though_all_would_fit(plan):
+    chosen, on_device = plan(card="rtx-3060"), plan(card="rtx-3060", offload_optimizer_device="none")
+    assert on_device["fits"]
+    assert chosen["choices"]["offload_optimizer_device"] == "cpu"
+    assert chosen["seconds_per_step"] < on_device["seconds_per_step"]
+    assert chosen["seconds_per_step"] >= chosen["busy_seconds"]["host_update"] > 0.5
+
+
+def test_it_stays_on_a_card_whose_memory_is_fast(plan):
+    assert plan(card="rtx-4090")["choices"]["offload_optimizer_device"] == "none"
