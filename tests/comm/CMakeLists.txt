@@ -25,7 +25,8 @@ target_link_libraries(comm_conformance PUBLIC dt_comm dt_offload GTest::gmock GT
 dt_target(comm_conformance GLUE)
 
 dt_test(comm_test SOURCES backends_test.cpp ring_test.cpp world_test.cpp
-        LIBRARIES comm_conformance dt_nccl_stand_in dt_simulator RANKS 1 2 3)
+        LIBRARIES comm_conformance dt_nccl_stand_in dt_simulator RANKS 1 2 3
+        LONG *TwoToThe31Elements/SharedMemory)
 dt_merge_sources(comm_test)
 if(DT_HAS_CUDA)
   target_sources(comm_test PRIVATE nccl_test.cpp)
