@@ -10,6 +10,8 @@ from support.tiny_cache import copy_tiny_pipeline
 
 # A mistaken path must fail at once, not be looked up as a model's name.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# The tests' workers have a core each. A team of threads would spin at every operator for a member that is not running.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

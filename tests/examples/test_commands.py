@@ -43,7 +43,8 @@ train_dreambooth.py --stop_text_encoder_training=250 --image_captions_filename -
 STEPS = 4
 SHORT = f"--resolution=32 --max_train_steps={STEPS} --validation_inference_steps=2"
 
-pytestmark = pytest.mark.parametrize("ranks", [1, 2])
+mainly_on_one_rank = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.long)])
+mainly_on_two_ranks = pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.long), 2])
 
 
 @pytest.fixture
@@ -73,6 +74,7 @@ def assert_only_the_unet_changed(run, model):
         torch.testing.assert_close(getattr(pipeline, part).state_dict(), getattr(original, part).state_dict())
 
 
+@mainly_on_two_ranks
 def test_flux_controlnet_from_the_hub(command, tiny_flux, subject, tmp_path):
     cells = [{"bytes": path.read_bytes(), "path": path.name} for path in sorted(subject.iterdir())]
     table = pa.table({"ground_truth_image": cells, "conditioning_image": cells[::-1], "caption": ["bark"] * len(cells)})
@@ -92,6 +94,7 @@ def test_flux_controlnet_from_the_hub(command, tiny_flux, subject, tmp_path):
     assert run.picture(STEPS, "1-1").std() > 0
 
 
+@mainly_on_two_ranks
 def test_dreambooth_under_deepspeed(command, tiny_sd1, tmp_path):
     run = command(DEEPSPEED_DREAMBOOTH, "out", tiny_sd1)
     assert "--use_auth_token has no effect" in run.stdout
@@ -99,6 +102,7 @@ def test_dreambooth_under_deepspeed(command, tiny_sd1, tmp_path):
     assert_only_the_unet_changed(run, tiny_sd1)
 
 
+@mainly_on_one_rank
 def test_sdxl_lora_with_an_accelerate_config(command, tiny_sdxl, tmp_path, ranks):
     config = "distributed_type: MULTI_GPU\ngpu_ids: 1,2\nmixed_precision: fp16\nnum_processes: 2\n"
     (tmp_path / "accelerate.yaml").write_text(config)
@@ -113,6 +117,7 @@ def test_sdxl_lora_with_an_accelerate_config(command, tiny_sdxl, tmp_path, ranks
     assert all(weight.shape[1] == 4 and weight.abs().max() > 0 for weight in ups)
 
 
+@mainly_on_one_rank
 def test_the_notebook(command, tiny, tmp_path, ranks):
     model = tiny("sd1" if ranks == 1 else "sd2")
     run = command(NOTEBOOK, "out", model)

@@ -39,7 +39,9 @@ def dream(programs, tmp_path_factory, tiny_sd1, subject):
     return run
 
 
-@pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl", "flux"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("sd1", marks=pytest.mark.long), pytest.param("sd2", marks=pytest.mark.long), "sdxl", "flux"]
+)
 def test_a_short_run_learns_in_every_mode(dream, tiny, tmp_path, family):
     """Against a run at rate 0, which sees the same noise. The demo shows that a ControlNet for FLUX learns."""
     Image.new("RGB", (32, 32), "red").save(tmp_path / "red.png")

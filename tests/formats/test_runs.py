@@ -20,7 +20,9 @@ def train(programs, tmp_path, name, *flags, launcher=(), **variables):
     return json.loads((tmp_path / name / "metrics.jsonl").read_text())["loss"], done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("family", ["sd1", "sd2", "sdxl", "flux"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("sd1", marks=pytest.mark.long), "sd2", pytest.param("sdxl", marks=pytest.mark.long), "flux"]
+)
 def test_a_single_file_and_its_folder_give_the_same_first_loss(formats, programs, tiny, tmp_path, family):
     folder, file = tiny(family), tmp_path / "model.safetensors"
     formats("open", model=folder, to_file=file)

@@ -59,7 +59,12 @@ def compare(record_property, actual, expected, precision, start, file="trained.s
 
 @pytest.mark.parametrize(
     ("adapter", "precision", "ranks", "device"),
-    [("boft", "no", 1, "cpu"), ("boft", "no", 2, "sim"), ("lora", "bf16", 2, "cpu")],
+    [
+        ("boft", "no", 2, "sim"),
+        ("lora", "bf16", 1, "cpu"),
+        pytest.param("boft", "no", 1, "cpu", marks=pytest.mark.long),
+        pytest.param("lora", "bf16", 2, "cpu", marks=pytest.mark.long),
+    ],
 )
 def test_two_phases_with_added_tokens(
     dt_launch, with_accelerate, tiny_sd1, tmp_path, record_property, adapter, precision, ranks, device
@@ -105,6 +110,7 @@ def ones(trained):
     return {name: np.ones_like(value) for name, value in trained.items()}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_merging_loras(dt_launch, with_accelerate, wider_sdxl, tmp_path, record_property, ranks):
     dt_launch("--device", "cpu", SCRIPTS / "merge.py", "--model", wider_sdxl, "--output_dir", tmp_path, ranks=ranks)
@@ -141,25 +147,29 @@ def t5(python, programs):
     return Path(done.stdout.strip())
 
 
-def test_fine_tuning_t5_and_resuming(dt_launch, with_accelerate, t5, tmp_path, record_property):
-    expected = with_accelerate("translate.py", "--model", t5)
+@pytest.fixture(scope="module")
+def tuned_t5(with_accelerate, t5):
+    folder = with_accelerate("translate.py", "--model", t5)
+    yield folder
+    shutil.rmtree(folder)  # A gigabyte.
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.long)])
+def test_fine_tuning_t5_and_resuming(dt_launch, t5, tuned_t5, tmp_path, record_property, ranks):
     pretrained = load_file(t5 / "model.safetensors")
     check = functools.partial(
         compare,
         record_property,
-        expected=expected,
+        expected=tuned_t5,
         precision="no",
         start=lambda trained: {name: pretrained[name] for name in trained},
         file="model/model.safetensors",
     )
     try:
         words = ["--device", "cpu", SCRIPTS / "translate.py", "--model", t5, "--output_dir"]
-        dt_launch(*words, tmp_path / "two", ranks=2)
-        check(actual=tmp_path / "two")
-        dt_launch(*words, tmp_path / "one")
-        check(actual=tmp_path / "one")
-        dt_launch(*words, tmp_path / "resumed", "--resume", tmp_path / "two" / "state", ranks=2)
+        dt_launch(*words, tmp_path / "whole", ranks=ranks)
+        check(actual=tmp_path / "whole")
+        dt_launch(*words, tmp_path / "resumed", "--resume", tmp_path / "whole" / "state", ranks=ranks)
         check(actual=tmp_path / "resumed", first_step=1)
     finally:
-        for folder in (tmp_path, expected):  # Gigabytes.
-            shutil.rmtree(folder)
+        shutil.rmtree(tmp_path)  # Gigabytes.

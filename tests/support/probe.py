@@ -1,6 +1,7 @@
 """Drives a program that is built on probe.h."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -13,7 +14,11 @@ class Probe:
     """One process for all requests, since loading LibTorch takes longer than any of them."""
 
     def __init__(self, program: Path):
-        self._process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
+        # Two threads, so that the parallel paths run. They sleep when they wait, since other tests need the cores.
+        environment = os.environ | {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"}
+        self._process = subprocess.Popen(
+            [program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8", env=environment
+        )
 
     def __call__(self, command, **arguments):
         print(json.dumps({"command": command, **arguments}, default=str), file=self._process.stdin, flush=True)

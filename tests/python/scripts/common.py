@@ -1,6 +1,7 @@
 """What the test scripts share. They are written for accelerate, and know nothing of dt."""
 
 import argparse
+import gc
 import json
 from pathlib import Path
 
@@ -13,6 +14,8 @@ TYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def start(**extra):
+    # Each full collection would walk through all the libraries. For that, Triton lists harmless leaks at exit.
+    gc.freeze()
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", required=True)
     parser.add_argument("--output_dir", type=Path, required=True)

@@ -14,8 +14,10 @@ import dt_runtime
 import pytest
 import safetensors.torch
 import torch
+import torch._dynamo  # The first optimizer would import it, after the freeze below.
 import torch.distributed as dist
 
+gc.freeze()  # The cases collect garbage often, and each time would walk through all the libraries.
 folder = Path(sys.argv[1])
 early = accelerate.PartialState()
 early_model = torch.nn.Sequential(torch.nn.Linear(4, 4)).to(early.device)
