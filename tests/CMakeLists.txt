@@ -7,8 +7,9 @@ find_package(MPI REQUIRED COMPONENTS C)
 function(dt_mpi_test name ranks)
   add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} --allow-run-as-root --oversubscribe --bind-to none -np ${ranks}
                                 ${ARGN})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 1800 PROCESSORS ${ranks} ENVIRONMENT OMP_NUM_THREADS=1
-                                          SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "Running 0 tests")
+  # With more ranks than cores, Open MPI would yield at each poll, and so give other work whole time slices. dt sleeps.
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "OMP_NUM_THREADS=1;OMPI_MCA_mpi_yield_when_idle=0" TIMEOUT 1800
+                       PROCESSORS ${ranks} SKIP_RETURN_CODE 77 FAIL_REGULAR_EXPRESSION "Running 0 tests")
   if(name MATCHES "\\.long$")
     set_tests_properties(${name} PROPERTIES LABELS long)
   endif()
