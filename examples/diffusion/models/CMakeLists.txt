@@ -4,7 +4,8 @@ target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_files dt_text nlo
 dt_target(dt_model_files GLUE)
 dt_merge_sources(dt_model_files)
 
-add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp t5.cpp
-            unet.cpp unet_blocks.cpp vae.cpp)
+add_library(dt_models STATIC clip.cpp flux.cpp flux_blocks.cpp layers.cpp lora.cpp model.cpp)
 target_link_libraries(dt_models PUBLIC dt::dt PRIVATE dt_model_files)
 dt_target(dt_models PCH)
+dt_merge_sources(dt_models)
+target_sources(dt_models PRIVATE t5.cpp unet.cpp unet_blocks.cpp vae.cpp) # These share private names with those.
