@@ -11,6 +11,7 @@ import re
 import shlex
 import subprocess
 import sys
+import sysconfig
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,19 +19,43 @@ from pathlib import Path
 
 from compile_commands import BUILD, ROOT, read_units
 
-CLANG_TIDY = ROOT / ".venv/bin/clang-tidy"
+# The program itself: .venv/bin/clang-tidy would start a Python for each call.
+CLANG_TIDY = Path(sysconfig.get_path("platlib")) / "clang_tidy/data/bin/clang-tidy"
 PASSES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dt/clang-tidy"
 # The versions of clang-tidy and LibTorch, and this script, bear on every verdict.
 COMMON_INPUTS = [ROOT / "requirements/lint.txt", ROOT / "requirements/build.txt", Path(__file__).resolve()]
 INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
-# Parsing LibTorch's headers would be most of the work. clang-tidy cannot write a precompiled header, but it does keep
-# the modules that it builds. So a source that uses LibTorch starts with one of these two.
+
+@dataclass(frozen=True)
+class Module:
+    """Headers of a library, parsed once. A source imports them if it reaches a header that `users` matches."""
+
+    users: str
+    headers: str
+
+
+# The libraries' headers would be most of the work. clang-tidy cannot write a precompiled header, but it does keep the
+# modules that it builds. Some checks walk through all that a source imports, so each library is a module of its own.
 MODULES = BUILD / "clang-tidy"
-COMMON_HEADERS = ["ATen/core/Tensor.h", "fmt/format.h", "nlohmann/json.hpp", "filesystem", "fstream", "future", "span"]
-MODULE_HEADERS = {
-    "tensors": COMMON_HEADERS,
-    "operators": [*COMMON_HEADERS, "torch/nn/module.h", "torch/nn/modules/linear.h"],
+STANDARD_HEADERS = (
+    "algorithm array atomic chrono cmath condition_variable deque filesystem fstream functional future iostream list "
+    "map memory mutex numeric optional set span sstream thread unordered_map unordered_set variant vector"
+)
+LIBRARIES = {
+    "boost": Module(r"boost/program_options.*", "boost/program_options.hpp"),
+    "fmt": Module(r"fmt/.*", "fmt/format.h"),
+    "json": Module(r"nlohmann/json\.hpp", "nlohmann/json.hpp"),
+    "gtest": Module(r"gtest/.*|gmock/.*", "gmock/gmock.h"),
+    "c10": Module(r"c10/core/.*", "c10/core/Event.h c10/core/Stream.h c10/core/impl/VirtualGuardImpl.h"),
+    "tensors": Module(r"ATen/(core/Tensor\.h|ops/.*)", "dt_c10.h ATen/core/Tensor.h"),
+    "dispatcher": Module(
+        r"ATen/core/(dispatch/.*|ivalue\.h)|torch/(library|csrc/.*)\.h", "dt_tensors.h ATen/core/dispatch/Dispatcher.h"
+    ),
+    "operators": Module(
+        r"ATen/ATen\.h|torch/(nn/.*|csrc/autograd/.*function\.h)",
+        "dt_dispatcher.h dt_fmt.h torch/nn/module.h torch/nn/modules/linear.h",
+    ),
 }
 # A module is built once for each setting of these. Its headers read no other macro that the build defines.
 MODULE_MACROS = {"AT_PER_OPERATOR_HEADERS", "FMT_HEADER_ONLY", "NDEBUG"}
@@ -62,11 +87,8 @@ class Source:
 
     def module_flags(self) -> list[str]:
         names = {name for file in self.files for name in included_names(file)}
-        if any(name == "ATen/ATen.h" or name.startswith("torch/nn/") for name in names):
-            module = "operators"
-        elif any(name == "ATen/core/Tensor.h" or name.startswith("ATen/ops/") for name in names):
-            module = "tensors"
-        else:
+        used = [key for key, module in LIBRARIES.items() if any(re.fullmatch(module.users, name) for name in names)]
+        if not used:
             return []
         macros = {flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("-D")}
         return [
@@ -74,9 +96,10 @@ class Source:
             "-fno-implicit-module-maps",
             "-fmodules-validate-system-headers",
             f"-fmodules-cache-path={MODULES}",
-            f"-fmodule-map-file={MODULES / module}.modulemap",
-            *(f"-fmodules-ignore-macro={macro}" for macro in macros - MODULE_MACROS),
-            f"--include={MODULES / module}.h",
+            f"-fmodule-map-file={MODULES}/module.modulemap",
+            f"-isystem{MODULES}",
+            *(f"-fmodules-ignore-macro={macro}" for macro in sorted(macros - MODULE_MACROS)),
+            *(f"--include=dt_{key}.h" for key in used),
         ]
 
     def fingerprint(self) -> str:
@@ -90,14 +113,32 @@ class Source:
 
 
 def describe_modules() -> None:
+    modules = {"standard": STANDARD_HEADERS} | {key: f"dt_standard.h {one.headers}" for key, one in LIBRARIES.items()}
+    files = {f"dt_{key}.h": [f"#include <{name}>" for name in headers.split()] for key, headers in modules.items()}
+    files["module.modulemap"] = [f'module dt_{key} [system] {{ header "dt_{key}.h" export * }}' for key in modules]
+    files["empty.cpp"] = []
     MODULES.mkdir(exist_ok=True)
-    for name, headers in MODULE_HEADERS.items():
-        for file, text in {
-            MODULES / f"{name}.h": "".join(f"#include <{header}>\n" for header in headers),
-            MODULES / f"{name}.modulemap": f'module {name} [system] {{ header "{name}.h" export * }}\n',
-        }.items():
-            if not file.exists() or file.read_text() != text:  # A newer file would have its module built again.
-                file.write_text(text)
+    for name, lines in files.items():
+        file, text = MODULES / name, "".join(f"{line}\n" for line in lines)
+        if not file.exists() or file.read_text() != text:  # A newer file would have its module built again.
+            file.write_text(text)
+
+
+def clang_tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    command = [CLANG_TIDY, "--quiet", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+
+
+@functools.cache
+def build_modules(*flags: str) -> None:
+    """Nothing is reported in a library, so its modules leave out the bodies of its functions.
+
+    The standard library keeps them, since checks follow an argument into make_unique, or a lambda into a thread.
+    A module that cannot be built is tried again by the source that needs it, which then shows the error.
+    """
+    nothing = ["--checks=-*,misc-unused-alias-decls", str(MODULES / "empty.cpp"), "--"]  # It insists on one check.
+    clang_tidy(*nothing, *(flag for flag in flags if not flag.startswith("--include=")), "--include=dt_standard.h")
+    clang_tidy(*nothing, *flags, "-Xclang", "-skip-function-bodies")
 
 
 def clang_flags(command: list[str]) -> list[str]:
@@ -135,8 +176,10 @@ def check(source: Source) -> bool:
     if record.exists():
         return True
     start = time.monotonic()
-    command = [str(CLANG_TIDY), "--quiet", str(source.path), "--", *source.flags, *source.module_flags()]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    module_flags = source.module_flags()
+    if module_flags:
+        build_modules(*source.flags, *module_flags)
+    result = clang_tidy(source.path, "--", *source.flags, *module_flags)
     passed = result.returncode == 0
     if passed:
         record.touch()
