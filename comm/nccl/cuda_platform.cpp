@@ -2,6 +2,8 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
+
 #include "comm/nccl/locations.h"
 #include "comm/nccl/platform.h"
 
@@ -15,7 +17,10 @@ class CudaPlatform final : public Platform {
   [[nodiscard]] std::string identity(c10::Device device) const override {
     cudaDeviceProp properties{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
-    return {std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)};
+    // NCCL takes ranks whose NCCL_HOSTID differs for ranks of different machines, and lets those share a card.
+    const char* host = std::getenv("NCCL_HOSTID");
+    return std::string(std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)) +
+           (host == nullptr ? "" : host);
   }
 
   [[nodiscard]] void* handle(c10::Stream stream) const override { return c10::cuda::CUDAStream(stream).stream(); }

@@ -2,6 +2,8 @@
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <cstdlib>
+
 #include "comm/mpi_communicator.h"
 #include "tests/comm/conformance.h"
 
@@ -24,8 +26,8 @@ std::optional<at::Device> card(World& world, bool shared) {
 
 const std::vector<Backend> kBackends{
     {.name = "Nccl",
-     .prepare = [](World& world) { return card(world, false); },
-     .needs = "an NVIDIA GPU for each rank",
+     .prepare = [](World& world) { return card(world, std::getenv("NCCL_HOSTID") != nullptr); },
+     .needs = "an NVIDIA GPU for each rank, or an NCCL_HOSTID for each",
      .transport = "NCCL",
      .huge = true},
     {.name = "SharedCard",
