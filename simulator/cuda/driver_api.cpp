@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <utility>
 
 #include "simulator/cuda/cards.h"
@@ -75,6 +76,9 @@ DT_RETURNS(cuDriverGetVersion, (*out = settings().driver, 0), int* out)
 DT_RETURNS(cuGetErrorString, (*out = "an error of the CUDA stand-in", 0), int, const char** out)
 DT_ANSWERS(cuDeviceGetCount, static_cast<int>(visible_cards().size()), int* out)
 DT_ANSWERS(cuDeviceGet, device, int* out, int device)
+DT_RETURNS(cuDeviceGetName, (std::snprintf(out, size, "%s", properties_of(device).name), 0), char* out, int size,
+           int device)
+DT_ANSWERS(cuDeviceTotalMem_v2, settings().memory_bytes, std::size_t* out)
 DT_RETURNS(cuDeviceGetAttribute, read_attribute(out, attribute, device), int* out, int attribute, int device)
 DT_ANSWERS(cuCtxGetCurrent, has_context(current_device()) ? current_device() + 1 : 0, std::intptr_t* out)
 DT_ANSWERS(cuDevicePrimaryCtxGetState, has_context(device) ? 1 : 0, int device, unsigned*, int* out)
