@@ -44,3 +44,9 @@ dt_mpi_test(runtime_test.nccl_stand_in.np2.long 2 ${program} --nccl_stand_in --g
 dt_mpi_test(runtime_test.nccl_stand_in.np3.long 3 ${program} --nccl_stand_in --gtest_filter=-*/cpu_*:Memory.*)
 
 dt_test(forecast_test SOURCES forecast_test.cpp LIBRARIES dt GTest::gtest_main)
+
+# For scripts/gpu-check: the same tests, without the stand-in that takes the place of libnccl in runtime_test.
+add_executable(runtime_cuda_test $<TARGET_OBJECTS:runtime_test> $<TARGET_OBJECTS:runtime_test_main>
+                                 ${PROJECT_SOURCE_DIR}/tests/comm/stand_in/absent.cpp)
+target_link_libraries(runtime_cuda_test PRIVATE runtime_test_support dt_comm dt_simulator GTest::gmock GTest::gtest)
+dt_target(runtime_cuda_test GLUE)
