@@ -1,23 +1,40 @@
 """What this machine has: its cards, its LibTorch, and the facts that a bug report needs."""
 
+import json
 import os
 import platform
 import re
 import subprocess
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = Path(__file__).resolve().with_name("programs")
+#: Only a bundle has this file. Its other files lie where a checkout has them.
+MANIFEST = ROOT / "bundle.json"
 VENV_PYTHON = ROOT / ".venv/bin/python"
 # Only these are reported, since any other variable may hold a secret.
 REPORTED_VARIABLES = re.compile(r"(CUDA|NCCL|CUBLAS|CUBLASLT)_.*|PYTORCH_(CUDA_)?ALLOC_CONF|OMP_NUM_THREADS")
 
 
-def ask(*command: str | Path) -> tuple[bool, str]:
+class UnfitError(Exception):
+    """The machine lacks something, and the message says how to get it."""
+
+
+def ask(*command: str | Path, variables: Mapping[str, str] | None = None) -> tuple[bool, str]:
     """Whether a short command succeeded, and its output or its complaint."""
     try:
         done = subprocess.run(
-            command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=120, check=False
+            command,
+            cwd=ROOT,
+            env={**os.environ, **(variables or {})},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=120,
+            check=False,
         )
     except OSError as error:
         return False, f"{command[0]}: {error.strerror}"
@@ -27,40 +44,52 @@ def ask(*command: str | Path) -> tuple[bool, str]:
     return succeeded, (done.stdout if succeeded else done.stdout + done.stderr).rstrip()
 
 
-class NoCardError(Exception):
-    pass
+def in_front(variable: str, *entries: str | Path) -> str:
+    """A search path of the environment, with these entries first."""
+    return ":".join(filter(None, [*map(str, entries), os.environ.get(variable)]))
 
 
-def visible_cards() -> list[str]:
-    """The cards that CUDA will see, each as CUDA_VISIBLE_DEVICES names it."""
-    succeeded, listing = ask("nvidia-smi", "--query-gpu=index", "--format=csv,noheader")
-    cards = listing.split()
-    if not succeeded or not cards or not all(card.isdigit() for card in cards):
-        raise NoCardError(listing or "nvidia-smi lists none")
+@dataclass
+class Card:
+    #: As CUDA_VISIBLE_DEVICES names it.
+    label: str
+    name: str
+    memory: int
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.name.startswith("dt stand-in")
+
+
+def visible_cards(variables: Mapping[str, str]) -> list[Card]:
+    succeeded, answer = ask(sys.executable, PROGRAMS / "list_cards.py", variables=variables)
+    found = json.loads(answer.splitlines()[-1]) if succeeded else []
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None:
-        return cards
-    visible = []
-    for entry in map(str.strip, chosen.split(",")):
-        # CUDA ignores an entry that names no card, and all after it.
-        if entry not in cards and not entry.startswith(("GPU-", "MIG-")):
-            break
-        visible.append(entry)
-    if not visible:
-        raise NoCardError(f"CUDA_VISIBLE_DEVICES={chosen!r} hides them all")
-    return visible
+    if not found:
+        cause = "the driver lists none" if succeeded else answer
+        cause += "" if chosen is None else f"; CUDA_VISIBLE_DEVICES is {chosen!r}"
+        raise UnfitError(f"no NVIDIA card was found ({cause}). Without one, --stand_in rehearses the checks.")
+    # CUDA ignores an entry that names no card, and all after it.
+    labels = map(str, range(len(found))) if chosen is None else map(str.strip, chosen.split(","))
+    return [Card(label, **card) for label, card in zip(labels, found, strict=False)]
+
+
+def first_libtorch(candidates: list[Path]) -> Path | None:
+    return next((folder.resolve() for folder in candidates if (folder / "lib/libtorch_cpu.so").exists()), None)
 
 
 def find_libtorch() -> Path | None:
     """DT_TORCH_DIR, which CMake takes at its word, or the first that CMAKE_PREFIX_PATH, .venv or this Python has."""
+    own = [Path(folder) / "torch" for folder in sys.path]
+    if MANIFEST.exists():  # A bundle's programs and its Python package must load the same one.
+        return first_libtorch(own)
     if named := os.environ.get("DT_TORCH_DIR"):
         return Path(ROOT, named).resolve()
     prefixes = [Path(prefix) for prefix in re.split("[:;]", os.environ.get("CMAKE_PREFIX_PATH", "")) if prefix]
     # torch.utils.cmake_prefix_path names <torch>/share/cmake.
     candidates = [folder for prefix in prefixes for folder in (prefix, prefix / "../..")]
     candidates += sorted(ROOT.glob(".venv/lib/python3*/site-packages/torch"))
-    candidates += [Path(folder) / "torch" for folder in sys.path]
-    return next((folder.resolve() for folder in candidates if (folder / "lib/libtorch_cpu.so").exists()), None)
+    return first_libtorch([*candidates, *own])
 
 
 def python_with(packages: list[str]) -> Path | None:
@@ -86,7 +115,13 @@ def describe_libtorch(torch: Path) -> str:
     return ", ".join([*versions, *wheels, f"in {torch}"])
 
 
-def describe() -> str:
+def commit() -> str:
+    if MANIFEST.exists():
+        return "{commit}, in bundle {sha256:.8}".format_map(json.loads(MANIFEST.read_text()))
+    return ask("git", "describe", "--always", "--dirty", "--abbrev=12")[1].partition("\n")[0]
+
+
+def describe(cards: list[Card]) -> str:
     def first_line(*command: str) -> str:
         return ask(*command)[1].partition("\n")[0]
 
@@ -95,7 +130,8 @@ def describe() -> str:
 
     torch = find_libtorch()
     facts = {
-        "commit": first_line("git", "describe", "--always", "--dirty", "--abbrev=12"),
+        "commit": commit(),
+        "cards": ", ".join(f"{card.name} ({card.memory >> 20} MiB)" for card in cards),
         "LibTorch": describe_libtorch(torch) if torch else "none",
         "system": first_match("/etc/os-release", r'^PRETTY_NAME="(.*)"'),
         "kernel": f"{platform.release()} {platform.machine()}",
@@ -115,7 +151,8 @@ def describe() -> str:
     parts = [
         "\n".join(f"{name}: {value}" for name, value in facts.items()),
         "\n".join(variables),
-        ask("nvidia-smi", f"--query-gpu={columns},{links}", "--format=csv")[1],
-        ask("nvidia-smi", "topo", "-m")[1].partition("Legend:")[0].rstrip(),
     ]
+    if not any(card.is_stand_in for card in cards):
+        parts.append(ask("nvidia-smi", f"--query-gpu={columns},{links}", "--format=csv")[1])
+        parts.append(ask("nvidia-smi", "topo", "-m")[1].partition("Legend:")[0].rstrip())
     return "\n\n".join(filter(None, parts))

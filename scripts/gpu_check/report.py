@@ -1,9 +1,11 @@
-"""The report: one Markdown file that is fit to be published."""
+"""The report: one Markdown file that is fit to be published, to which each run adds its parts."""
 
+import contextlib
+import json
 import os
 import re
-from dataclasses import dataclass, field
-from enum import Enum
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)", re.IGNORECASE)
@@ -12,21 +14,25 @@ TAIL_LINES = 60
 LINE_LENGTH = 400
 
 
-class Verdict(Enum):
+class Verdict(StrEnum):
     PASSED = "passed"
     FAILED = "FAILED"
+    REHEARSED = "rehearsed"
     SKIPPED = "skipped"
     UNFINISHED = "UNFINISHED"
 
 
 @dataclass
 class Result:
+    part: str
     name: str
     verdict: Verdict = Verdict.UNFINISHED
     seconds: float = 0
     note: str = ""
+    #: An excerpt.
     output: str = ""
-    on_gpu: bool = False
+    #: Whether the check used the card, be it a real one or the stand-in.
+    on_card: bool = False
 
 
 def redact(text: str) -> str:
@@ -56,38 +62,61 @@ def fenced(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
+def conclude(results: list[Result], stand_in: bool) -> tuple[int, str]:
+    """The exit status, and what it means."""
+
+    def named(verdict: Verdict) -> str:
+        return "; ".join(result.name for result in results if result.verdict == verdict)
+
+    findings = [f"{verdict}: {named(verdict)}." for verdict in (Verdict.UNFINISHED, Verdict.FAILED) if named(verdict)]
+    status = 1 if findings else 3
+    if stand_in:
+        findings.insert(0, "No real GPU ran: the card was dt's stand-in, which computes nothing.")
+    elif not findings and not any(result.on_card for result in results):
+        findings.append("Nothing failed, but no test ran on a GPU.")
+    if skipped := named(Verdict.SKIPPED):
+        findings.append(f"Skipped, and so not passed: {skipped}.")
+    return (status, " ".join(findings)) if findings else (0, "Passed.")
+
+
 @dataclass
 class Report:
     path: Path
-    steps: list[str]
-    machine: str
+    #: All that could be run here, in the order of the report's rows.
+    parts: list[str]
+    #: What the results are about. Those about anything else are not kept.
+    subject: str = ""
+    machine: str = ""
+    stand_in: bool = False
     results: list[Result] = field(default_factory=list)
-    finished: bool = False
 
-    def conclusion(self) -> tuple[int, str]:
-        """The exit status, and what it means."""
-        failed = [result.name for result in self.results if result.verdict is Verdict.FAILED]
-        if not self.finished:
-            return 1, "UNFINISHED: the run did not reach its end."
-        if failed:
-            return 1, f"FAILED: {'; '.join(failed)}."
-        if not any(result.on_gpu for result in self.results):
-            return 3, "Nothing failed, but no test ran on a GPU."
-        skipped = sum(result.verdict is Verdict.SKIPPED for result in self.results)
-        return 0, f"Passed, with {skipped} skipped." if skipped else "Passed."
+    @property
+    def record(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.json")
+
+    def earlier_results(self) -> list[Result]:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(self.record.read_text())
+            if record["subject"] == self.subject:
+                return [Result(**row) for row in record["results"]]
+            print(f"note: {self.path} was about {record['subject']}, and is begun anew.")
+        return []
+
+    def not_run(self) -> list[str]:
+        return [part for part in self.parts if all(result.part != part for result in self.results)]
 
     def write(self) -> None:
+        rank = {part: place for place, part in enumerate(self.parts)}
+        results = sorted(self.results, key=lambda result: rank.get(result.part, len(rank)))
         rows = ["| Check | Verdict | Seconds | Note |", "| --- | --- | --- | --- |"]
-        rows += [f"| {row.name} | {row.verdict.value} | {row.seconds:.0f} | {row.note} |" for row in self.results]
-        parts = [
-            "# dt GPU check, format 1",
-            self.conclusion()[1],
-            f"Steps: {' '.join(self.steps)}",
-            "\n".join(rows),
-            "## Machine",
-            fenced(self.machine),
-        ]
-        for result in self.results:
+        rows += [f"| {row.name} | {row.verdict} | {row.seconds:.0f} | {row.note} |" for row in results]
+        conclusion = conclude(results, self.stand_in)[1]
+        if self.not_run():
+            conclusion = f"So far: {conclusion}\n\nNot run yet: {' '.join(self.not_run())}"
+        sections = ["# dt GPU check, format 2", conclusion, "\n".join(rows), "## Machine", fenced(self.machine)]
+        for result in results:
             if result.output:
-                parts += [f"## {result.name}", fenced(excerpt(result.output))]
-        self.path.write_text(redact("\n\n".join(parts)) + "\n", encoding="utf-8", errors="replace")
+                sections += [f"## {result.name}", fenced(result.output)]
+        self.path.write_text(redact("\n\n".join(sections)) + "\n", encoding="utf-8", errors="replace")
+        kept = [asdict(result) | {"note": redact(result.note)} for result in results]
+        self.record.write_text(json.dumps({"subject": self.subject, "results": kept}, indent=1))

@@ -1,122 +1,14 @@
-"""scripts/gpu-check, in a copy of the project where the card, the tools and the built programs are shell scripts."""
+"""scripts/gpu-check's verdicts and report, with fakes in place of the card and the programs."""
 
-import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
+from fake_project import GIB, MIB, TOOLS, communicate, launcher, passes
 
-ROOT = Path(__file__).parents[2]
-MIB = 1 << 20
-
-TOOLS = {
-    "nvidia-smi": 'case $1 in --query-gpu=index) seq 0 $((CARDS - 1)) ;; topo) echo "GPU0 X PHB" ;; *) echo T4 ;; esac',
-    "cmake": 'echo "-- LibTorch: (CUDA and NCCL: ON)"',
-    "mpirun": '[ "$1" = --version ] || { shift 6; exec "$@"; }',
-    "apt-get": "exit 100",
-    "sudo": 'exec "$@"',
-    "dpkg-query": "exit 1",
-}
-PYTEST = '[ "$1" = -c ] || echo "PASSED tests/examples/test_demo.py::test_it[cuda]"'
-
-
-def trainer(card_peak=1100 * MIB, card_loss=0.25):
-    return f"""
-        peak={1000 * MIB} loss=0.25
-        [ "$3" = sim ] || peak={card_peak} loss={card_loss}
-        mkdir -p "$5"
-        printf '{{"loss": %s, "seconds": 0.1, "peak_device_bytes": %s}}\\n' 1 1 $loss $peak >"$5/metrics.jsonl"
-    """
-
-
-def passes(*tests):
-    return "".join(f'echo "[       OK ] {test} (1 ms)"\n' for test in tests)
-
-
-PROGRAMS = {
-    "comm_cuda_test": passes("Conformance.Sums/Nccl", "Conformance.Sums/SharedCard"),
-    "runtime_test": passes("Matrix/Parity.Matches/accelerator_stage3"),
-    "dt_launch": trainer(),
-    "models_probe": "",
-}
-
-
-class Project:
-    def __init__(self, root):
-        self.root = root
-        shutil.copytree(ROOT / "scripts", root / "scripts")
-        shutil.copytree(ROOT / "requirements", root / "requirements")
-        self.torch = self.add_torch("wheels/torch")
-        for name, body in TOOLS.items():
-            self.script(f"tools/{name}", body)
-        for name, body in PROGRAMS.items():
-            self.program(name, body)
-        self.bench_row("step", "echo 1.13x")
-        # With no site-packages, it finds no torch or pytest but those of the test.
-        self.script("tools/python3", f'exec "{Path(sys.executable).resolve()}" -S "$@"')
-        self.environment = {
-            "PATH": f"{root}/tools:{os.defpath}",
-            "PYTHONPATH": str(self.torch.parent),
-            "CALLS": str(root / "calls"),
-            "CARDS": "1",
-        }
-
-    def add_torch(self, path):
-        (self.root / path / "lib").mkdir(parents=True)
-        (self.root / path / "lib/libtorch_cpu.so").touch()
-        (self.root / path / "version.py").write_text("__version__ = '2.11.0+cu130'\n")
-        return self.root / path
-
-    def script(self, path, body):
-        file = self.root / path
-        file.parent.mkdir(parents=True, exist_ok=True)
-        record = 'echo "${0##*/} [${CUDA_VISIBLE_DEVICES-all} $DT_TEST_DEVICE] $*" >>"$CALLS"'
-        file.write_text(f"#!/bin/sh\n{record}\n{body}\n")
-        file.chmod(0o755)
-
-    def program(self, name, body):
-        self.script(f"build-gpu/bin/{name}", body)
-
-    def bench_row(self, name, body):
-        self.script(".venv/bin/python", f'if [ "$2 $3" = "suite {name}" ]; then {body}; fi\n{PYTEST}')
-
-    def start(self, *arguments, **variables):
-        return subprocess.Popen(
-            [self.root / "scripts/gpu-check", *arguments],
-            cwd=self.root / "tools",
-            env={**self.environment, **variables},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def run(self, *arguments, status, **variables):
-        process = self.start(*arguments, **variables)
-        output = process.communicate(timeout=300)[0]
-        assert process.returncode == status, output
-        return output
-
-    def calls(self, name):
-        lines = (self.root / "calls").read_text().splitlines()
-        return [line for line in lines if line.startswith(f"{name} ") and "--version" not in line]
-
-    @property
-    def report(self):
-        return (self.root / "build-gpu/report.md").read_text()
-
-    @property
-    def verdicts(self):
-        rows = [line.split(" | ") for line in self.report.splitlines() if line.startswith("| ")][2:]
-        return {row[0][2:]: row[1] for row in rows}
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "a project")
+STAND_IN = "dt stand-in for an H100"
 
 
 def wait_until(condition):
@@ -135,57 +27,164 @@ def has_ended(pid_file):
 
 def test_a_whole_run_passes_and_installs_nothing(project):
     project.run(status=0, CARDS="3", NCCL_DEBUG="WARN")
-    assert list(project.verdicts.values()) == ["passed"] * 17
-    for fact in ("2.11.0+cu130", "T4", "GPU0 X PHB", "NCCL_DEBUG=WARN", "1.13x", "1100 MiB on the card, 1000 sim"):
+    assert list(project.verdicts.values()) == ["passed"] * 26
+    for fact in (
+        "2.11.0+cu130",
+        "Tesla T4 (81920 MiB)",
+        "580.65",
+        "GPU0 X PHB",
+        "NCCL_DEBUG=WARN",
+        "1.13x",
+        "1100 MiB on the card, 1000 sim",
+    ):
         assert fact in project.report
+    assert "\nPassed.\n" in project.report
     assert not project.calls("apt-get")
     assert any("-m suite controlnet --device cuda" in call for call in project.calls("python"))
 
 
 def test_ranks_get_the_cards_that_the_user_chose(project):
-    project.run("runtime", status=0, CARDS="4", CUDA_VISIBLE_DEVICES="3,1,2")
-    calls = [call.split() for call in project.calls("mpirun")]
-    assert [(call[1], call[2], call[8]) for call in calls] == [
-        ("[3", "cuda]", "1"),
-        ("[3", "cuda]", "2"),
-        ("[3,1,2", "cuda]", "3"),
+    project.run("runtime", status=0, CARDS="3", CUDA_VISIBLE_DEVICES="3,1,2")
+    assert [call.split()[1:3] for call in project.calls("runtime_cuda_test")] == [
+        ["[3", "cuda]"],
+        ["[3", "cuda]"],
+        ["[3,1,2", "cuda]"],
     ]
+    assert [call.split()[8] for call in project.calls("mpirun")] == ["2", "3"]
     assert not project.calls("cmake")
 
 
-def test_what_the_machine_cannot_do_is_skipped_with_the_reason(project):
+def test_what_the_machine_cannot_do_is_skipped_with_the_reason_and_is_no_pass(project):
     project.script(".venv/bin/python", "exit 1")
-    (project.torch.parent / "sitecustomize.py").write_text("import sys; sys.modules['diffusers'] = None")
-    project.run("comm", "models", status=0)
-    assert project.verdicts["models"] == "skipped"
-    assert project.verdicts["comm, a rank on each card"] == "skipped"
-    assert "NCCL needs two cards" in project.report
+    output = project.run("comm", "models", "full_size:24GiB", status=3, CARD_GIB="16")
+    assert "Skipped, and so not passed: full_size, 24 GiB; comm, a rank on each card; models." in output
+    assert project.verdicts["comm, 1 rank"] == "passed"
+    for reason in ("needs two cards", "the card has only 16.0 GiB", "requirements/test.txt"):
+        assert reason in project.report
+    assert "Passed" not in project.report
+
+
+def test_without_a_card_it_fails_at_once(project):
+    output = project.run(status=1, CARDS="0", CUDA_VISIBLE_DEVICES="")
+    assert "no NVIDIA card was found (cuInit failed with CUDA error 100; CUDA_VISIBLE_DEVICES is '')" in output
+    assert not project.calls("cmake")
+
+
+def test_parts_add_to_one_report(project):
+    assert "Not run yet: build parity full_size:card" in project.run("demo", status=0)
+    project.program("dt_launch", "exit 1")
+    project.run("full_size:12GiB", status=1)
+    project.run("runtime:alone", status=0)
+    assert project.verdicts == {"full_size, 12 GiB": "FAILED", "demo": "passed", "runtime, 1 rank": "passed"}
+    assert "So far: FAILED: full_size, 12 GiB." in project.report
+    project.program("dt_launch", launcher())
+    project.run("full_size:12GiB", status=0)
+    assert list(project.verdicts.values()) == ["passed"] * 3
 
 
 @pytest.mark.parametrize(
-    ("answer", "variables", "cause"),
+    ("steps", "variables", "status"), [([], {"CARD_NAME": STAND_IN}, 3), (["build"], {}, 0)], ids=["card", "build"]
+)
+def test_results_of_another_card_or_build_are_not_kept(project, steps, variables, status):
+    project.run("demo", status=0)
+    project.run("runtime:alone", *steps, status=status, **variables)
+    assert "demo" not in project.verdicts
+
+
+@pytest.mark.parametrize(
+    ("script", "complaint"),
     [
-        ("echo No devices were found; exit 6", {}, "No devices were found"),
-        ("", {}, "lists none"),
-        ("echo 0", {"CUDA_VISIBLE_DEVICES": ""}, "hides them all"),
-        ("echo 0", {"CUDA_VISIBLE_DEVICES": "-1,0"}, "hides them all"),
+        ({"loss": 1.01}, "loss off by 1.0e-02"),
+        ({"loss": "NaN"}, "loss off by nan"),
+        ({"weight": 4.5}, "weights off by 1.0e-01"),
+        ({"device": "cpu"}, "dt trained on cpu"),
     ],
 )
-def test_without_a_card_it_fails_at_once(project, answer, variables, cause):
-    project.script("tools/nvidia-smi", answer)
-    output = project.run(status=1, **variables)
-    assert "no NVIDIA card" in output
-    assert cause in output
-    assert not project.calls("cmake")
+def test_a_script_that_departs_from_accelerate_fails(project, script, complaint):
+    project.program("dt_launch", launcher(**script))
+    project.run("parity", status=1)
+    assert list(project.verdicts.values()) == ["passed", "FAILED", "FAILED"]
+    assert complaint in project.report
+
+
+def test_full_size_shows_each_budget_beside_its_plan_and_leaves_no_weights(project):
+    scratch = project.root / "build-gpu/gpu-check"
+    project.run("full_size:6GiB", status=0)
+    assert "peak 1.07 GiB, 1.00 planned; step 0.75 s (0.75 to 0.75), 2.50 s modelled on t4" in project.report
+    project.run("full_size", status=0)
+    budgets = [call.partition("--device_memory ")[2].partition(" ")[0] for call in project.calls("dt_launch")]
+    assert budgets == ["6GiB", "", "24GiB", "12GiB", "6GiB"]
+    assert sum("flux_weights.py" in call for call in project.calls("python")) == 1
+    assert not (scratch / "flux").exists()
+    assert not list(scratch.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("program", "complaint"),
+    [
+        (launcher(card_peak=6 * GIB + 1), "the peak is above the budget"),
+        (launcher(fits="null"), "had no plan"),
+        (launcher() + "echo dt: rank 0 ran out of device memory, and repeats", "memory ran out"),
+    ],
+    ids=["peak", "plan", "recovery"],
+)
+def test_a_full_size_run_that_breaks_its_plan_fails(project, program, complaint):
+    project.program("dt_launch", program)
+    assert complaint in project.run("full_size:6GiB", status=1)
+
+
+@pytest.mark.parametrize(("cards", "host"), [("1", "rank-1"), ("2", "")])
+def test_ranks_pose_as_hosts_only_where_they_share_a_card(project, cards, host):
+    project.program("comm_cuda_test", 'echo "$NCCL_HOSTID" >"$CALLS.host"\n' + passes("Conformance.Sums/Nccl"))
+    project.run("nccl", status=0, CARDS=cards)
+    assert (project.root / "calls.host").read_text().strip() == host
+
+
+def test_a_fallback_from_nccl_fails(project):
+    project.program("dt_launch", launcher(transport="MPI (NCCL fails)"))
+    project.program("runtime_cuda_test", communicate("NCCL") + communicate("MPI") + passes("A/B.C/accelerator_stage3"))
+    assert "did not use NCCL, but MPI (NCCL fails)" in project.run("nccl", status=1)
+    assert list(project.verdicts.values()) == ["passed", "FAILED", "FAILED"]
+
+
+def test_nothing_passes_on_the_stand_in_however_it_was_loaded(project):
+    project.program("dt_launch", launcher(card_loss=0, loss=0))
+    project.run("parity", "full_size:card", "nccl", "peaks", "demo", status=3, CARD_NAME=STAND_IN)
+    assert set(project.verdicts.values()) == {"rehearsed"}
+    assert "No real GPU ran" in project.report
+    assert "0.75" not in project.report
+
+
+SUITE_END = "echo '[  FAILED  ] A/B.C/accelerator_1'; echo '[==========] 1 test from 1 test suite ran.'"
+
+
+@pytest.mark.parametrize(
+    ("suite", "verdict"),
+    [
+        (f"{SUITE_END}; exit 1", "rehearsed"),
+        (f"{SUITE_END}; kill -SEGV $$", "FAILED"),
+        (f"echo 'C++ exception with description x'; {SUITE_END}; exit 1", "FAILED"),
+        (f"""echo '{{"event": "refused"}}' >"$CUDA_STAND_IN_LOG"; {SUITE_END}; exit 1""", "FAILED"),
+        ("echo '[  FAILED  ] A/B.C/accelerator_1'; exit 1", "FAILED"),
+    ],
+    ids=["wrong values", "crash", "exception", "refused call", "early end"],
+)
+def test_the_stand_in_excuses_wrong_values_and_nothing_else(project, driver, suite, verdict):
+    shutil.copytree(driver.parent, project.root / "build-gpu/cuda_stand_in")
+    project.program("runtime_cuda_test", suite)
+    status = 3 if verdict == "rehearsed" else 1
+    project.run("runtime:alone", "--stand_in", status=status, CARD_NAME=STAND_IN, LD_LIBRARY_PATH="")
+    assert project.verdicts == {"runtime, 1 rank": verdict}
+    assert "No real GPU ran" in project.report
 
 
 def test_a_failure_is_reported_and_later_steps_run(project):
     project.program("comm_cuda_test", "echo 'a.cpp:7: Failure'; echo the cause; seq 1000 2000; exit 1")
-    (project.root / "build-gpu/bin/runtime_test").unlink()
+    (project.root / "build-gpu/bin/runtime_cuda_test").unlink()
     project.run(status=1)
     assert project.verdicts["comm, 1 rank"] == project.verdicts["runtime, 1 rank"] == "FAILED"
     assert project.verdicts["demo"] == "passed"
-    assert "runtime_test has not been built" in project.report
+    assert "runtime_cuda_test has not been built" in project.report
     assert "\nthe cause\n" in project.report
     assert "\n2000\n" in project.report
     assert "\n1500\n" not in project.report
@@ -216,13 +215,19 @@ def test_a_run_that_never_uses_the_gpu_is_no_pass(project):
     ],
 )
 def test_a_card_that_departs_from_the_simulator_fails(project, card, complaint):
-    project.program("dt_launch", trainer(**card))
+    project.program("dt_launch", launcher(**card))
     project.run("peaks", status=1)
     assert complaint in project.report
 
 
+def test_the_card_is_held_to_the_highest_peak_that_is_allowed(project):
+    project.program("dt_launch", launcher() + '[ "$2" = "${2%cuda}" ] || echo ran out of device memory')
+    assert "memory ran out" in project.run("peaks", status=1)
+    assert project.calls("dt_launch")[1].endswith(f"--device_memory {1378 * MIB}")
+
+
 def test_a_demo_that_learns_nothing_fails(project):
-    project.program("dt_launch", trainer(card_loss=1))
+    project.program("dt_launch", launcher(card_loss=1))
     assert "learnt nothing" in project.run("demo", status=1)
 
 
