@@ -2,6 +2,9 @@
 
 #include <c10/core/AllocatorConfig.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 
@@ -37,12 +40,22 @@ Backend open_simulator(const BackendRequest& request) {
           .why_fragmenting = why_settings_fragment()};
 }
 
+std::int64_t budget_within(std::int64_t free_bytes) {
+  constexpr std::int64_t kOutsideAllocator = std::int64_t{768} << 20;
+  return std::max(free_bytes - kOutsideAllocator, free_bytes / 2);
+}
+
+std::string allocator_settings() {
+  const std::string given = c10::CachingAllocator::getAllocatorSettings();
+  const char* shadowed = std::getenv("PYTORCH_ALLOC_CONF"); // LibTorch prefers even an empty PYTORCH_CUDA_ALLOC_CONF.
+  return given.empty() && shadowed != nullptr ? shadowed : given;
+}
+
 std::string why_settings_fragment() {
-  namespace settings = c10::CachingAllocator;
-  const std::string given = settings::getAllocatorSettings();
-  return given.empty() || settings::AcceleratorAllocatorConfig::use_expandable_segments()
+  const std::string given = allocator_settings();
+  return given.empty() || c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments()
              ? ""
-             : "the allocator's settings (" + given + ") do not have expandable_segments:True";
+             : "you have set the allocator (" + given + "), and that does not turn them on";
 }
 
 } // namespace dt::offload

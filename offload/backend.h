@@ -73,8 +73,14 @@ struct BackendRequest {
 [[nodiscard]] Backend open_cpu(const BackendRequest& request);
 [[nodiscard]] Backend open_simulator(const BackendRequest& request);
 
+/// What the user has set of LibTorch's allocator, in a variable or by a call.
+[[nodiscard]] std::string allocator_settings();
 /// Backend::why_fragmenting, as far as the user's settings of the allocator decide it.
 [[nodiscard]] std::string why_settings_fragment();
+
+/// How much of a card's free memory LibTorch's allocator may have. NCCL, cuBLAS and lazily loaded kernels take the
+/// rest.
+[[nodiscard]] std::int64_t budget_within(std::int64_t free_bytes);
 
 struct CudaObstacle {
   std::string reason;
@@ -91,8 +97,9 @@ struct CudaCard {
   std::optional<CudaObstacle> obstacle;
 };
 
-/// Makes a visible GPU the current device: one for each local rank, in turn where there are too few.
-[[nodiscard]] CudaCard take_cuda_card(int local_rank);
+/// Makes a visible GPU the current device: one for each local rank, in turn where there are too few. A machine's
+/// only rank gives none, and keeps the device that its program has chosen.
+[[nodiscard]] CudaCard take_cuda_card(std::optional<int> local_rank);
 /// Opens that GPU, and holds LibTorch's allocator to the budget. Ranks that share it divide what is free, so all must
 /// have taken theirs before.
 [[nodiscard]] Backend open_cuda(const BackendRequest& request);

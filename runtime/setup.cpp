@@ -76,7 +76,7 @@ offload::Backend open_device(const Config& config, comm::World& world) {
   std::optional<offload::CudaObstacle> obstacle = wants_gpu ? offload::cuda_unavailable() : std::nullopt;
   offload::CudaCard card;
   if (wants_gpu && !obstacle) {
-    card = offload::take_cuda_card(world.local_rank());
+    card = offload::take_cuda_card(world.local_size() > 1 ? std::optional(world.local_rank()) : std::nullopt);
     obstacle = card.obstacle;
   }
   if (obstacle && (config.device == DeviceKind::Cuda || !obstacle->remedy.empty())) {
@@ -138,6 +138,10 @@ offload::Backend open_backend(const Config& config, comm::World& world) {
     say_once(world, fmt::format("a card of compute capability {}.{} has no bf16 arithmetic, so convolutions and "
                                 "attention take slow paths that need gigabytes more. Pass --mixed_precision fp16.",
                                 capability / 10, capability % 10));
+  }
+  if (backend.device.is_cuda() && config.device_memory > backend.budget) {
+    say_once(world, fmt::format("--device_memory is more than the card has free for a rank, so the budget is {}.",
+                                offload::format_bytes(*backend.budget)));
   }
   if (!backend.why_fragmenting.empty()) {
     say_once(world, fmt::format("expandable segments are off, since {}. Less fits the card without them.",

@@ -17,7 +17,7 @@ std::optional<CudaObstacle> cuda_unavailable() {
   return CudaObstacle{"dt was built without CUDA"};
 }
 
-CudaCard take_cuda_card(int /*local_rank*/) {
+CudaCard take_cuda_card(std::optional<int> /*local_rank*/) {
   throw std::logic_error("dt was built without CUDA");
 }
 

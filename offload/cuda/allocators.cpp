@@ -27,38 +27,6 @@ bool call_driver(const char* name, Arguments... arguments) {
   return function != nullptr && function(arguments...) == CUDA_SUCCESS;
 }
 
-/// Maps one page as LibTorch would. Its own allocator cannot be the probe, since a failure leaves that half mapped.
-bool can_map_memory(int device) {
-  // The flag for RDMA is what makes the last call fail under WSL2 before driver R615.
-  int rdma = 0;
-  DT_DRIVER_CALL(cuDeviceGetAttribute, &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device);
-  CUmemAllocationProp kind{};
-  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  kind.location.id = device;
-  kind.allocFlags.gpuDirectRDMACapable = rdma != 0 ? 1 : 0;
-
-  std::size_t bytes = 0;
-  CUdeviceptr address = 0;
-  if (!DT_DRIVER_CALL(cuMemGetAllocationGranularity, &bytes, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM) ||
-      !DT_DRIVER_CALL(cuMemAddressReserve, &address, bytes, 0, 0, 0)) {
-    return false;
-  }
-  const auto free_address = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemAddressFree, address, bytes); });
-  CUmemGenericAllocationHandle memory = 0;
-  if (!DT_DRIVER_CALL(cuMemCreate, &memory, bytes, &kind, 0)) {
-    return false;
-  }
-  const auto release = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemRelease, memory); });
-  if (!DT_DRIVER_CALL(cuMemMap, address, bytes, 0, memory, 0)) {
-    return false;
-  }
-  const auto unmap = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemUnmap, address, bytes); });
-  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  return DT_DRIVER_CALL(cuMemSetAccess, address, bytes, &access, 1);
-}
-
 /// LibTorch's pinned allocator, but for what it cannot pin. A copy from or to pageable memory has finished with it when
 /// its call returns, so such a block needs no event.
 class PinnedIfPossible final : public at::HostAllocator {
@@ -121,11 +89,45 @@ class PinnedIfPossible final : public at::HostAllocator {
 
 } // namespace
 
+bool can_map_memory(int device) {
+  // The flag for RDMA is what makes the last call fail under WSL2 before driver R615.
+  int rdma = 0;
+  DT_DRIVER_CALL(cuDeviceGetAttribute, &rdma, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device);
+  CUmemAllocationProp kind{};
+  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  kind.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  kind.location.id = device;
+  kind.allocFlags.gpuDirectRDMACapable = rdma != 0 ? 1 : 0;
+
+  std::size_t bytes = 0;
+  CUdeviceptr address = 0;
+  if (!DT_DRIVER_CALL(cuMemGetAllocationGranularity, &bytes, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM) ||
+      !DT_DRIVER_CALL(cuMemAddressReserve, &address, bytes, 0, 0, 0)) {
+    return false;
+  }
+  const auto free_address = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemAddressFree, address, bytes); });
+  CUmemGenericAllocationHandle memory = 0;
+  if (!DT_DRIVER_CALL(cuMemCreate, &memory, bytes, &kind, 0)) {
+    return false;
+  }
+  const auto release = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemRelease, memory); });
+  if (!DT_DRIVER_CALL(cuMemMap, address, bytes, 0, memory, 0)) {
+    return false;
+  }
+  const auto unmap = c10::make_scope_exit([&] { DT_DRIVER_CALL(cuMemUnmap, address, bytes); });
+  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  return DT_DRIVER_CALL(cuMemSetAccess, address, bytes, &access, 1);
+}
+
 std::string prefer_expandable_segments(int device) {
   if (c10::cuda::CUDACachingAllocator::name() != "native") {
     return "another allocator than LibTorch's own is in use";
   }
-  if (!c10::CachingAllocator::getAllocatorSettings().empty()) {
+  if (!c10::cuda::CUDACachingAllocator::isEnabled()) {
+    return "the allocator's cache is turned off, and with it the budget";
+  }
+  if (!allocator_settings().empty()) {
     return why_settings_fragment();
   }
   if (!can_map_memory(device)) {

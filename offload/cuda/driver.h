@@ -12,11 +12,16 @@ namespace dt::offload::cuda {
 struct Driver {
   /// The newest CUDA that it supports, as 1000 * major + 10 * minor.
   int cuda_version = 0;
+  /// The machine has a GPU, but CUDA_VISIBLE_DEVICES starts with one that it does not have.
+  bool wrong_choice = false;
 };
 
-/// Nothing on a machine without an NVIDIA GPU, or if CUDA_VISIBLE_DEVICES hides them all. A driver that fails to start
-/// counts as having one.
+/// Nothing on a machine without an NVIDIA GPU, or if CUDA_VISIBLE_DEVICES is meant to hide them all. A driver that
+/// fails to start counts as having one.
 [[nodiscard]] std::optional<Driver> driver_with_gpu();
+
+/// CUDA_VISIBLE_DEVICES, if it is set.
+[[nodiscard]] std::optional<std::string> chosen_gpus();
 
 /// As in "13.2".
 [[nodiscard]] std::string version_text(int cuda_version);

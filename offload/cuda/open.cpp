@@ -20,8 +20,6 @@ namespace {
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
-/// Left out of what is free: NCCL, cuBLAS and lazily loaded kernels take memory outside LibTorch's allocator.
-constexpr std::int64_t kOutsideAllocator = std::int64_t{768} << 20;
 /// Of the budget, the most that one convolution takes as its workspace. It is half of what a plan keeps in reserve.
 constexpr std::int64_t kWorkspaceDivisor = 32;
 /// The last build with kernels for Maxwell, Pascal and Volta, and for drivers before 580.
@@ -65,6 +63,35 @@ CudaObstacle no_kernels(const cudaDeviceProp& card) {
   return obstacle;
 }
 
+CudaObstacle missing_gpu() {
+  return {fmt::format(R"(the GPUs "{}" were chosen, and this machine does not have all of them)",
+                      cuda::chosen_gpus().value_or("")),
+          "Give --gpu_ids or CUDA_VISIBLE_DEVICES only numbers that nvidia-smi lists"};
+}
+
+/// LibTorch reads its variables at the first use of its allocator.
+std::optional<CudaObstacle> check_allocator_settings() {
+  try {
+    static_cast<void>(allocator_settings());
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    return std::nullopt;
+  } catch (const c10::Error& error) {
+    if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr && std::getenv("PYTORCH_CUDA_ALLOC_CONF") == nullptr) {
+      throw;
+    }
+    return CudaObstacle{fmt::format("LibTorch's allocator does not start ({})", error.what_without_backtrace()),
+                        "Mend or unset PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"};
+  }
+}
+
+/// cuDNN would take whatever its fastest engine wants. It reads this variable, in MiB, at its first convolution.
+void bound_workspaces(std::int64_t budget) {
+  constexpr const char* kVariable = "CUDNN_CONV_WSCAP_DBG";
+  static const bool set_by_user = std::getenv(kVariable) != nullptr;
+  const std::int64_t limit = std::max<std::int64_t>((budget / kWorkspaceDivisor) >> 20, 1);
+  ::setenv(kVariable, std::to_string(limit).c_str(), /*replace=*/set_by_user ? 0 : 1);
+}
+
 /// The list of architectures in LibTorch's headers need not be that of the library which was loaded, so this tries.
 std::optional<CudaObstacle> try_a_kernel(c10::Device device) {
   try {
@@ -104,7 +131,7 @@ std::int64_t available_bytes(c10::DeviceIndex index, int sharers) {
   const std::int64_t share = static_cast<std::int64_t>(free) / sharers;
   // A plan's engine follows one that has started the libraries. What they took since came out of the margin already.
   std::int64_t& available = use_of(index).available;
-  available = std::max(held + std::max(share - kOutsideAllocator, share / 2), std::min(available, held + share));
+  available = std::max(held + budget_within(share), std::min(available, held + share));
   return available;
 }
 
@@ -118,6 +145,9 @@ std::optional<CudaObstacle> cuda_unavailable() {
   if (!driver) {
     return CudaObstacle{"no GPU was found"};
   }
+  if (driver->wrong_choice) {
+    return missing_gpu();
+  }
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (succeeded(status)) {
@@ -130,9 +160,16 @@ std::optional<CudaObstacle> cuda_unavailable() {
                       "See what nvidia-smi says; after an update of the driver, restart the machine"};
 }
 
-CudaCard take_cuda_card(int local_rank) {
-  at::globalContext().lazyInitDevice(c10::kCUDA);
-  const auto index = static_cast<c10::DeviceIndex>(local_rank % static_cast<unsigned char>(c10::cuda::device_count()));
+CudaCard take_cuda_card(std::optional<int> local_rank) {
+  if (auto obstacle = check_allocator_settings()) {
+    return {.obstacle = std::move(obstacle)};
+  }
+  const int visible = static_cast<unsigned char>(c10::cuda::device_count());
+  // CUDA drops a number that names no card, and all after it, so ranks would share the cards before it.
+  if (local_rank >= visible && std::ranges::count(cuda::chosen_gpus().value_or(""), ',') >= visible) {
+    return {.obstacle = missing_gpu()};
+  }
+  const auto index = local_rank ? static_cast<c10::DeviceIndex>(*local_rank % visible) : c10::cuda::current_device();
   const cudaDeviceProp properties = properties_of(index);
   CudaCard card{.uuid = {std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)}};
   if (const cudaError_t status = cudaSetDevice(index); !succeeded(status)) { // It makes the context.
@@ -141,7 +178,12 @@ CudaCard take_cuda_card(int local_rank) {
     return card;
   }
   c10::cuda::set_device(index);
-  static_cast<void>(cuda::prefer_expandable_segments(index)); // Before the first allocation.
+  // This comes before the first allocation.
+  if (cuda::prefer_expandable_segments(index).empty() && !cuda::can_map_memory(index)) {
+    card.obstacle = {"expandable segments were asked for, and this driver cannot map them, as under WSL2 before R615",
+                     "Update it, or take expandable_segments out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"};
+    return card;
+  }
   card.obstacle = try_a_kernel({c10::kCUDA, index});
   allocator::emptyCache();
   return card;
@@ -159,9 +201,7 @@ Backend open_cuda(const BackendRequest& request) {
   const std::int64_t budget =
       std::min({request.budget.value_or(available), available, static_cast<std::int64_t>(use.own_fraction * total)});
   allocator::setMemoryFraction(static_cast<double>(budget) / total, index);
-  // cuDNN would take whatever its fastest engine wants. It reads this variable, in MiB, at its first convolution.
-  const std::int64_t workspace = std::max<std::int64_t>((budget / kWorkspaceDivisor) >> 20, 1);
-  ::setenv("CUDNN_CONV_WSCAP_DBG", std::to_string(workspace).c_str(), /*replace=*/0);
+  bound_workspaces(budget);
   cuda::fall_back_to_pageable_memory();
 
   return {.device = c10::Device(c10::kCUDA, index),

@@ -181,7 +181,11 @@ std::string advise(const Question& question, const Verdict& verdict) {
   std::vector<std::string> wants;
   std::vector<std::string> remedies;
   if (device_short) {
-    wants.push_back("--device_memory " + as_flag(least.device));
+    // No flag gives a real card more than it has.
+    const bool card_short = venue.device == DeviceKind::Cuda && asked.device_memory != venue.device_bytes;
+    wants.push_back(card_short ? fmt::format("a card with room for a budget of {}, where this one has {}",
+                                             format_bytes(least.device), format_bytes(venue.device_bytes))
+                               : "--device_memory " + as_flag(least.device));
     for (const auto& [flag, place] : {std::pair{"--offload_optimizer_device", asked.offload_optimizer_device},
                                       std::pair{"--offload_param_device", asked.offload_param_device}}) {
       if (place == Offload::None) {

@@ -19,8 +19,8 @@ namespace {
 
 constexpr std::int64_t kGiB = std::int64_t{1} << 30;
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 50;
-/// What a card loses outside LibTorch's allocator: the context, kernels, cuBLAS's handles and NCCL's buffers.
-constexpr std::int64_t kContext = std::int64_t{1152} << 20;
+/// What a card loses to its context, before a budget is taken of what is free.
+constexpr std::int64_t kContext = std::int64_t{384} << 20;
 /// Of the rest, half for cuDNN's workspaces, and half for what the rehearsal gets wrong.
 constexpr std::int64_t kSlackDivisor = 16;
 /// On a small budget, cuBLAS's workspaces and the allocator's pages of 20 MiB need more than that.
@@ -100,20 +100,23 @@ std::int64_t Venue::usable_device_bytes() const {
   if (on_cpu()) {
     return device_bytes;
   }
-  // A real card's budget has lost the context already.
-  const std::int64_t context =
-      device == DeviceKind::Sim ? std::clamp<std::int64_t>((device_bytes - kGiB) / 4 * 3, 0, kContext) : 0;
-  const std::int64_t budget = device_bytes - context;
+  // A real card's `device_bytes` is its budget already.
+  const std::int64_t budget =
+      has_cuda() && device == DeviceKind::Sim ? offload::budget_within(device_bytes - kContext) : device_bytes;
   const std::int64_t usable = budget / kSlackDivisor * (kSlackDivisor - 1);
-  return device == DeviceKind::Cuda ? std::clamp<std::int64_t>(budget - kLeastSlack, 0, usable) : usable;
+  return has_cuda() ? std::clamp<std::int64_t>(budget - kLeastSlack, 0, usable) : usable;
 }
 
 std::int64_t Venue::device_bytes_for(std::int64_t usable) const {
-  std::int64_t enough = kUnlimited;
-  for (std::int64_t step = kUnlimited / 2; step > 0; step /= 2) {
-    Venue smaller = *this;
-    smaller.device_bytes = enough - step;
-    enough -= smaller.usable_device_bytes() >= usable ? step : 0;
+  Venue other = *this;
+  other.device_bytes = kGiB;
+  // Less is usable just above 1 GiB than at it, so the search keeps to one side.
+  const bool stays_small = !has_cuda() && other.usable_device_bytes() >= usable;
+  const std::int64_t floor = stays_small || device != DeviceKind::Sim ? 0 : kGiB;
+  std::int64_t enough = stays_small ? kGiB : kUnlimited;
+  for (std::int64_t step = enough / 2; step > 0; step /= 2) {
+    other.device_bytes = enough - step;
+    enough -= other.device_bytes > floor && other.usable_device_bytes() >= usable ? step : 0;
   }
   return enough;
 }

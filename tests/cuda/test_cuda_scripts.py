@@ -29,15 +29,16 @@ def script(on_card, programs, tmp_path):
     ("ranks", "card", "precision"),
     [
         (2, {"cards": 2, "capability": 90}, "bf16"),
-        (1, {"capability": 75, "pinned_mib": 0, "virtual_memory": 0}, "fp16"),
+        (1, {"cards": 2, "capability": 75, "pinned_mib": 0, "virtual_memory": 0}, "fp16"),
         pytest.param(1, {}, "no", marks=LONG),
         pytest.param(2, {"cards": 2, "pinned_mib": 0}, "fp16", marks=LONG),
         pytest.param(1, {"capability": 75}, "bf16", marks=LONG),
     ],
 )
 def test_it_trains_and_is_held_to_a_budget_that_nobody_gave(script, ranks, card, precision):
-    run = script(f"--mixed_precision {precision}", ranks=ranks, card=card)
-    assert run.facts["device"] == "cuda:0"
+    chooses = card.get("cards", 1) > ranks
+    run = script(f"--mixed_precision {precision}", "--second_card" if chooses else "", ranks, card)
+    assert run.facts["device"] == ("cuda:1" if chooses else "cuda:0")
     assert run.facts["expandable"] == ["virtual_memory" not in card]
     assert not run.facts["deterministic"]
     budget = (4096 - 384 - 768) * MIB

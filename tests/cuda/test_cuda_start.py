@@ -30,6 +30,31 @@ def test_a_gpu_that_cannot_work_is_refused_with_what_to_install(plan, card, flag
     assert not list(run.output.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables", "words"),
+    [
+        ("--gpu_ids 5", {}, 'GPUs "5"'),
+        ("--gpu_ids 0,5", {}, 'GPUs "0,5"'),
+        ("", {"PYTORCH_ALLOC_CONF": "expandable_segments:true"}, "Mend or unset PYTORCH_ALLOC_CONF"),
+        ("", {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, "R615"),
+    ],
+)
+def test_settings_that_cannot_hold_are_refused(plan, flags, variables, words):
+    assert words in plan(flags, card={"cards": 2, "virtual_memory": 0}, status=2, **variables).stderr
+
+
+def test_a_card_that_is_too_small_is_not_told_to_raise_a_flag(plan):
+    run = plan("--device_memory 24GiB", card={"memory_mib": 600}, status=3)
+    assert "so the budget is 108 MiB" in run.stderr
+    assert "least that would do is a card with room for" in run.stderr
+
+
+@pytest.mark.parametrize("size", [1536, 2048])
+def test_a_simulated_card_has_the_room_of_a_real_one(plan, size):
+    real, simulated = plan(card={"memory_mib": size}).plan, plan(f"--device sim --device_memory {size}MiB").plan
+    assert len({one["device_memory"] - one["device_reserve_bytes"] for one in (real, simulated)}) == 1
+
+
 def test_counting_the_gpus_names_an_old_driver_too(on_card, programs):
     run = on_card([programs / "dt_launch", "--multi_gpu", "train_controlnet"], {"driver": 12040}, status=2)
     assert "driver 580" in run.stderr

@@ -9,6 +9,8 @@ from accelerate import Accelerator
 
 if "--own_allocator" in sys.argv:
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "max_split_size_mb:64"
+if "--second_card" in sys.argv:
+    torch.cuda.set_device(1)
 torch.backends.cudnn.benchmark = "--benchmark" in sys.argv
 
 accelerator = Accelerator()
