@@ -32,22 +32,26 @@ std::optional<std::int64_t> read_number(const fs::path& path, std::string_view k
 struct CgroupFiles {
   const char* mount;
   const char* limit;
+  /// Past it the kernel throttles the processes, and a run that cannot swap stands still. Slurm sets it.
+  const char* throttle;
   const char* usage;
   const char* cache_prefix;
 };
-constexpr CgroupFiles kVersion1{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"};
-constexpr CgroupFiles kVersion2{"sys/fs/cgroup", "memory.max", "memory.current", ""};
+constexpr CgroupFiles kVersion1{"sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.limit_in_bytes",
+                                "memory.usage_in_bytes", "total_"};
+constexpr CgroupFiles kVersion2{"sys/fs/cgroup", "memory.max", "memory.high", "memory.current", ""};
 
 std::int64_t room_in(const fs::path& folder, const CgroupFiles& files) {
-  const auto limit = read_number(folder / files.limit);
-  if (!limit) {
+  const std::int64_t limit = std::min(read_number(folder / files.limit).value_or(kUnlimited),
+                                      read_number(folder / files.throttle).value_or(kUnlimited));
+  if (limit == kUnlimited) {
     return kUnlimited;
   }
   std::int64_t used = read_number(folder / files.usage).value_or(0);
   for (const char* cache : {"active_file", "inactive_file"}) { // The page cache gives way.
     used -= read_number(folder / "memory.stat", std::string(files.cache_prefix) + cache).value_or(0);
   }
-  return *limit - std::clamp<std::int64_t>(used, 0, *limit);
+  return limit - std::clamp<std::int64_t>(used, 0, limit);
 }
 
 } // namespace

@@ -9,9 +9,11 @@ import glob
 import importlib.util
 import json
 import os
+import re
 import select
 import signal
 import sys
+import tempfile
 import threading
 import uuid
 from collections.abc import Callable
@@ -71,9 +73,13 @@ def explain(error: Exception) -> str:
 
 
 def hub(request: Message) -> Any:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, get_token
 
-    return HfApi(token=request["token"] or None)
+    # The HTTP client would refuse such a token with an error that quotes it.
+    token = request["token"].strip() or get_token()
+    if token and not re.fullmatch("[!-~]+", token):
+        raise ValueError("the token holds a blank or a letter that no token has; copy it again")
+    return HfApi(token=token)
 
 
 def list_files(request: Message) -> None:
@@ -98,19 +104,40 @@ def download(request: Message) -> None:
         reply(folder=folder)
 
 
+def make_repository(api: Any, request: Message) -> Any:
+    """Returns its address. Nothing becomes public unless that was asked for."""
+    address = api.create_repo(request["id"], private=not request["public"], exist_ok=True)
+    private = api.repo_info(address.repo_id, revision="main").private
+    if private is False and not request["public"]:
+        raise ValueError(f"{address.repo_id} is public; pass --hub_public, or name another with --hub_model_id")
+    if private and request["public"]:
+        raise ValueError(f"{address.repo_id} is private; leave out --hub_public, or make it public on its page")
+    return address
+
+
+def has_own_readme(api: Any, repository: str, signature: str) -> bool:
+    if "README.md" not in api.list_repo_files(repository):
+        return False
+    with tempfile.TemporaryDirectory() as cache:
+        return (
+            signature.encode() not in Path(api.hf_hub_download(repository, "README.md", cache_dir=cache)).read_bytes()
+        )
+
+
 def create(request: Message) -> None:
-    reply(id=hub(request).create_repo(request["id"], exist_ok=True).repo_id)
+    reply(id=make_repository(hub(request), request).repo_id)
 
 
 def upload(request: Message) -> None:
     api = hub(request)
-    repository = api.create_repo(request["id"], exist_ok=True)
-    reply(id=repository.repo_id)
+    repository = make_repository(api, request)
+    keeps_readme = has_own_readme(api, repository.repo_id, request["signature"])
+    reply(id=repository.repo_id, keeps_readme=keeps_readme)
     sys.stdin.buffer.read()  # The program now writes that id into the card.
     api.upload_folder(
         repo_id=repository.repo_id,
         folder_path=request["folder"],
-        allow_patterns=request["patterns"],
+        allow_patterns=[glob.escape(name) for name in request["files"] if name != "README.md" or not keeps_readme],
         commit_message="Add the result of training",
     )
     reply(address=str(repository))

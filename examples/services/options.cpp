@@ -20,6 +20,7 @@ void describe_service_flags(boost::program_options::options_description& all) {
       .text("tracker_project_name", "NAME", nullptr, "the project that trackers show the run under")
       .toggle("push_to_hub", "upload the result to the Hugging Face Hub, with a model card")
       .text("hub_model_id", "ID", nullptr, "where to; by default the name of --output_dir, in your account")
+      .toggle("hub_public", "let everyone see that repository; it is private otherwise")
       .text("hub_token", "TOKEN", nullptr, "in place of HF_TOKEN or the token that `hf auth login` stored")
       .add_to(all);
 }
@@ -46,9 +47,12 @@ ServiceOptions read_service_options(Flags& flags, const std::string& project) {
 
   options.push_to_hub = flags.given("push_to_hub");
   options.hub_model_id = flags.text("hub_model_id");
+  options.hub_public = flags.given("hub_public");
   options.hub_token = flags.text("hub_token");
   if (!options.push_to_hub) {
-    flags.unneeded("hub_model_id", "nothing is uploaded without --push_to_hub");
+    for (const char* name : {"hub_model_id", "hub_public"}) {
+      flags.unneeded(name, "nothing is uploaded without --push_to_hub");
+    }
   } else if (!options.hub_model_id.empty() && !is_hub_id(options.hub_model_id)) {
     Flags::refuse("hub_model_id", "cannot be \"" + options.hub_model_id +
                                       "\". Write name or owner/name, in letters, digits, '_', '-' and '.'.");

@@ -39,12 +39,13 @@ struct ServiceOptions {
   bool push_to_hub = false;
   /// Empty is the output folder's name, under the user's account.
   std::string hub_model_id;
+  bool hub_public = false;
   std::string hub_token;
   /// Left for the trainer to fill.
   ModelCard card;
 };
 
-/// --report_to, --logging_dir, --tracker_project_name, --push_to_hub, --hub_model_id and --hub_token.
+/// --report_to, --logging_dir, --tracker_project_name, --push_to_hub, --hub_model_id, --hub_public and --hub_token.
 void describe_service_flags(boost::program_options::options_description& all);
 
 /// `project` stands for --tracker_project_name where that has no value.

@@ -114,13 +114,15 @@ class Services::State {
     wandb_.reset();
   }
 
-  void finish() {
+  bool finish(const std::vector<std::string>& result) {
     events_.reset();
     close_wandb(service_timeout());
+    bool uploaded = !options_.push_to_hub;
     if (upload_) {
-      guard("The upload", upload_, [&] { upload_->finish(pictures_); });
+      guard("The upload", upload_, [&] { uploaded = upload_->finish(result, pictures_); });
       upload_.reset();
     }
+    return uploaded;
   }
 
  private:
@@ -204,8 +206,8 @@ void Services::log_pictures(std::int64_t step, const fs::path& folder) {
   state_->log_pictures(step, folder);
 }
 
-void Services::finish() {
-  state_->finish();
+bool Services::finish(const std::vector<std::string>& result) {
+  return state_->finish(result);
 }
 
 } // namespace dt::examples

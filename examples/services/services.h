@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "examples/services/options.h"
 
@@ -30,9 +31,9 @@ class Services {
   /// `folder` holds the validation pictures after `step`, as P-I.png.
   void log_pictures(std::int64_t step, const std::filesystem::path& folder);
 
-  /// Closes the trackers, and uploads the result with the last pictures. It may take long, so no rank should be waiting
-  /// for this one.
-  void finish();
+  /// Closes the trackers, and uploads the last pictures with `result`, which names files within the output folder. It
+  /// may take long, so no rank should be waiting for this one. Returns false if an upload was asked for and failed.
+  [[nodiscard]] bool finish(const std::vector<std::string>& result);
 
  private:
   class State;

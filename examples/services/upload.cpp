@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <set>
 
 #include "examples/support/files.h"
 #include "examples/support/shell.h"
@@ -40,39 +39,14 @@ std::string as_shell_word(const std::string& text) {
   return !text.empty() && std::ranges::all_of(text, is_plain) ? text : shell_quoted(text);
 }
 
-/// The folder may also hold checkpoints, caches, logs and the user's own pictures, so the result is named outright.
-std::vector<std::string> result_patterns(const fs::path& folder) {
-  std::set<std::string> patterns = {"README.md"};
-  const bool pipeline = is_file(folder / "model_index.json");
-  const std::set<std::string> files = {"config.json", "model_index.json", "single_file.safetensors"};
-  const std::set<std::string> parts = {
-      "feature_extractor", "safety_checker", "scheduler",   "text_encoder", "text_encoder_2",
-      "tokenizer",         "tokenizer_2",    "transformer", "unet",         "vae"};
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (is_folder(entry.path())) {
-      if (pipeline && parts.contains(name)) {
-        patterns.insert(name + "/*");
-      }
-    } else if (files.contains(name)) {
-      patterns.insert(name);
-    } else if (name.ends_with(".safetensors") || name.ends_with(".json")) {
-      for (const std::string stem : {"diffusion_pytorch_model", "pytorch_lora_weights", "learned_embeds"}) {
-        if (name.starts_with(stem)) {
-          patterns.insert(stem + "*");
-        }
-      }
-    }
-  }
-  return {patterns.begin(), patterns.end()};
-}
-
-std::string usage(const fs::path& folder, const ModelCard& card, const std::string& id, const std::string& base) {
-  if (is_file(folder / "model_index.json")) {
+std::string usage(const std::vector<std::string>& result, const ModelCard& card, const std::string& id,
+                  const std::string& base) {
+  const auto has = [&](const std::string& name) { return std::ranges::count(result, name) > 0; };
+  if (has("model_index.json")) {
     return fmt::format(
         "from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained(\"{}\")\n", id);
   }
-  if (is_file(folder / "pytorch_lora_weights.safetensors")) {
+  if (has("pytorch_lora_weights.safetensors")) {
     return fmt::format(
         "from diffusers import DiffusionPipeline\n\npipeline = DiffusionPipeline.from_pretrained({})\n"
         "pipeline.load_lora_weights(\"{}\", weight_name=\"pytorch_lora_weights.safetensors\")\n",
@@ -81,7 +55,7 @@ std::string usage(const fs::path& folder, const ModelCard& card, const std::stri
   const bool flux = std::ranges::find(card.tags, "flux") != card.tags.end();
   std::string variant;
   for (const char* type : {"fp16", "bf16"}) {
-    if (is_file(folder / fmt::format("diffusion_pytorch_model.{}.safetensors", type))) {
+    if (has(fmt::format("diffusion_pytorch_model.{}.safetensors", type))) {
       variant = fmt::format(R"(, variant="{}")", type);
     }
   }
@@ -89,8 +63,8 @@ std::string usage(const fs::path& folder, const ModelCard& card, const std::stri
                      flux ? "FluxControlNetModel" : "ControlNetModel", id, variant);
 }
 
-std::string card_text(const fs::path& folder, const ModelCard& card, const std::string& id,
-                      const std::vector<ValidationPicture>& pictures) {
+std::string card_text(const fs::path& folder, const std::vector<std::string>& result, const ModelCard& card,
+                      const std::string& id, const std::vector<ValidationPicture>& pictures) {
   const bool on_hub = is_hub_id(card.base_model) && !is_folder(card.base_model) && !is_file(card.base_model);
   std::string head = "library_name: diffusers\n";
   if (on_hub) {
@@ -119,7 +93,7 @@ std::string card_text(const fs::path& folder, const ModelCard& card, const std::
   if (!card.instance_prompt.empty()) {
     text += "\nThey were trained with the prompt: " + as_markdown(card.instance_prompt) + "\n";
   }
-  text += "\n## Use\n\n```python\n" + usage(folder, card, id, on_hub ? card.base_model : "") + "```\n";
+  text += "\n## Use\n\n```python\n" + usage(result, card, id, on_hub ? card.base_model : "") + "```\n";
   return gallery.empty() ? text : text + "\n## Validation pictures\n" + gallery;
 }
 
@@ -155,16 +129,21 @@ std::string as_markdown(const std::string& text) {
   return escaped;
 }
 
+bool is_written_card(const fs::path& file) {
+  return is_file(file) && read_file(file).find(kSignature) != std::string::npos;
+}
+
 Upload::Upload(const ServiceOptions& options, fs::path folder, Services::Say say)
     : card_(options.card),
       id_(options.hub_model_id.empty() ? id_from(folder) : options.hub_model_id),
+      public_(options.hub_public),
       token_(options.hub_token),
       folder_(std::move(folder)),
       say_(std::move(say)) {
   try {
     require_online();
-    creating_ =
-        std::make_unique<Helper>("huggingface_hub", json{{"command", "create"}, {"id", id_}, {"token", token_}});
+    creating_ = std::make_unique<Helper>(
+        "huggingface_hub", json{{"command", "create"}, {"id", id_}, {"public", public_}, {"token", token_}});
   } catch (const std::exception& error) {
     warn(error.what());
   }
@@ -172,7 +151,7 @@ Upload::Upload(const ServiceOptions& options, fs::path folder, Services::Say say
 
 void Upload::warn(const std::string& cause) {
   creating_.reset();
-  say_(fmt::format("note: --push_to_hub cannot reach {} now: {}. Training goes on, and the upload is tried at the end.",
+  say_(fmt::format("note: --push_to_hub cannot use {} now: {}. Training goes on, and the upload is tried at the end.",
                    id_, cause));
 }
 
@@ -192,17 +171,22 @@ void Upload::poll() {
   }
 }
 
-void Upload::finish(const std::vector<ValidationPicture>& pictures) {
+bool Upload::finish(std::vector<std::string> result, const std::vector<ValidationPicture>& pictures) {
   poll();
   creating_.reset();
-  std::vector<std::string> patterns = result_patterns(folder_);
-  if (!pictures.empty()) {
-    patterns.push_back(pictures.front().file.parent_path().lexically_relative(folder_) / "*-*.png");
+  for (const ValidationPicture& picture : pictures) {
+    result.push_back(picture.file.lexically_relative(folder_));
+  }
+  const fs::path card = folder_ / "README.md";
+  const bool has_card = !is_file(card) || is_written_card(card);
+  if (has_card) {
+    result.push_back(card.filename());
+  } else {
+    say_(fmt::format("note: {} is not this run's, so it is neither replaced nor uploaded.", card.string()));
   }
   const auto write_card = [&] {
-    const fs::path card = folder_ / "README.md";
-    if (!is_file(card) || read_file(card).find(kSignature) != std::string::npos) {
-      write_file(card, card_text(folder_, card_, id_, pictures));
+    if (has_card) {
+      write_file(card, card_text(folder_, result, card_, id_, pictures));
     }
   };
   try {
@@ -212,22 +196,31 @@ void Upload::finish(const std::vector<ValidationPicture>& pictures) {
     Helper helper("huggingface_hub",
                   {{"command", "upload"},
                    {"id", id_},
+                   {"public", public_},
                    {"token", token_},
                    {"folder", fs::absolute(folder_).string()},
-                   {"patterns", patterns}},
+                   {"files", result},
+                   {"signature", kSignature}},
                   /*shows_progress=*/true);
     // Only the Hub knows the account that a bare name belongs to, and the card should say it.
-    id_ = helper.wait(service_timeout()).value("id", id_);
+    const json repository = helper.wait(service_timeout());
+    id_ = repository.value("id", id_);
+    if (repository.value("keeps_readme", false)) {
+      say_(fmt::format("note: {} has a README.md of its own, which stays.", id_));
+    }
     write_card();
     helper.close_input();
     say_("Uploaded the result to " + printable(helper.wait_for_transfer().value("address", id_)));
+    return true;
   } catch (const std::exception& error) {
-    std::string command = fmt::format("hf upload {} {} .", id_, as_shell_word(fs::absolute(folder_)));
-    for (const std::string& pattern : patterns) {
-      command += " --include " + as_shell_word(pattern);
+    std::string command =
+        fmt::format("hf upload {} {} .{}", id_, as_shell_word(fs::absolute(folder_)), public_ ? "" : " --private");
+    for (const std::string& file : result) {
+      command += " --include " + as_shell_word(file);
     }
     say_(fmt::format("note: the result is saved, but was not uploaded: {}. To upload it later, run: {}", error.what(),
                      command));
+    return false;
   }
 }
 

@@ -18,6 +18,9 @@ struct ValidationPicture {
 /// Markdown that shows `text` as it is, on one line.
 [[nodiscard]] std::string as_markdown(const std::string& text);
 
+/// Whether the file is a model card as dt wrote it, and not a README of the user's.
+[[nodiscard]] bool is_written_card(const std::filesystem::path& file);
+
 /// --push_to_hub. A failure is said, with the command that does it later, and not thrown.
 class Upload {
  public:
@@ -26,14 +29,16 @@ class Upload {
 
   /// Says what has come of that, if anything has. Never waits.
   void poll();
-  /// Writes the model card, and uploads the result.
-  void finish(const std::vector<ValidationPicture>& pictures);
+  /// Writes the model card, and uploads it with the pictures and `result`, which names files within the folder. Returns
+  /// whether that worked.
+  [[nodiscard]] bool finish(std::vector<std::string> result, const std::vector<ValidationPicture>& pictures);
 
  private:
   void warn(const std::string& cause);
 
   ModelCard card_;
   std::string id_;
+  bool public_;
   std::string token_;
   std::filesystem::path folder_;
   Services::Say say_;

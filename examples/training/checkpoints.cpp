@@ -133,8 +133,12 @@ void Checkpoints::begin(Optimizer& optimizer, bool trains) {
   if (!only_exports) {
     supersede();
   }
-  if (engine_.rank() == 0 && !(only_exports && is_file(folder_.metrics()))) {
-    write_file(folder_.metrics(), metrics);
+  if (engine_.rank() == 0) {
+    const bool takes_over = !only_exports || !is_file(folder_.metrics());
+    folder_.adopt_plan(takes_over);
+    if (takes_over) {
+      write_file(folder_.metrics(), metrics);
+    }
   }
 }
 
@@ -157,8 +161,12 @@ void Checkpoints::supersede() {
       anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(source_).parent_path(), folder_.path(), ignored));
   std::vector<std::int64_t> steps = folder_.checkpoint_steps();
   std::erase_if(steps, [&](std::int64_t step) { return continues && step <= resumed_->step; });
-  if (!steps.empty()) {
-    const fs::path target = folder_.set_aside(steps);
+  if (steps.empty() && !continues &&
+      anywhere(engine_, is_file(folder_.metrics()) && !fs::is_empty(folder_.metrics()))) {
+    console_.say(
+        fmt::format("note: the earlier run's metrics and pictures are now in {}.", folder_.set_aside({}, -1).string()));
+  } else if (!steps.empty()) {
+    const fs::path target = folder_.set_aside(steps, continues ? resumed_->step : -1);
     console_.say(
         fmt::format("warning: this run does not continue from {}, now in {}. Remove that when you need it no "
                     "more, or stop and pass --resume_from_checkpoint {}.",

@@ -32,7 +32,7 @@ class Checkpoints {
 
   /// Of the checkpoint that is resumed.
   [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }
-  [[nodiscard]] const OutputFolder& folder() const { return folder_; }
+  [[nodiscard]] OutputFolder& folder() { return folder_; }
   [[nodiscard]] bool due(std::int64_t step) const { return step % options_.steps == 0; }
   /// The most checkpoints that the steps up to `last` will have on disk at one time.
   [[nodiscard]] std::int64_t most_kept(std::int64_t last) const {

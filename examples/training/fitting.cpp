@@ -10,6 +10,7 @@
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
 #include "examples/support/files.h"
+#include "examples/training/output_folder.h"
 #include "examples/training/recovery.h"
 #include "examples/training/validation.h"
 
@@ -86,7 +87,7 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
     make_writable_folder(options.output_dir, "--output_dir");
   }
   if (engine.rank() == 0) {
-    write_file(options.output_dir / "plan.json", plan.json);
+    write_file(file_for_plan(options.output_dir), plan.json);
   }
   engine.barrier();
   TORCH_CHECK_WITH(OutOfMemoryError, plan.fits != false, plan.summary, "\n", precision_trades(engine, options));

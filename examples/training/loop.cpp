@@ -58,9 +58,9 @@ class Loop {
 
     signals_.delay_stops();
     run_steps(optimizer);
-    save_result();
+    const std::vector<std::string> result = save_result();
     const auto sheet = validates_ ? std::optional(draw_pictures()) : std::nullopt;
-    reports_->finish();
+    reports_->finish(result);
     return sheet;
   }
 
@@ -172,11 +172,13 @@ class Loop {
     }
   }
 
-  /// Before the last validation, so that nothing that goes wrong there costs the result.
-  void save_result() {
+  /// Before the last validation, so that nothing that goes wrong there costs the result. Returns its files, on rank 0.
+  std::vector<std::string> save_result() {
     enter_phase(engine_, "saving");
+    std::vector<std::string> files;
     if (engine_.rank() == 0) {
-      checkpoints_.folder().replace_result([&] { task_.save(options_.output_dir); }, options_.services.card.base_model);
+      files = checkpoints_.folder().publish_result([&](const std::filesystem::path& folder) { task_.save(folder); },
+                                                   options_.services.card.base_model);
     }
     engine_.barrier();
     console_.say("Saved the result in " + options_.output_dir.string());
@@ -185,6 +187,7 @@ class Loop {
     if (const int signal = signals_.agree(engine_).stop; signal != 0) {
       throw Interrupted(signal, "stopped by a signal, after the result was saved.");
     }
+    return files;
   }
 
   [[nodiscard]] bool validation_due() const {

@@ -1,7 +1,9 @@
 #include "examples/training/output_folder.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,7 +13,6 @@
 #include <cerrno>
 #include <charconv>
 #include <chrono>
-#include <map>
 #include <set>
 #include <string>
 #include <system_error>
@@ -19,6 +20,7 @@
 #include <utility>
 
 #include "dt/errors.h"
+#include "examples/services/upload.h"
 #include "examples/support/files.h"
 
 namespace dt::examples {
@@ -28,6 +30,9 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr const char* kLockName = ".lock";
+constexpr const char* kPlanName = "plan.json";
+constexpr const char* kNewPlanName = "new_plan.json";
+constexpr const char* kStagingName = ".result.partial";
 constexpr std::string_view kCheckpointPrefix = "checkpoint-";
 constexpr std::string_view kSupersededPrefix = "superseded-";
 /// A run that was just killed holds its lock until the kernel has freed its memory.
@@ -143,14 +148,24 @@ std::vector<std::int64_t> OutputFolder::checkpoint_steps() const {
   return {steps.rbegin(), steps.rend()};
 }
 
-fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps) const {
+fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept) {
   const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
-  fs::path target =
+  superseded_ =
       path_ / fmt::format("{}{}", kSupersededPrefix, largest(engine_, taken.empty() ? 0 : *taken.rbegin()) + 1);
+  const fs::path& target = superseded_;
   if (engine_.rank() == 0) {
     fs::create_directories(target);
-    if (is_file(metrics())) {
-      fs::copy_file(metrics(), target / metrics().filename());
+    for (const fs::path& file : {metrics(), path_ / kPlanName}) {
+      if (is_file(file)) {
+        fs::copy_file(file, target / file.filename());
+      }
+    }
+    for (const std::int64_t step : numbers_after("step-", path_ / "validation")) {
+      if (step > last_kept) {
+        const fs::path pictures = fmt::format("validation/step-{}", step);
+        fs::create_directories(target / pictures.parent_path());
+        fs::rename(path_ / pictures, target / pictures);
+      }
     }
   }
   // The oldest go first, so that a run that is killed here still finds the newest. Every rank tries, since each
@@ -167,30 +182,81 @@ fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps) const {
     }
   }
   engine_.barrier();
-  return target;
+  return superseded_;
 }
 
-void OutputFolder::replace_result(const std::function<void()>& save, const fs::path& input) const {
+std::set<fs::path> OutputFolder::earlier_result(const fs::path& input) const {
   constexpr auto kStems = std::to_array<std::string_view>(
       {"diffusion_pytorch_model", "pytorch_lora_weights", "learned_embeds", "single_file."});
-  std::error_code ignored;
-  std::map<fs::path, fs::file_time_type> earlier;
+  std::set<fs::path> names;
   for (const fs::path& entry : entries_of(path_)) {
     const std::string name = entry.filename();
-    if (std::ranges::any_of(kStems, [&](std::string_view stem) { return name.starts_with(stem); }) &&
-        name.find(".safetensors") != std::string::npos && !fs::equivalent(entry, input, ignored)) {
-      earlier[entry] = fs::last_write_time(entry, ignored);
+    const bool weights = std::ranges::any_of(kStems, [&](std::string_view stem) { return name.starts_with(stem); }) &&
+                         name.find(".safetensors") != std::string::npos;
+    if (std::error_code ignored; weights && !fs::equivalent(entry, input, ignored)) {
+      names.insert(name);
+    }
+    if (name.starts_with(kStems.front()) && is_file(path_ / "config.json")) {
+      names.insert("config.json");
     }
   }
-  save();
-  const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
-  const fs::path target = path_ / fmt::format("{}{}", kSupersededPrefix, taken.empty() ? 1 : *taken.rbegin() + 1);
-  for (const auto& [file, time] : earlier) {
-    if (is_file(file) && fs::last_write_time(file, ignored) == time) {
-      fs::create_directories(target);
-      fs::rename(file, target / file.filename());
-      console_.say(fmt::format("note: an earlier run's {} is now in {}.", file.filename().string(), target.string()));
+  if (is_written_card(path_ / "README.md")) {
+    names.insert("README.md");
+  }
+  return names;
+}
+
+std::vector<std::string> OutputFolder::publish_result(const std::function<void(const fs::path&)>& save,
+                                                      const fs::path& input) {
+  const fs::path staging = path_ / kStagingName;
+  fs::remove_all(staging);
+  fs::create_directory(staging);
+  auto discard = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    fs::remove_all(staging, ignored);
+  });
+  save(staging);
+  discard.release(); // From here on a failure leaves the result where its message says.
+
+  std::vector<std::string> files;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(staging)) {
+    if (entry.is_regular_file()) {
+      files.push_back(entry.path().lexically_relative(staging));
     }
+  }
+  std::ranges::sort(files);
+  std::set<fs::path> earlier = earlier_result(input);
+  for (const fs::path& entry : entries_of(staging)) {
+    if (fs::exists(fs::symlink_status(path_ / entry.filename()))) {
+      earlier.insert(entry.filename());
+    }
+  }
+  if (!earlier.empty()) {
+    if (superseded_.empty()) {
+      const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
+      superseded_ = path_ / fmt::format("{}{}", kSupersededPrefix, taken.empty() ? 1 : *taken.rbegin() + 1);
+    }
+    fs::create_directories(superseded_);
+    std::vector<std::string> names;
+    for (const fs::path& name : earlier) {
+      fs::rename(path_ / name, superseded_ / name);
+      names.push_back(name);
+    }
+    console_.say(
+        fmt::format("note: the earlier result is now in {}: {}.", superseded_.string(), fmt::join(names, ", ")));
+  }
+  for (const fs::path& entry : entries_of(staging)) {
+    fs::rename(entry, path_ / entry.filename());
+  }
+  fs::remove(staging);
+  return files;
+}
+
+void OutputFolder::adopt_plan(bool keep) const {
+  if (const fs::path plan = path_ / kNewPlanName; keep && is_file(plan)) {
+    fs::rename(plan, path_ / kPlanName);
+  } else {
+    fs::remove(plan);
   }
 }
 
@@ -203,6 +269,10 @@ void OutputFolder::sweep() const {
     }
   }
   engine_.barrier();
+}
+
+fs::path file_for_plan(const fs::path& output_dir) {
+  return output_dir / (is_file(output_dir / "metrics.jsonl") ? kNewPlanName : kPlanName);
 }
 
 bool anywhere(Engine& engine, bool holds) {

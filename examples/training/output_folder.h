@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "dt/engine.h"
@@ -26,23 +28,34 @@ class OutputFolder {
   void claim();
   /// The steps of the checkpoints that any machine has, ascending.
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
-  /// Moves those checkpoints, with a copy of the metrics, into a new folder, and returns that.
-  [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps) const;
-  /// For rank 0 alone. Calls `save`, and then moves into a new folder whatever weights of an earlier result it has not
-  /// replaced, since they would pass for part of the new one. `input` stays.
-  void replace_result(const std::function<void()>& save, const std::filesystem::path& input) const;
+  /// Moves those checkpoints, and the pictures of steps after `last_kept`, into this run's superseded-N/, with a copy
+  /// of the metrics and the plan. Returns that folder.
+  [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept);
+  /// For rank 0 alone. Has `save` write the result into an empty folder, and only then moves it in. Whatever it would
+  /// replace goes to superseded-N/, as do other weights that would pass for part of it, but for `input`. Returns the
+  /// result's files, from the output folder.
+  [[nodiscard]] std::vector<std::string> publish_result(const std::function<void(const std::filesystem::path&)>& save,
+                                                        const std::filesystem::path& input);
+  /// For rank 0 alone. Makes the plan at file_for_plan() that of the folder's run, or drops it.
+  void adopt_plan(bool keep) const;
   /// Removes what killed runs left of checkpoints that they were writing or removing.
   void sweep() const;
 
  private:
   void lock();
+  [[nodiscard]] std::set<std::filesystem::path> earlier_result(const std::filesystem::path& input) const;
 
   Engine& engine_;
   std::filesystem::path path_;
   Console& console_;
   bool claimed_ = false;
+  /// Empty until this run has set something aside.
+  std::filesystem::path superseded_;
   int lock_ = -1; // On rank 0.
 };
+
+/// Where a new run's plan goes. While the folder holds a run, that is beside the run's own plan.
+[[nodiscard]] std::filesystem::path file_for_plan(const std::filesystem::path& output_dir);
 
 /// Collective. Whether it holds on any rank.
 [[nodiscard]] bool anywhere(Engine& engine, bool holds);

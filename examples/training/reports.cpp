@@ -6,8 +6,12 @@
 #include <chrono>
 #include <future>
 
+#include "dt/run.h"
+
 namespace dt::examples {
 namespace {
+
+constexpr int kUploadFailed = 4;
 
 /// The device's peak over the step; on the CPU, this process's peak so far.
 std::string describe_memory(const StepMetrics& metrics) {
@@ -46,16 +50,14 @@ void Reports::pictures(std::int64_t step, const std::filesystem::path& sheet) {
 }
 
 // An upload may take longer than a rank waits for another, so rank 0 keeps answering meanwhile.
-void Reports::finish() {
+void Reports::finish(const std::vector<std::string>& result) {
   using namespace std::chrono_literals;
-  std::future<void> finishing = std::async(std::launch::async, [this] {
-    if (services_) {
-      services_->finish();
-    }
-  });
+  std::future<bool> finishing = std::async(std::launch::async, [&] { return !services_ || services_->finish(result); });
   while (anywhere(engine_, finishing.wait_for(1s) != std::future_status::ready)) {
   }
-  finishing.get();
+  if (anywhere(engine_, !finishing.get())) {
+    throw Failure(kUploadFailed, "--push_to_hub failed. The result is safe in --output_dir.");
+  }
 }
 
 std::string describe_engine(const Engine& engine) {

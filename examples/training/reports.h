@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "dt/engine.h"
 #include "examples/services/services.h"
@@ -22,8 +23,8 @@ class Reports {
 
   void step(const StepMetrics& metrics, Progress& progress);
   void pictures(std::int64_t step, const std::filesystem::path& sheet);
-  /// Collective. Closes the trackers, and uploads the result.
-  void finish();
+  /// Collective. Closes the trackers, and uploads the result's files, which rank 0 names. Throws Failure if that fails.
+  void finish(const std::vector<std::string>& result);
 
  private:
   Engine& engine_;

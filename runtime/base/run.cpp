@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cctype>
 #include <chrono>
 #include <condition_variable>
 #include <cstdio>
@@ -75,6 +76,8 @@ Outcome attempt(const std::function<void()>& body) {
     return {1, false, error.what()};
   } catch (const Interrupted& error) {
     return {kSignalled + error.signal(), true, error.what()};
+  } catch (const Failure& error) {
+    return {error.status(), true, error.what()};
   } catch (const InputError& error) {
     return {2, true, error.what()};
   } catch (const c10::OutOfMemoryError& error) {
@@ -91,9 +94,23 @@ Outcome attempt(const std::function<void()>& body) {
   }
 }
 
+/// Errors quote the words of a command line, and a Hub token that follows the wrong flag is one of them.
+std::string without_tokens(std::string text) {
+  constexpr std::string_view kStart = "hf_";
+  constexpr std::size_t kShortest = 30;
+  for (auto first = text.find(kStart); first != std::string::npos; first = text.find(kStart, first + 1)) {
+    const auto begin = text.begin() + static_cast<std::ptrdiff_t>(first + kStart.size());
+    const auto end = std::find_if(begin, text.end(), [](unsigned char letter) { return std::isalnum(letter) == 0; });
+    if (std::cmp_greater_equal(end - begin, kShortest)) {
+      text.replace(begin, end, "[hidden]");
+    }
+  }
+  return text;
+}
+
 /// `who` is empty where all ranks share the message.
 void print(int status, const std::string& who, const std::string& message) {
-  std::string line = (status > kSignalled ? "" : "error: ") + (who.empty() ? "" : who + ": ") + message;
+  std::string line = (status > kSignalled ? "" : "error: ") + (who.empty() ? "" : who + ": ") + without_tokens(message);
   if (!line.ends_with('\n')) {
     line += '\n';
   }

@@ -51,12 +51,12 @@ mainly_on_two_ranks = pytest.mark.parametrize("ranks", [pytest.param(1, marks=py
 def command(programs, tmp_path, ranks, subject):
     """Runs a command line in a folder that holds images/, and model/ if one is given."""
 
-    def run(line, output, model=None, more="", **variables):
+    def run(line, output, model=None, more="", **options):
         (tmp_path / "images").symlink_to(subject)
         if model:
             (tmp_path / "model").symlink_to(model)
         words = [programs / "dt_launch", f"--num_processes={ranks}", *shlex.split(f"{line} {SHORT} {more}")]
-        done = run_words(words, tmp_path / output, cwd=tmp_path, **variables)
+        done = run_words(words, tmp_path / output, cwd=tmp_path, **options)
         assert done.metric("step") == list(range(1, STEPS + 1))
         assert done.metric("grad_norm")[-1] > 0
         assert f"Running {ranks} rank" in done.stdout
@@ -86,7 +86,8 @@ def test_flux_controlnet_from_the_hub(command, tiny_flux, subject, tmp_path):
         random_picture(32, 32).save(tmp_path / name)
 
     line = f"{FLUX_CONTROLNET} --max_sequence_length=16"
-    run = command(line, "flux", HF_HUB_CACHE=str(tmp_path / "hub"), WANDB_MODE="offline")
+    run = command(line, "flux", status=4, HF_HUB_CACHE=str(tmp_path / "hub"), WANDB_MODE="offline")
+    assert "was not uploaded: HF_HUB_OFFLINE is set" in run.stdout
     assert "defaults of diffusers' train_controlnet_flux.py" in run.stdout
     controlnet = diffusers.FluxControlNetModel.from_pretrained(run.output)
     assert (len(controlnet.transformer_blocks), len(controlnet.single_transformer_blocks)) == (4, 0)

@@ -190,7 +190,7 @@ def test_a_second_run_inside_its_data_set_leaves_nothing_of_the_first_to_pass_fo
 
     assert "Samples: 4." in dream(**place).stdout
     earlier = {"learned_embeds.safetensors", "single_file.safetensors"}
-    assert {path.name for path in (output / "superseded-1").iterdir()} == earlier
+    assert {path.name for path in (output / "superseded-1").iterdir()} >= earlier | {"unet", "model_index.json"}
     assert not earlier & {path.name for path in output.iterdir()}
 
 

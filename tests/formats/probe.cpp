@@ -150,6 +150,7 @@ json run(const json& request) {
       .settings = request.value("settings", std::vector<std::pair<std::string, std::string>>()),
       .push_to_hub = request.value("push_to_hub", false),
       .hub_model_id = text(request, "hub_model_id"),
+      .hub_public = request.value("hub_public", false),
       .hub_token = text(request, "token"),
       .card = {
           "LoRA", text(request, "base_model"), text(request, "prompt"), request.value("prompts", Texts()), {"lora"}}};
@@ -166,7 +167,7 @@ json run(const json& request) {
   if (request.contains("pictures")) {
     services.log_pictures(last, text(request, "pictures"));
   }
-  services.finish();
+  static_cast<void>(services.finish(request.value("result", Texts())));
   return said;
 }
 

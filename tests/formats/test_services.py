@@ -121,22 +121,23 @@ def test_a_client_sees_no_token_in_its_command_and_nothing_of_mpi(formats, hub, 
 def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, pictures, tmp_path):
     folder = tmp_path / "out"
     result = {"pytorch_lora_weights.safetensors", "learned_embeds.safetensors"}
-    others = {"checkpoint-1/model.safetensors", "cache/a.safetensors", "me.png", "base.safetensors", "plan.json"}
+    others = {"checkpoint-1/model.safetensors", "cache/a.safetensors", "me.png", "config.json", "plan.json"}
     for name in result | others:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     prompt = 'a <img src=x> "b": [c](d) `e` 日本 🐕 #f'
     request = {"folder": folder, "last": 3, "push_to_hub": True, "pictures": pictures, "base_model": "/home/me/base"}
-    request |= {"prompt": prompt, "prompts": ["x\n---\nlicense: y", prompt]}
+    request |= {"prompt": prompt, "prompts": ["x\n---\nlicense: y", prompt], "result": sorted(result)}
 
     said = formats("run", token="hf_wrong", **request)
     assert "hf auth login" in said[-1]
     assert not hub.repositories
     command = shlex.split(said[-1].split("run: ")[1])
-    assert command[:5] == ["hf", "upload", "out", str(folder), "."]
-    later = {str(path.relative_to(folder)) for pattern in command[6::2] for path in folder.glob(pattern)}
+    assert command[:6] == ["hf", "upload", "out", str(folder), ".", "--private"]
+    later = {str(path.relative_to(folder)) for pattern in command[7::2] for path in folder.glob(pattern)}
 
     assert formats("run", token=hub.token, **request)[-1] == f"Uploaded the result to {hub.address}/someone/out"
+    assert hub.private == {"someone/out"}
     files = hub.repositories["someone/out"]
     assert set(files) == later == result | {"README.md", "validation/step-3/0-0.png", "validation/step-3/1-0.png"}
     _, head, body = files["README.md"].decode().split("---\n")
@@ -152,7 +153,27 @@ def test_offline_the_command_is_given_and_a_readme_kept(formats, tmp_path):
     folder = tmp_path / "it's here"
     folder.mkdir()
     (folder / "README.md").write_text("mine")
-    first, last = formats("run", folder=folder, last=1, push_to_hub=True)
+    first, kept, last = formats("run", folder=folder, last=1, push_to_hub=True)
     assert "HF_HUB_OFFLINE" in first
+    assert "neither replaced nor uploaded" in kept
+    assert "README.md" not in last
     assert shlex.split(last.split("run: ")[1])[2:4] == ["it-s-here", str(folder)]
     assert (folder / "README.md").read_text() == "mine"
+
+
+def test_a_public_repository_needs_its_flag_and_keeps_its_own_readme(formats, hub, tmp_path):
+    (tmp_path / "weights").write_text("new")
+    hub.repositories["someone/open"] = {"README.md": b"theirs"}
+    request = {"folder": tmp_path, "last": 1, "push_to_hub": True, "hub_model_id": "someone/open", "token": hub.token}
+    assert "pass --hub_public" in formats("run", result=["weights"], **request)[-1]
+    assert hub.repositories["someone/open"] == {"README.md": b"theirs"}
+
+    formats("run", result=["weights"], hub_public=True, **request)
+    assert hub.repositories["someone/open"] == {"README.md": b"theirs", "weights": b"new"}
+
+
+@pytest.mark.parametrize(("spoilt", "works"), [(" {}\r", True), ("{} x", False)])
+def test_a_token_is_trimmed_and_never_shown(formats, hub, tmp_path, spoilt, works):
+    said = formats("run", folder=tmp_path, last=1, push_to_hub=True, token=spoilt.format(hub.token))
+    assert said[-1].startswith("Uploaded") == works
+    assert hub.token not in "".join(said)

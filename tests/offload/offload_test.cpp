@@ -104,6 +104,10 @@ TEST_F(HostLimit, IsTheTightestOfTheMachineAndEveryCgroupAbove) {
   write("sys/fs/cgroup/job/memory.current", "5000\n");
   write("sys/fs/cgroup/job/memory.stat", "anon 2000\ninactive_file 1000\nactive_file 2000\n");
   EXPECT_EQ(available_host_memory(root_), 7000);
+  write("sys/fs/cgroup/job/memory.high", "8000\n");
+  EXPECT_EQ(available_host_memory(root_), 6000);
+  write("sys/fs/cgroup/job/step/memory.high", "5500\n");
+  EXPECT_EQ(available_host_memory(root_), 5500);
 
   write("proc/self/cgroup", "5:cpu:/other\n4:memory:/hidden\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "4000\n");

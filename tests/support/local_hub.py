@@ -40,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             return None
         files = self.server.repositories[found[1]]
         if found[2] == "revision":
-            return self.answer({"id": found[1], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+            facts = {"id": found[1], "sha": COMMIT, "private": found[1] in self.server.private}
+            return self.answer(facts | {"siblings": [{"rfilename": name} for name in files]})
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if found[2] == "tree":
             return self.answer([{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files])
@@ -63,6 +64,9 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             repository = f"{request.get('organization') or 'someone'}/{request['name']}"
+            private = request.get("private") or request.get("visibility") == "private"
+            if repository not in self.server.repositories and private:
+                self.server.private.add(repository)
             self.server.repositories.setdefault(repository, {})
             return self.answer({"url": f"{self.server.address}/{repository}"})
         repository, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/main", path).groups()
@@ -87,6 +91,7 @@ class LocalHub(ThreadingHTTPServer):
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.repositories: dict[str, dict[str, bytes]] = {}
         self.downloads: list[str] = []
+        self.private: set[str] = set()
         self.withheld: set[str] = set()
 
     def publish(self, repository: str, folder: Path):

@@ -54,12 +54,6 @@ void copy_tokenizer(const fs::path& from, const fs::path& to) {
       write_file(to / name, read_file(from / name));
     }
   }
-  // A tokenizer.json of an earlier save would be read in place of the new vocabulary.
-  for (const std::string& name : files_in(to)) {
-    if (is_tokenizer_file(name) && !is_file(from / name)) {
-      fs::remove(to / name);
-    }
-  }
 }
 
 /// Stable Diffusion's filter for pictures, which training does not use. False if the source has none to give.

@@ -19,7 +19,7 @@ struct SavedPart {
   Weights weights;
 };
 
-/// Writes a folder that diffusers' from_pretrained opens: `parts`, which are all the pipeline's models, with the
+/// Fills an empty folder for diffusers' from_pretrained: `parts`, which are all the pipeline's models, with the
 /// source's configs, tokenizers and scheduler, and model_index.json last. A token table may have grown; then write the
 /// tokenizer over the copied one.
 void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& parts, const std::filesystem::path& folder);
