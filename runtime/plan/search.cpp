@@ -238,7 +238,7 @@ class Search {
   /// One rehearsal settles a run that fits with room to spare. One that does not fit soon stops.
   std::optional<Verdict> try_the_best() {
     Setup setup = setup_of(candidates_.front());
-    setup.config.device_memory = venue_.on_cpu() ? kBoundless : venue_.usable_device_bytes();
+    setup.config.device_memory = venue_.on_cpu() ? kBoundless : std::max<std::int64_t>(venue_.usable_device_bytes(), 1);
     setup.config.host_memory = std::max<std::int64_t>(venue_.usable_host_bytes(), 1);
     const Record record = rehearse_one(setup, {.steps = Script::Steps::Steady});
     if (record.out_of_memory || !tight_phases(record).empty()) {
