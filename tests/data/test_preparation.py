@@ -110,7 +110,7 @@ def test_one_report_names_every_bad_file(prepare, folder, tmp_path):
 
 def test_a_rehearsal_reads_headers_alone_and_leaves_no_cache(prepare, folder, tmp_path):
     (folder / "0.png").write_bytes((folder / "0.png").read_bytes()[:60])
-    venue = f"1 1 2 t4 {1 << 33} {1 << 33} 0"  # As Venue::text writes it: one rank on the CPU, with 8 GiB.
+    venue = f"1 1 2 t4 {1 << 33} {1 << 33} 0 0 0 0"  # As Venue::text writes it: one rank on the CPU, with 8 GiB.
     [report] = prepare(folder=folder, environment={"DT_REHEARSAL": venue})
     assert report["batches"] == [[2, 3, 4, 4], [2, 3, 2, 8]]
     assert report["entries"] == [[0] * rows for rows in (4, 2, 4, 4, 2, 4)]
