@@ -377,11 +377,13 @@ void bind_checkpoints(py::module_& module) {
       .def("wait", &PendingCheckpoint::wait, WithoutGil());
   module.def(
       "save_checkpoint",
-      [](Handle& handle, const Path& folder, NamedBytes shared, NamedBytes own, std::vector<Path> replaces) {
-        return save_checkpoint(handle.engine(), folder, {std::move(shared), std::move(own), std::move(replaces)});
+      [](Handle& handle, const Path& folder, NamedBytes shared, NamedBytes own, std::vector<Path> replaces,
+         bool joins) {
+        return save_checkpoint(handle.engine(), folder,
+                               {std::move(shared), std::move(own), std::move(replaces), joins});
       },
       "engine"_a, "folder"_a, py::kw_only(), "shared"_a = NamedBytes(), "own"_a = NamedBytes(),
-      "replaces"_a = py::tuple(), WithoutGil());
+      "replaces"_a = py::tuple(), "joins"_a = false, WithoutGil());
   py::class_<Checkpoint>(module, "Checkpoint")
       .def_static(
           "open",

@@ -56,7 +56,7 @@ class Core {
   /// task.
   void come_to_rest();
   /// Collective. See Note [Writes].
-  void settle_writes(const char* occasion) { pager_.settle_writes(occasion); }
+  void settle_writes(const char* occasion, bool holds_back = false) { pager_.settle_writes(occasion, holds_back); }
 
   /// A CPU copy of a parameter or buffer, as `dtype`.
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);

@@ -29,8 +29,9 @@ class Pager final : public PageSource {
   void release(Bucket& bucket) noexcept override;
   void before_write(Bucket& bucket, std::size_t parameter) override;
   void write_back(Bucket& bucket, std::size_t parameter) override;
-  /// Collective, as part of the call that `occasion` names. Makes every rank's writes everyone's. See Note [Writes].
-  void settle_writes(const char* occasion);
+  /// Collective, as part of the call that `occasion` names. Makes every rank's writes everyone's, except that a rank
+  /// that `holds_back` keeps its own for the next time. See Note [Writes].
+  void settle_writes(const char* occasion, bool holds_back);
 
   /// Drops the bucket's copy on the device, and any request for one.
   void evict(Bucket& bucket);

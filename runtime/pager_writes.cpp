@@ -95,12 +95,13 @@ void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& 
   bucket.write(parameter, values);
 }
 
-void Pager::settle_writes(const char* occasion) {
+void Pager::settle_writes(const char* occasion, bool holds_back) {
   comm::World& world = rank_.world;
   if (world.size() == 1) {
     return;
   }
-  std::array<double, 1> any{unsettled_.exchange(false) ? 1.0 : 0.0};
+  const auto offers = [&](const Parameter& parameter) { return !holds_back && has_copy(parameter); };
+  std::array<double, 1> any{!holds_back && unsettled_.exchange(false) ? 1.0 : 0.0};
   rank_.sequencer.together(occasion, [&] { world.all_reduce(any, comm::Combine::Max); });
   if (any[0] == 0) {
     return;
@@ -113,8 +114,8 @@ void Pager::settle_writes(const char* occasion) {
     for (const Parameter& parameter : residence.bucket->parameters) {
       if (!residence.bucket->alone) {
         parameters.emplace_back(residence.bucket, &parameter);
-        facts.push_back(has_copy(parameter) ? world.size() - world.rank() : 0);
-        facts.push_back(has_copy(parameter) ? 0 : 1);
+        facts.push_back(offers(parameter) ? world.size() - world.rank() : 0);
+        facts.push_back(offers(parameter) ? 0 : 1);
       }
     }
   }
@@ -128,15 +129,17 @@ void Pager::settle_writes(const char* occasion) {
     if (writer == world.size()) {
       continue;
     }
-    const at::Tensor weights = has_copy(*parameter) ? parameter->storage->stands_for()
-                                                    : at::empty({parameter->place.size()}, bucket->paged_type);
+    const at::Tensor weights = offers(*parameter) ? parameter->storage->stands_for()
+                                                  : at::empty({parameter->place.size()}, bucket->paged_type);
     if (facts[(2 * index) + 1] > 0) {
       rank_.sequencer.together("sharing a written parameter", [&] {
         world.broadcast({static_cast<std::byte*>(weights.data_ptr()), weights.nbytes()}, writer);
       });
     }
     store(*bucket, *parameter, weights);
-    parameter->storage->stand_for({}, bucket->paged_type);
+    if (!holds_back) {
+      parameter->storage->stand_for({}, bucket->paged_type);
+    }
   }
   rank_.sequencer.together("the end of settling writes"); // Or a rank could gather half-written homes.
 }

@@ -227,6 +227,7 @@ def save_checkpoint(
     shared: Mapping[str, bytes] = ...,
     own: Mapping[str, bytes] = ...,
     replaces: Sequence[_Path] = (),
+    joins: bool = False,
 ) -> PendingCheckpoint:
     """Collective. Starts to save the engine's optimizers and trained weights. Dropping the result waits."""
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <deque>
+#include <iostream>
 #include <random>
 #include <stdexcept>
 #include <utility>
@@ -284,7 +285,7 @@ PendingCheckpoint save_checkpoint(Engine& engine, const std::filesystem::path& f
     std::ranges::for_each(set.groups(), [](const AdamW& group) { runtime::check(group); });
     set.await_saved();
   }
-  core.settle_writes("saving a checkpoint");
+  core.settle_writes("saving a checkpoint", /*holds_back=*/options.joins);
   auto save = std::make_unique<runtime::checkpoint::Save>(core, folder, options);
   return PendingCheckpoint(
       std::async(std::launch::async, [own = std::move(save)]() mutable { std::exchange(own, nullptr)->run(); }));
@@ -297,7 +298,7 @@ PendingCheckpoint& PendingCheckpoint::operator=(PendingCheckpoint&& other) noexc
 
 PendingCheckpoint::~PendingCheckpoint() {
   if (const std::string failure = runtime::checkpoint::attempt([&] { wait(); }); !failure.empty()) {
-    fmt::print(stderr, "dt: {}\n", failure);
+    std::cerr << fmt::format("dt: {}\n", failure);
   }
 }
 

@@ -36,7 +36,8 @@ class Session:
         """Comes before each collective call.
 
         Scripts save on the main process alone, but every rank holds a share of the state. So the others learn here
-        that a save is wanted, and take part before they go on. No weight can have changed since.
+        that a save is wanted, and take part before they go on. No step can have come since, and what they have
+        written to weights meanwhile stays out of it.
         """
         while self.engine.world_size > 1 and self._save_if_asked(None):
             pass
@@ -52,7 +53,7 @@ class Session:
         if length > 0:
             padded = torch.tensor(path + [0] * (length - len(path)), dtype=torch.uint8, device="cpu")
             first = next(row for row in self.engine.all_gather(padded).tolist() if row[0] != 0)
-            _C.save_checkpoint(self.engine, os.fsdecode(bytes(first).rstrip(b"\0"))).wait()
+            _C.save_checkpoint(self.engine, os.fsdecode(bytes(first).rstrip(b"\0")), joins=folder is None).wait()
         return length > 0
 
 

@@ -28,6 +28,9 @@ struct CheckpointOptions {
   NamedBytes own;
   /// Older checkpoints to remove once this one is complete. A folder that holds no checkpoint is left alone.
   std::vector<std::filesystem::path> replaces;
+  /// This rank only joins a save that another asked for earlier. What it has written to weights since the last backward
+  /// stays out of the checkpoint, and stays its own until the next.
+  bool joins = false;
 };
 
 /// A checkpoint that is being written. It completes by itself, whatever the ranks do meanwhile.

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import json
+import random
 import sys
 import traceback
 import warnings
@@ -255,6 +256,39 @@ def autocast_keeps_no_copy_of_the_model():
     expected = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1)
     assert accelerator.clip_grad_norm_(model.parameters(), 1).item() == pytest.approx(expected.item(), rel=1e-5)
     optimizer.step()
+
+
+def a_checkpoint_is_the_state_at_its_call():
+    plain, model = stack(depth=2), stack(depth=2)
+    reference = adamw(plain)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    actions = random.Random(0).choices(["step", "write", "write", "save alone", "save", "meet"], k=40)
+    saved = {}
+    for number, action in enumerate(["step", "save alone", "write", "meet", *actions]):
+        if action == "step":
+            loss_of(plain, number, whole=True).backward()
+            accelerator.backward(loss_of(model, number))
+            for each in (reference, optimizer):
+                each.step()
+                each.zero_grad()
+        elif action == "write":
+            with torch.no_grad():
+                for each in (plain, model):
+                    list(each.parameters())[number % 4].mul_(-0.9)
+        elif action == "meet":
+            accelerator.wait_for_everyone()
+        else:
+            if action == "save":
+                accelerator.wait_for_everyone()
+            if action == "save" or accelerator.is_main_process:
+                accelerator.save_state(folder / f"moment-{number}")
+            saved[folder / f"moment-{number}"] = copy.deepcopy(plain)
+    accelerator.backward(loss_of(model, 0))
+    optimizer.zero_grad()
+    assert_same(model, plain)
+    for path, then in saved.items():
+        accelerator.load_state(path)
+        assert_same(model, then)
 
 
 def validation_gets_the_room_of_the_cache():
