@@ -5,6 +5,7 @@ that carries one JSON object a line each way. The first is the request; a reply 
 the result.
 """
 
+import contextlib
 import glob
 import importlib.util
 import json
@@ -23,6 +24,7 @@ from typing import Any
 Message = dict[str, Any]
 
 RUN_FILE_VERSION = 1
+MOST_PROGRESS_BARS = 50
 
 
 def reply(**message: Any) -> None:
@@ -40,6 +42,11 @@ def end_with_program() -> None:
     hang_up = select.poll()
     hang_up.register(0, select.POLLHUP)
     hang_up.poll()
+    # The Hub's client gives each attempt a file of a new name, which no later one takes up or removes.
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if (file := descriptor.readlink()).suffix == ".incomplete":
+                file.unlink()
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
@@ -89,12 +96,21 @@ def list_files(request: Message) -> None:
 
 
 def download(request: Message) -> None:
-    folder = hub(request).snapshot_download(
-        request["id"],
-        repo_type=request["kind"],
-        revision=request["revision"],
-        cache_dir=request["cache"],
-        allow_patterns=[glob.escape(name) for name in request["files"]],
+    from huggingface_hub.utils import disable_progress_bars, tqdm
+    from tqdm.contrib.concurrent import thread_map
+
+    api, names = hub(request), request["files"]
+    where = {"repo_id": request["id"], "repo_type": request["kind"], "cache_dir": request["cache"]}
+    if len(names) > MOST_PROGRESS_BARS:
+        disable_progress_bars("huggingface_hub")
+    # This pins the commit and notes it in the cache. It matches every pattern against every name, so it gets just one.
+    folder = api.snapshot_download(**where, revision=request["revision"], allow_patterns=[glob.escape(names[0])])
+    thread_map(
+        lambda name: api.hf_hub_download(**where, filename=name, revision=Path(folder).name),
+        names,
+        max_workers=8,
+        tqdm_class=tqdm,
+        unit="file",
     )
     # Where the Hub stops answering, the client hands back whatever the cache holds.
     missing = [name for name in request["files"] if not Path(folder, name).is_file()]

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <optional>
 
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
@@ -79,24 +80,39 @@ class Repository {
   }
 
   [[nodiscard]] fs::path find() const {
-    if (const fs::path snapshot = cached(); !snapshot.empty()) {
+    if (const fs::path snapshot = cached(Proof::Listing); !snapshot.empty()) {
       return snapshot;
     }
     if (hub_is_offline() || rehearsing()) {
-      refuse(hub_is_offline() ? "HF_HUB_OFFLINE forbids a download" : "a rehearsal downloads nothing");
+      return do_without(hub_is_offline() ? "HF_HUB_OFFLINE forbids a download" : "a rehearsal downloads nothing");
     }
     const Turn turn(caches_.front() / ".locks" / name_ / "dt.lock");
-    if (const fs::path snapshot = cached(); !snapshot.empty()) {
+    if (const fs::path snapshot = cached(Proof::Listing); !snapshot.empty()) {
       return snapshot;
     }
     try {
       return download();
     } catch (const ServiceError& error) {
-      refuse(std::string("the download failed: ") + error.what());
+      return do_without(std::string("the download failed: ") + error.what());
     }
   }
 
  private:
+  /// What shows that a data set is whole.
+  enum class Proof : std::uint8_t { Listing, None };
+
+  /// Older clients leave no listing, and their caches are all that a machine without the Hub has.
+  [[nodiscard]] fs::path do_without(const std::string& cause) const {
+    fs::path snapshot = cached(Proof::None);
+    if (snapshot.empty()) {
+      refuse(cause);
+    }
+    std::cerr << fmt::format(
+        "warning: nothing shows whether the cache holds all of {}, and {}. Check the number of samples.\n", request_.id,
+        cause);
+    return snapshot;
+  }
+
   [[nodiscard]] fs::path snapshot_in(const fs::path& cache) const {
     const fs::path reference = cache / name_ / "refs" / revision_;
     const std::string commit = is_file(reference) ? std::string(trimmed(read_file(reference))) : revision_;
@@ -105,10 +121,10 @@ class Repository {
   }
 
   /// Empty if no snapshot will do.
-  [[nodiscard]] fs::path cached() const {
+  [[nodiscard]] fs::path cached(Proof proof) const {
     for (const fs::path& cache : caches_) {
       const fs::path snapshot = snapshot_in(cache);
-      if (!snapshot.empty() && suffices(snapshot, cache)) {
+      if (!snapshot.empty() && suffices(snapshot, cache, proof)) {
         return snapshot;
       }
     }
@@ -120,17 +136,40 @@ class Repository {
     return cache / name_ / fmt::format(".dt-files-{}.json", commit);
   }
 
-  [[nodiscard]] bool suffices(const fs::path& snapshot, const fs::path& cache) const {
+  /// All of the repository's files at a snapshot's commit, if dt or the Hub's client has noted them.
+  [[nodiscard]] std::optional<HubFiles> listed_for(const fs::path& snapshot, const fs::path& cache) const {
+    const auto parse = [](const fs::path& file) {
+      return json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
+    };
+    if (const fs::path file = listing_of(cache, snapshot.filename()); is_file(file)) {
+      const json listing = parse(file);
+      const bool known = listing.is_object() && listing.value("version", 0) == kListingVersion;
+      return known ? listing.value("files", HubFiles()) : HubFiles();
+    }
+    if (const fs::path file = cache / name_ / "trees" / (snapshot.filename().string() + ".json"); is_file(file)) {
+      if (const json tree = parse(file);
+          tree.is_object() && tree.value("format_version", 0) == 1 && tree.contains("files")) {
+        HubFiles names;
+        for (const auto& entry : tree.at("files").items()) {
+          names.push_back(entry.key());
+        }
+        return names;
+      }
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] bool suffices(const fs::path& snapshot, const fs::path& cache, Proof proof) const {
     // A model's files show what is missing from them. Half of a data set looks like a whole one.
-    if (const fs::path file = listing_of(cache, snapshot.filename());
-        request_.kind == HubKind::Dataset && is_file(file)) {
-      const json listing = json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
-      if (!listing.is_object() || listing.value("version", 0) != kListingVersion) {
+    if (request_.kind == HubKind::Dataset) {
+      if (const auto listed = listed_for(snapshot, cache)) {
+        const HubFiles files = request_.choose(*listed);
+        return !files.empty() &&
+               std::ranges::all_of(files, [&](const std::string& name) { return is_file(snapshot / name); });
+      }
+      if (proof == Proof::Listing) {
         return false;
       }
-      const HubFiles files = request_.choose(listing.value("files", HubFiles()));
-      return !files.empty() &&
-             std::ranges::all_of(files, [&](const std::string& name) { return is_file(snapshot / name); });
     }
     return request_.suffices ? request_.suffices(snapshot) : !request_.choose(files_under(snapshot)).empty();
   }

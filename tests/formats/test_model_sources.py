@@ -10,6 +10,7 @@ import pytest
 from support.files import edit_json
 from support.hub_cache import lay_out
 from support.probe import InputError, Probe
+from support.processes import run_program
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1000\n"
@@ -165,3 +166,16 @@ def test_half_a_data_set_is_never_taken_for_the_whole(formats, hub, tmp_path):
     formats("dataset", id="owner/data", token=hub.token, only="a [1].txt")
     folder = Path(formats("dataset", id="owner/data", token=hub.token))
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == hub.repositories["owner/data"]
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_what_another_client_half_downloaded_is_completed(formats, hub, tmp_path, has_listing):
+    files = hub.repositories["owner/data"] = {f"{i}.txt": b"%d" % i for i in range(60)}
+    call = "import huggingface_hub as h; h.snapshot_download('owner/data', repo_type='dataset', allow_patterns='?.txt')"
+    online = {"HF_ENDPOINT": hub.address, "HF_TOKEN": hub.token, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
+    run_program([sys.executable, "-c", call], HF_HOME=str(tmp_path), HF_HUB_DISABLE_TELEMETRY="1", **online)
+    if not has_listing:
+        shutil.rmtree(tmp_path / "hub/datasets--owner--data/trees")
+    folder = Path(formats("dataset", id="owner/data", token=hub.token))
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == files
+    assert sorted(hub.downloads) == sorted(files)
