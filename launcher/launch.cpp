@@ -5,9 +5,11 @@
 #include <dt/run.h>
 
 #include <ATen/Parallel.h>
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
@@ -195,9 +197,19 @@ CommandLine prepare(const Words& arguments, std::span<const examples::Program> p
   return line;
 }
 
+/// Otherwise the first file that is opened would take a closed stream's number, and its messages.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) {
+      ::open("/dev/null", O_RDWR);
+    }
+  }
+}
+
 } // namespace
 
 int launch(int argc, char** argv, std::span<const examples::Program> programs) {
+  fill_closed_streams();
   CommandLine line;
   try {
     line = (rehearsing() ? prepare_rehearsal : prepare)(Words(argv + 1, argv + argc), programs);
@@ -205,6 +217,9 @@ int launch(int argc, char** argv, std::span<const examples::Program> programs) {
     // Through dt::run, so that the ranks print it once.
     return run([] { throw; });
   }
+  // A reader that has gone, or a file past `ulimit -f`, then fails a write and does not end the process.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   return line.help ? 0 : run([&] { line.built_in->run(line.flags, Config::from_environment()); });
 }
 

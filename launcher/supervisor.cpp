@@ -31,8 +31,8 @@ constexpr int kSignalled = 128;
 constexpr int kPollMilliseconds = 250;
 /// Tools such as timeout signal a process and then its group, which is one request and not two.
 constexpr auto kEcho = 200ms;
-/// Ends mpirun and its ranks as SIGTERM would, were it not blocked.
-constexpr int kEndsMpirun = SIGHUP;
+/// The usual ones are blocked in mpirun. It dies of this one, or passes it on and cleans up after the ranks that do.
+constexpr int kEndsMpirun = SIGALRM;
 
 /// A pipe, since a signal may arrive on any thread that a library has started.
 std::array<int, 2> signal_pipe{-1, -1};
@@ -83,8 +83,10 @@ class Supervisor {
       const int signal = next_signal();
       if (signal == SIGUSR1 || signal == SIGUSR2) {
         ::kill(mpirun_, signal); // It passes these on.
-      } else if (signal == SIGINT || signal == SIGTERM) {
+      } else if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP) {
         stop(signal);
+      } else if (ended_by_ != 0 && !signal_ranks(SIGKILL)) {
+        ::kill(mpirun_, kEndsMpirun);
       } else if (const int held = asked_at_ ? 0 : held_by_mpirun(); held != 0) {
         stop(held);
       }
@@ -101,15 +103,11 @@ class Supervisor {
       asked_at_ = Clock::now();
       if (!signal_ranks(signal)) { // None has started, so there is nothing to save.
         ended_by_ = signal;
-        ::kill(mpirun_, kEndsMpirun);
       } else if (signal == SIGINT) {
         std::fputs("\nnote: the ranks have been asked to stop. Press Ctrl-C again to end them at once.\n", stderr);
       }
     } else if (signal == SIGINT && Clock::now() > *asked_at_ + kEcho) {
       ended_by_ = signal;
-      if (!signal_ranks(SIGKILL)) {
-        ::kill(mpirun_, kEndsMpirun);
-      }
     }
   }
 
@@ -158,14 +156,19 @@ int supervise(const std::function<void()>& become_mpirun) {
   for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGCHLD}) {
     ::sigaction(signal, &action, nullptr);
   }
+  if (std::signal(SIGHUP, SIG_IGN) != SIG_IGN) { // Under nohup it stays ignored.
+    ::sigaction(SIGHUP, &action, nullptr);
+  }
 
-  // mpirun stays in the terminal's process group, for its input and for Ctrl-Z, so Ctrl-C reaches it too. It keeps the
-  // mask that it inherits, and clears it for its ranks.
+  // mpirun stays in the terminal's process group, for its input and for Ctrl-Z, so Ctrl-C and a hang-up reach it too,
+  // and it would kill the ranks for either, as for a broken pipe. It keeps the mask that it inherits, and clears it for
+  // its ranks.
   sigset_t hidden;
   sigset_t before;
   ::sigemptyset(&hidden);
-  ::sigaddset(&hidden, SIGINT);
-  ::sigaddset(&hidden, SIGTERM);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+    ::sigaddset(&hidden, signal);
+  }
   ::pthread_sigmask(SIG_BLOCK, &hidden, &before);
   const pid_t parent = ::getpid();
   const pid_t child = ::fork();
@@ -179,6 +182,7 @@ int supervise(const std::function<void()>& become_mpirun) {
     }
     std::_Exit(EXIT_FAILURE);
   }
+  std::signal(SIGPIPE, SIG_IGN);
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
   return Supervisor(child).wait();
 }

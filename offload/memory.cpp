@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
+#include <iostream>
 #include <utility>
 
 namespace dt::offload {
@@ -83,10 +83,10 @@ at::Tensor Memory::map(const std::string& name, std::int64_t numel, at::ScalarTy
 
   const bool registered = pinned == Pinned::Yes && device_.backend().pin(data, size);
   if (pinned == Pinned::Yes && !registered && !pinning_refused_.exchange(true)) {
-    fmt::print(stderr,
-               "dt: {}: the system refused to pin more host memory (WSL and `ulimit -l` limit it). The run goes on "
-               "with pageable memory, whose transfers are slower and do not overlap.\n",
-               options_.who);
+    std::cerr << fmt::format(
+        "dt: {}: the system refused to pin more host memory (WSL and `ulimit -l` limit it). The run goes on "
+        "with pageable memory, whose transfers are slower and do not overlap.\n",
+        options_.who);
   }
   std::shared_ptr<void> pages(data, [size, registered, unpin = device_.backend().unpin](void* start) {
     if (registered) {

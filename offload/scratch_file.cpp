@@ -9,9 +9,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iostream>
 #include <system_error>
 #include <utility>
 
@@ -77,8 +77,8 @@ void ScratchFile::take_room(const std::filesystem::path& folder, std::int64_t by
                     memory_.ledger().describe(Tier::Disk)));
   }
   if (known && disk.f_type == TMPFS_MAGIC) {
-    fmt::print(stderr, "dt: {}: {} is in memory (tmpfs), so offloading there saves none.\n", memory_.who(),
-               folder.string());
+    std::cerr << fmt::format("dt: {}: {} is in memory (tmpfs), so offloading there saves none.\n", memory_.who(),
+                             folder.string());
   }
 }
 

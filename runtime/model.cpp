@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iostream>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -210,7 +211,7 @@ void Model::offload_frozen(const Policy& policy, std::int64_t frozen_before) {
   const auto file = memory.hollow() ? std::nullopt : share_on_machine(total);
   const bool shared = file || (memory.hollow() && world.local_size() > 1);
   if (!shared && world.local_size() > 1 && world.local_rank() == 0) {
-    fmt::print(stderr, "dt: this machine's ranks cannot share memory, so each keeps its own copy of frozen weights.\n");
+    std::cerr << "dt: this machine's ranks cannot share memory, so each keeps its own copy of frozen weights.\n";
   }
   const int copies = shared ? 1 : world.local_size();
 

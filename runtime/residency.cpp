@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 #include <utility>
 
 namespace dt::runtime {
@@ -66,8 +67,9 @@ void Residency::grow(std::int64_t bytes) {
       pager_.grow(size);
       return;
     } catch (const c10::OutOfMemoryError&) {
-      fmt::print(stderr, "dt: {} ran out of device memory for {} of cached weights, and keeps {}.\n",
-                 rank_.memory.who(), offload::format_bytes(size), halved(size) > 0 ? "half of that" : "none");
+      std::cerr << fmt::format("dt: {} ran out of device memory for {} of cached weights, and keeps {}.\n",
+                               rank_.memory.who(), offload::format_bytes(size),
+                               halved(size) > 0 ? "half of that" : "none");
     }
   }
 }

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iostream>
 #include <mutex>
 #include <set>
 #include <string>
@@ -106,7 +107,7 @@ void say_once(const comm::World& world, const std::string& text) {
   static std::set<std::string> said;
   const std::scoped_lock lock(mutex);
   if (world.rank() == 0 && said.insert(text).second) {
-    fmt::print(stderr, "dt: {}\n", text);
+    std::cerr << fmt::format("dt: {}\n", text);
   }
 }
 

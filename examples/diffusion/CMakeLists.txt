@@ -6,6 +6,7 @@ target_sources(dt_trainers PRIVATE
   pipeline.cpp
   scripts.cpp
   trainer.cpp
+  traits.cpp
   unet_family.cpp)
 
 add_subdirectory(files)

@@ -58,6 +58,8 @@ struct SamplingInputs {
   diffusion::NoiseSource noise;
   int resolution = 0;
   std::int64_t steps = 0;
+  /// Called before each pass of the denoiser. It may throw.
+  std::function<void()> pause = [] {};
 };
 
 /// All that differs between FLUX and the kinds of Stable Diffusion. Its parts are checked, but hold no memory.

@@ -73,6 +73,7 @@ class FluxFamily final : public Family {
     at::Tensor latents = inputs.noise();
     const std::vector<double> sigmas = schedule_.sampling_sigmas(inputs.steps, latents.size(2) * latents.size(3) / 4);
     for (std::size_t i = 0; i + 1 < sigmas.size(); ++i) {
+      inputs.pause();
       const at::Tensor timestep = latents.new_full({latents.size(0)}, schedule_.timestep(sigmas[i]));
       latents = latents.add(velocity(latents, timestep, inputs.batch, kSamplingGuidance), sigmas[i + 1] - sigmas[i]);
     }

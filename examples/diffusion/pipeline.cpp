@@ -12,10 +12,6 @@
 namespace dt::examples {
 namespace {
 
-std::int64_t bytes_of(std::int64_t elements, at::ScalarType dtype) {
-  return elements * static_cast<std::int64_t>(c10::elementSize(dtype));
-}
-
 std::string mask_name(const TextEncoder& encoder) {
   return encoder.tokenizer_name + " mask";
 }
@@ -201,7 +197,8 @@ at::Tensor Pipeline::draw_latents(const Tensors& entry, Noise& source) const {
   return latents(stored, source.normal({1, stored.size(1) / 2, stored.size(2), stored.size(3)})).squeeze(0);
 }
 
-at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps) const {
+at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps,
+                            const std::function<void()>& pause) const {
   const auto on_device = [&](const std::vector<Tensors>& texts) {
     Tensors batch = upload(stack(texts), engine_.device());
     finish_text(batch);
@@ -220,7 +217,8 @@ at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> s
        .empty = empty_caption_ ? on_device(std::vector(rows.size(), text(*empty_caption_))) : Tensors(),
        .noise = noise,
        .resolution = options_.resolution,
-       .steps = steps});
+       .steps = steps,
+       .pause = pause});
 }
 
 at::Tensor Pipeline::decode(const at::Tensor& latents) const {

@@ -73,7 +73,9 @@ class Pipeline {
   [[nodiscard]] at::Tensor draw_latents(const Tensors& entry, Noise& source) const;
 
   /// Square pictures' latents. Each of `rows` is from text(), and has the source of the same place.
-  [[nodiscard]] at::Tensor sample(const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps) const;
+  [[nodiscard]] at::Tensor sample(
+      const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps,
+      const std::function<void()>& pause = [] {}) const;
   /// As Task::decode.
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const;
 

@@ -80,6 +80,7 @@ class UnetFamily final : public Family {
     // One pass for both halves pages the weights in once.
     const Tensors both = concatenate(std::move(unguided), guided);
     const auto denoise = [&](const at::Tensor& latents, const at::Tensor& timesteps) {
+      inputs.pause();
       const auto halves = predict(at::cat({latents, latents}), at::cat({timesteps, timesteps}), both).chunk(2);
       return halves[0].add(halves[1].sub(halves[0]), is_sdxl_ ? kSdxlGuidance : kGuidance);
     };

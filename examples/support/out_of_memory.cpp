@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iostream>
 
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
@@ -35,7 +36,8 @@ void repeat_until_it_fits(Engine& engine, const std::function<void()>& work, con
       if (!make_room(engine) && !(ask_less && ask_less())) {
         give_up(engine, error);
       }
-      fmt::print(stderr, "dt: rank {} ran out of device memory, and repeats its work with less.\n", engine.rank());
+      std::cerr << fmt::format("dt: rank {} ran out of device memory, and repeats its work with less.\n",
+                               engine.rank());
     }
   }
 }

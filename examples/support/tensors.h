@@ -16,6 +16,10 @@ using Tensors = std::map<std::string, at::Tensor>;
 
 inline constexpr std::string_view kOnHost = "host/";
 
+[[nodiscard]] inline std::int64_t bytes_of(std::int64_t elements, at::ScalarType dtype) {
+  return elements * static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
 /// Joins examples, name by name, along a new first dimension.
 [[nodiscard]] Tensors stack(const std::vector<Tensors>& examples);
 

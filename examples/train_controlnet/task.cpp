@@ -1,6 +1,7 @@
 #include "examples/train_controlnet/task.h"
 
 #include "examples/diffusion/pipeline.h"
+#include "examples/diffusion/traits.h"
 #include "examples/support/random.h"
 
 namespace dt::examples {
@@ -47,6 +48,9 @@ class ControlNetTask final : public Task {
     return std::vector<std::size_t>(samples_.size());
   }
   [[nodiscard]] std::string name_of(std::size_t sample) const override { return records_[sample].images[0].name(); }
+  [[nodiscard]] Traits traits() const override {
+    return traits_of(family_, shared_, records_, /*denoiser_is_frozen=*/true);
+  }
 
   void encode(const Fit& fit) override {
     latents_ = pipeline_.encode_images(encoded_, fit);
@@ -87,7 +91,8 @@ class ControlNetTask final : public Task {
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return prompts_; }
   [[nodiscard]] std::int64_t sampling_steps() const override { return shared_.sampling_steps; }
 
-  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const override {
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps,
+                                  const std::function<void()>& pause) const override {
     std::vector<Tensors> rows;
     std::vector<Noise> sources;
     for (const auto& [prompt, seed] : pictures) {
@@ -95,10 +100,14 @@ class ControlNetTask final : public Task {
       rows.push_back(pipeline_.text(validation_[prompt].first_caption));
       rows.back()["condition"] = draw_condition(validation_[prompt], sources.emplace_back(seed));
     }
-    return pipeline_.sample(rows, sources, steps);
+    return pipeline_.sample(rows, sources, steps, pause);
   }
 
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return pipeline_.decode(latents); }
+
+  [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const override {
+    return bytes_of(trained_elements, shared_.saved_dtype) * (shared_.single_file ? 2 : 1);
+  }
 
   void save(const std::filesystem::path& folder) const override {
     SavedPart trained = family_.controlnet();

@@ -111,9 +111,37 @@ Optimizer Learner::start(const AdamW& adamw, const Fit& fit) {
   return engine_.prepare(models, groups);
 }
 
-Weights Learner::trained(const torch::nn::Module& module) const {
+at::ScalarType Learner::saved_dtype() const {
   const bool as_run = options_.lora && source_.family() == FamilyKind::Flux && !options_.saved_dtype_chosen;
-  return engine_.weights(module, as_run ? engine_.dtype() : shared_.saved_dtype);
+  return as_run ? engine_.dtype() : shared_.saved_dtype;
+}
+
+Weights Learner::trained(const torch::nn::Module& module) const {
+  return engine_.weights(module, saved_dtype());
+}
+
+std::int64_t Learner::result_bytes(std::int64_t trained_elements) const {
+  if (options_.lora) {
+    return bytes_of(trained_elements, saved_dtype()) * (options_.kohya_format ? 2 : 1);
+  }
+  const auto size_of = [&](const Weights& weights, bool whole) {
+    std::int64_t bytes = 0;
+    for (const std::string& name : weights.names()) {
+      const StoredTensor& tensor = weights.at(name);
+      bytes += bytes_of(c10::multiply_integers(tensor.shape), whole ? saved_dtype() : tensor.dtype);
+    }
+    return bytes;
+  };
+  // FLUX's single file holds the denoiser alone.
+  const bool all_twice = shared_.single_file && source_.family() != FamilyKind::Flux;
+  std::int64_t total = size_of(family_.vae.saved().weights, false) * (all_twice ? 2 : 1);
+  for (const Member& member : members_) {
+    const bool is_denoiser = member.encoder == nullptr;
+    const bool in_folder = is_denoiser || options_.save_text_encoder;
+    const bool in_file = is_denoiser ? shared_.single_file : all_twice;
+    total += size_of(member.base.weights, member.whole) * ((in_folder ? 1 : 0) + (in_file ? 1 : 0));
+  }
+  return total;
 }
 
 std::vector<SavedPart> Learner::pipeline_parts(Layout layout) const {

@@ -21,6 +21,8 @@ class Learner {
   /// learn.
   [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit);
 
+  /// As Task::result_bytes.
+  [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const;
   /// Each is for one rank alone.
   void save(const std::filesystem::path& folder) const;
   /// One file that ComfyUI opens. Added tokens go into a folder of the same name.
@@ -45,6 +47,7 @@ class Learner {
   void add_tokens(Member& member, TextEncoder& encoder) const;
   [[nodiscard]] std::vector<std::string> token_names() const;
 
+  [[nodiscard]] at::ScalarType saved_dtype() const;
   [[nodiscard]] Weights trained(const torch::nn::Module& module) const;
   [[nodiscard]] std::vector<SavedPart> pipeline_parts(Layout layout) const;
   [[nodiscard]] std::vector<LoraPart> lora_parts() const;

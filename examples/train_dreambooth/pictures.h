@@ -22,6 +22,7 @@ class Pictures {
 
   [[nodiscard]] std::size_t count() const { return records_.size(); }
   [[nodiscard]] const Record& record(std::size_t picture) const { return records_[picture]; }
+  [[nodiscard]] const std::vector<Record>& records() const { return records_; }
   /// In its steps.
   [[nodiscard]] Size size(std::size_t picture) const { return items_[picture].framing.size; }
   [[nodiscard]] bool crops_vary() const { return crops_vary_; }

@@ -1,4 +1,5 @@
 #include "examples/train_dreambooth/task.h"
+#include "examples/diffusion/traits.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
@@ -83,6 +84,16 @@ class DreamBoothTask final : public Task {
   [[nodiscard]] std::string name_of(std::size_t sample) const override {
     const std::string name = instances_->record(instance_of(sample)).images[0].name();
     return priors_ ? name + " with " + priors_->record(sample % priors_->count()).images[0].name() : name;
+  }
+
+  [[nodiscard]] Traits traits() const override {
+    Traits traits = traits_of(pipeline_.family(), shared_, instances_->records(), options_.lora.has_value());
+    if (options_.lora) {
+      traits["--lora_alpha"] = {{fmt::to_string(options_.lora->alpha)}, /*binding=*/true};
+    }
+    traits["class prompts"] = {{digest_of(options_.prior ? options_.prior->prompt : "")}};
+    traits["--prior_loss_weight"] = {{options_.prior ? fmt::to_string(options_.prior->weight) : "unused"}};
+    return traits;
   }
 
   void generate(const Fit& fit) override {
@@ -178,18 +189,22 @@ class DreamBoothTask final : public Task {
   }
   [[nodiscard]] std::int64_t sampling_steps() const override { return shared_.sampling_steps; }
 
-  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const override {
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps,
+                                  const std::function<void()>& pause) const override {
     std::vector<Tensors> rows;
     std::vector<Noise> sources;
     for (const auto& [prompt, seed] : pictures) {
       rows.push_back(pipeline_.text(first_prompt_ + prompt));
       sources.emplace_back(seed);
     }
-    return pipeline_.sample(rows, sources, steps);
+    return pipeline_.sample(rows, sources, steps, pause);
   }
 
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return pipeline_.decode(latents); }
 
+  [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const override {
+    return learner_.result_bytes(trained_elements);
+  }
   void save(const std::filesystem::path& folder) const override { learner_.save(folder); }
 
  private:

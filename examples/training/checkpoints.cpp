@@ -74,7 +74,8 @@ void Checkpoints::open(const fs::path& path) {
   opened_ = Checkpoint::open(engine_, path);
   const auto record = opened_->shared().find(kRecordName);
   resumed_ = RunRecord::from_json(record != opened_->shared().end() ? record->second : "", path.string());
-  source_ = path;
+  last_ = path;
+  last_step_ = resumed_->step;
 }
 
 void Checkpoints::open_latest() {
@@ -151,14 +152,14 @@ void Checkpoints::restore(Optimizer& optimizer) {
   for (std::size_t group = 0; group < settings.size(); ++group) {
     optimizer.options(group) = settings[group];
   }
-  console_.say(fmt::format("Resumed from {}, after step {}.", source_.string(), resumed_->step));
+  console_.say(fmt::format("Resumed from {}, after step {}.", last_.string(), resumed_->step));
 }
 
 // Checkpoints that this run does not descend from must not be overwritten, nor count as its latest.
 void Checkpoints::supersede() {
   std::error_code ignored;
   const bool continues =
-      anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(source_).parent_path(), folder_.path(), ignored));
+      anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(last_).parent_path(), folder_.path(), ignored));
   std::vector<std::int64_t> steps = folder_.checkpoint_steps();
   std::erase_if(steps, [&](std::int64_t step) { return continues && step <= resumed_->step; });
   if (steps.empty() && !continues &&
@@ -189,7 +190,8 @@ void Checkpoints::save(const RunRecord& record) {
     }
   }
   pending_ = save_checkpoint(engine_, folder_.checkpoint(record.step), options);
-  pending_step_ = record.step;
+  last_ = folder_.checkpoint(record.step);
+  last_step_ = record.step;
 }
 
 void Checkpoints::poll() {
@@ -201,9 +203,9 @@ void Checkpoints::poll() {
 void Checkpoints::finish() {
   if (pending_) {
     std::exchange(pending_, std::nullopt)->wait();
-    console_.say("Saved " + folder_.checkpoint(pending_step_).string());
+    console_.say("Saved " + last_.string());
     if (!std::exchange(advised_, true)) {
-      console_.say(export_advice(pending_step_));
+      console_.say(export_advice(last_step_));
     }
   }
 }

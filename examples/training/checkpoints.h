@@ -34,6 +34,10 @@ class Checkpoints {
   [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }
   [[nodiscard]] OutputFolder& folder() { return folder_; }
   [[nodiscard]] bool due(std::int64_t step) const { return step % options_.steps == 0; }
+  /// The step of the checkpoint that was last begun or resumed, or 0.
+  [[nodiscard]] std::int64_t last_step() const { return last_step_; }
+  /// Where that one is, or empty.
+  [[nodiscard]] const std::filesystem::path& last() const { return last_; }
   /// The most checkpoints that the steps up to `last` will have on disk at one time.
   [[nodiscard]] std::int64_t most_kept(std::int64_t last) const {
     const std::int64_t coming = (last / options_.steps) - (resumed_ ? resumed_->step / options_.steps : 0);
@@ -67,12 +71,12 @@ class Checkpoints {
   std::filesystem::path cache_dir_;
   OutputFolder folder_;
 
-  std::filesystem::path source_;
+  std::filesystem::path last_;
+  std::int64_t last_step_ = 0;
   std::optional<Checkpoint> opened_; // Until it is loaded.
   std::optional<RunRecord> resumed_;
 
   std::optional<PendingCheckpoint> pending_; // After the folder, so that it ends while the lock is held.
-  std::int64_t pending_step_ = 0;
   bool advised_ = false;
 };
 

@@ -109,7 +109,7 @@ void Fitting::check_output_room(std::int64_t checkpoints) const {
   const double least = -engine_.all_reduce({error ? -0x1p62 : -available}, Reduction::Max)[0];
   const auto room = static_cast<std::int64_t>(least);
   const std::int64_t checkpoint = trained_elements_ * (options_.adamw.state == StateType::Fp32 ? 12 : 6);
-  const std::int64_t result = trained_elements_ * 4;
+  const std::int64_t result = task_.result_bytes(trained_elements_);
   if (result + (checkpoints * checkpoint) <= room) {
     return;
   }
@@ -117,8 +117,8 @@ void Fitting::check_output_room(std::int64_t checkpoints) const {
       "{} has {} free. The result takes about {}, and each of {} checkpoints {}. Make room, choose another "
       "--output_dir, or keep fewer by --checkpoints_total_limit and --checkpointing_steps.",
       options_.output_dir.string(), format_bytes(room), format_bytes(result), checkpoints, format_bytes(checkpoint));
-  // Only what is sure to fail is refused: the result may be in 16 bits, and ranks may write to disks of their own.
-  const std::int64_t surely = (result / 2) + (checkpoints > 0 ? checkpoint / engine_.world_size() : 0);
+  // Only what is sure to fail is refused: ranks may write to disks of their own.
+  const std::int64_t surely = result + (checkpoints > 0 ? checkpoint / engine_.world_size() : 0);
   TORCH_CHECK_WITH(OutOfMemoryError, surely <= room || dry_run(), facts);
   console_.say("warning: " + facts);
 }

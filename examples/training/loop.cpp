@@ -4,6 +4,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
+#include <exception>
 
 #include "dt/errors.h"
 #include "dt/plan.h"
@@ -18,9 +20,6 @@
 
 namespace dt::examples {
 namespace {
-
-/// How many steps in a row the engine skips before it gives up.
-constexpr std::int64_t kHopelessSteps = 10;
 
 class Loop {
  public:
@@ -40,6 +39,7 @@ class Loop {
   std::optional<std::filesystem::path> run() {
     checkpoints_.claim();
     announce();
+    identify();
     Fitting fitting(engine_, task_, options_, console_, checkpoints_.resumed() ? checkpoints_.resumed()->plan : "");
     fitting.check_output_room(checkpoints_.most_kept(steps_));
     if (dry_run()) {
@@ -58,6 +58,11 @@ class Loop {
 
     signals_.delay_stops();
     run_steps(optimizer);
+    if (!is_sound()) {
+      give_up(
+          "the weights give no finite loss any more, so no result was saved. Lower --learning_rate, or look for NaN in "
+          "the model.");
+    }
     const std::vector<std::string> result = save_result();
     const auto sheet = validates_ ? std::optional(draw_pictures()) : std::nullopt;
     reports_->finish(result);
@@ -71,6 +76,18 @@ class Loop {
                              engine_.config().gradient_accumulation_steps, options_.seed));
     if (options_.allow_tf32 && !engine_.device().is_cuda()) {
       console_.say("note: --allow_tf32 has no effect: only CUDA has TF32.");
+    }
+  }
+
+  void identify() {
+    if (dry_run() || rehearsing()) { // Weights may be absent.
+      return;
+    }
+    record_.traits = task_.traits();
+    if (const std::optional<RunRecord>& saved = checkpoints_.resumed()) {
+      for (const std::string& change : record_.other_inputs_than(*saved)) {
+        console_.say("note: " + change);
+      }
     }
   }
 
@@ -115,7 +132,7 @@ class Loop {
       task_.after_step(record_.step);
       const Signals::Request request = signals_.agree(engine_);
       if (request.save || checkpoints_.due(record_.step)) {
-        checkpoints_.save(record_);
+        save_checkpoint();
       }
       if (record_.step == steps_) {
         break;
@@ -127,8 +144,32 @@ class Loop {
         show_pictures();
       }
     }
-    if (record_.updates == 0 && engine_.dtype() != at::kHalf) {
-      give_up("the gradient was not finite on any step. Look for NaN or infinity in the model and the data.");
+    if (record_.updates == 0) {
+      give_up(fmt::format(
+          "the gradient was not finite on any step, so nothing was learnt. {} for NaN or infinity in the model and the "
+          "data.",
+          engine_.dtype() == at::kHalf ? "fp16 may need 16 steps to find its loss scale: train for longer, or look"
+                                       : "Look"));
+    }
+  }
+
+  [[nodiscard]] bool is_sound() {
+    if (sound_step_ != record_.step && weights_are_sound(engine_, task_, order_, record_.step)) {
+      sound_step_ = record_.step;
+    }
+    return sound_step_ == record_.step;
+  }
+
+  /// Weights that have diverged must neither become the latest checkpoint nor push an older one out.
+  void save_checkpoint() {
+    if (checkpoints_.last_step() == record_.step) {
+      return;
+    }
+    if (is_sound()) {
+      checkpoints_.save(record_);
+    } else {
+      console_.say(
+          fmt::format("warning: step {} gets no checkpoint, since its weights give no finite loss.", record_.step));
     }
   }
 
@@ -155,8 +196,10 @@ class Loop {
   [[noreturn]] void give_up(const std::string& cause) {
     checkpoints_.finish();
     const std::int64_t first = std::max<std::int64_t>(record_.step - kHopelessSteps + 1, 1);
+    const bool behind = !checkpoints_.last().empty() && checkpoints_.last_step() < record_.step;
+    const std::string way_back = !behind ? "" : "\nThe last sound checkpoint is " + checkpoints_.last().string();
     throw NonFiniteGradient(
-        fmt::format("{}\nSteps {} to {} took {}", cause, first, record_.step, samples_from(first, 40)));
+        fmt::format("{}\nSteps {} to {} took {}{}", cause, first, record_.step, samples_from(first, 40), way_back));
   }
 
   [[nodiscard]] std::string samples_from(std::int64_t first, std::size_t most) {
@@ -167,8 +210,8 @@ class Loop {
     if (signal != 0) {
       checkpoints_.finish();
       throw Interrupted(signal,
-                        fmt::format("stopped by {} after step {}. To go on, add --resume_from_checkpoint latest.",
-                                    signal == SIGINT ? "SIGINT" : "SIGTERM", record_.step));
+                        fmt::format("stopped by SIG{} after step {}. To go on, add --resume_from_checkpoint latest.",
+                                    ::sigabbrev_np(signal), record_.step));
     }
   }
 
@@ -176,11 +219,22 @@ class Loop {
   std::vector<std::string> save_result() {
     enter_phase(engine_, "saving");
     std::vector<std::string> files;
-    if (engine_.rank() == 0) {
-      files = checkpoints_.folder().publish_result([&](const std::filesystem::path& folder) { task_.save(folder); },
-                                                   options_.services.card.base_model);
+    std::exception_ptr failure;
+    try {
+      if (engine_.rank() == 0) {
+        files = checkpoints_.folder().publish_result([&](const std::filesystem::path& folder) { task_.save(folder); },
+                                                     options_.services.card.base_model);
+      }
+    } catch (const std::exception&) {
+      failure = std::current_exception();
     }
-    engine_.barrier();
+    if (anywhere(engine_, failure != nullptr)) {
+      rescue();
+      if (failure) {
+        std::rethrow_exception(failure);
+      }
+      engine_.barrier(); // Rank 0's failure ends the job meanwhile.
+    }
     console_.say("Saved the result in " + options_.output_dir.string());
     checkpoints_.finish();
     signals_.allow_stops();
@@ -188,6 +242,16 @@ class Loop {
       throw Interrupted(signal, "stopped by a signal, after the result was saved.");
     }
     return files;
+  }
+
+  /// Keeps the training of a run whose result could not be written. The first failure is the one to report.
+  void rescue() {
+    try {
+      save_checkpoint();
+      checkpoints_.finish();
+    } catch (const std::runtime_error& error) {
+      console_.say(fmt::format("warning: {}", error.what()));
+    }
   }
 
   [[nodiscard]] bool validation_due() const {
@@ -207,7 +271,13 @@ class Loop {
   }
 
   std::filesystem::path draw_pictures() {
-    std::filesystem::path sheet = validate(engine_, task_, options_, fit_, record_.step);
+    std::filesystem::path sheet = validate(engine_, task_, options_, fit_, record_.step, [&] {
+      if (const Signals::Request request = signals_.agree(engine_); request.save) {
+        save_checkpoint();
+        checkpoints_.finish();
+        stop_for(request.stop);
+      }
+    });
     reports_->pictures(record_.step, sheet);
     return sheet;
   }
@@ -226,6 +296,8 @@ class Loop {
   SampleOrder order_;
   std::int64_t steps_;
   bool validates_;
+  /// The last step whose weights were found sound.
+  std::int64_t sound_step_ = 0;
   Fit fit_;
   std::vector<double> peak_rates_;
   std::optional<Reports> reports_;

@@ -1,6 +1,7 @@
 #include "examples/training/run_record.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -11,9 +12,11 @@
 namespace dt::examples {
 namespace {
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 
 } // namespace
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trait, forms, binding)
 
 std::string RunRecord::to_json() const {
   return nlohmann::json{{"format", kFormat},
@@ -24,21 +27,48 @@ std::string RunRecord::to_json() const {
                         {"samples", samples},
                         {"data_digest", data_digest},
                         {"rates", rates},
-                        {"plan", plan}}
+                        {"plan", plan},
+                        {"traits", traits}}
       .dump();
 }
 
 RunRecord RunRecord::from_json(const std::string& text, const std::string& origin) {
   try {
     const auto json = nlohmann::json::parse(text);
-    if (json.at("format") != kFormat) {
+    if (json.at("format") > kFormat) {
       throw InputError(origin + " was written by a later release of dt. Update dt.");
     }
-    return {json.at("step"),    json.at("updates"),     json.at("seed"),  json.at("global_batch"),
-            json.at("samples"), json.at("data_digest"), json.at("rates"), json.at("plan")};
+    return {json.at("step"),         json.at("updates"), json.at("seed"),
+            json.at("global_batch"), json.at("samples"), json.at("data_digest"),
+            json.at("rates"),        json.at("plan"),    json.value("traits", Traits())};
   } catch (const nlohmann::json::exception&) {
     throw InputError(origin + " was not written by a built-in trainer. Resume it with the program that wrote it.");
   }
+}
+
+std::vector<std::string> RunRecord::other_inputs_than(const RunRecord& saved) const {
+  if (saved.traits.empty()) {
+    return {"the checkpoint is too old to show which base model, alpha, images and captions it was trained with."};
+  }
+  std::vector<std::string> lines;
+  for (const auto& [name, now] : traits) {
+    const auto then = saved.traits.find(name);
+    if (then == saved.traits.end() || std::ranges::find_first_of(now.forms, then->second.forms) != now.forms.end()) {
+      continue;
+    }
+    const std::string change =
+        name.starts_with("--")
+            ? fmt::format("{} is {}, and was {}.", name, fmt::join(now.forms, " "), fmt::join(then->second.forms, " "))
+            : fmt::format("the checkpoint was trained with other {}.", name);
+    if (now.binding) {
+      throw InputError(
+          fmt::format("--resume_from_checkpoint: {} Its weights would mean something else. Pass what that run had, or "
+                      "leave the flag out to start anew.",
+                      change));
+    }
+    lines.push_back(change);
+  }
+  return lines;
 }
 
 std::vector<std::string> RunRecord::changes_from(const RunRecord& saved) const {

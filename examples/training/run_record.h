@@ -1,10 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
 namespace dt::examples {
+
+/// One input of a run, known by its content.
+struct Trait {
+  /// Its value, in one form or several. It is unchanged if any form is.
+  std::vector<std::string> forms;
+  /// The trained weights mean something else beside another value.
+  bool binding = false;
+};
+
+/// By what messages call them. The value of a flag is shown, and any other is a digest.
+using Traits = std::map<std::string, Trait>;
 
 /// Where a run stands, and what decided its course. With the engine's state, it is all that resuming needs: the samples
 /// and the noise of a step follow from the seed, the step, the global batch and the data set.
@@ -21,12 +33,16 @@ struct RunRecord {
   std::vector<double> rates;
   /// The planner's choices.
   std::string plan;
+  /// Empty in format 1.
+  Traits traits;
 
   [[nodiscard]] std::string to_json() const;
   /// Throws InputError, which starts with `origin`.
   [[nodiscard]] static RunRecord from_json(const std::string& text, const std::string& origin);
 
-  /// A line for each thing that makes this run differ from the one that it continues.
+  /// A line for each trait that differs from the saved run's. Throws InputError for one that is binding.
+  [[nodiscard]] std::vector<std::string> other_inputs_than(const RunRecord& saved) const;
+  /// A line for each thing that makes the coming steps differ from those of the run that they continue.
   [[nodiscard]] std::vector<std::string> changes_from(const RunRecord& saved) const;
 };
 

@@ -47,11 +47,17 @@ void Signals::uninstall(int signal) {
 void Signals::delay_stops() {
   install(SIGINT, static_cast<int>(SA_RESETHAND));
   install(SIGTERM, 0); // One request may come as several: from the scheduler, and again from a launcher.
+  struct sigaction hang_up{};
+  ::sigaction(SIGHUP, nullptr, &hang_up);
+  if (hang_up.sa_handler != SIG_IGN) { // Under nohup it stays ignored.
+    install(SIGHUP, 0);
+  }
 }
 
 void Signals::allow_stops() {
   uninstall(SIGINT);
   uninstall(SIGTERM);
+  uninstall(SIGHUP);
 }
 
 // Saves are counted, so that one signal that reaches two ranks in different steps is answered once.

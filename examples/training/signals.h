@@ -22,7 +22,7 @@ class Signals {
   Signals(const Signals&) = delete;
   Signals& operator=(const Signals&) = delete;
 
-  /// From now on SIGINT and SIGTERM ask for a checkpoint and then a stop. A second SIGINT ends the process.
+  /// From now on SIGINT, SIGTERM and SIGHUP ask for a checkpoint and a stop. A second SIGINT ends the process.
   void delay_stops();
   /// They end the process at once again.
   void allow_stops();

@@ -1,10 +1,14 @@
 #include "examples/training/steps.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 
 #include "dt/plan.h"
+#include "examples/support/out_of_memory.h"
+#include "examples/training/output_folder.h"
 
 namespace dt::examples {
 
@@ -52,6 +56,19 @@ Steps::Outcome Steps::take(Optimizer& optimizer) {
   }
   metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return {metrics, result.skipped};
+}
+
+bool weights_are_sound(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step) {
+  const c10::NoGradGuard no_grad;
+  for (std::int64_t tried = step; tried > std::max<std::int64_t>(step - kHopelessSteps, 0); --tried) {
+    const Tensors batch = stack({task.example(order.at(tried - 1, engine.rank()))});
+    double loss = 0;
+    repeat_until_it_fits(engine, [&] { loss = task.loss(upload(batch, engine.device()), tried).item<double>(); });
+    if (anywhere(engine, std::isfinite(loss))) {
+      return true;
+    }
+  }
+  return step == 0;
 }
 
 } // namespace dt::examples

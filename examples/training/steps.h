@@ -43,4 +43,12 @@ class Steps {
   ReadAhead<Tensors> batches_;
 };
 
+/// How many steps in a row the engine skips before it gives up.
+inline constexpr std::int64_t kHopelessSteps = 10;
+
+/// Collective. Whether the weights, as they are after `step`, give a finite loss on any sample that is tried: one for
+/// each rank from each of the last kHopelessSteps steps. A step's own loss would show neither what its update did, nor
+/// whether the weights or the sample were to blame.
+[[nodiscard]] bool weights_are_sound(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step);
+
 } // namespace dt::examples

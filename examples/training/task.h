@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "dt/optimizer.h"
 #include "examples/images/image.h"
 #include "examples/support/tensors.h"
+#include "examples/training/run_record.h"
 #include "examples/training/sample_order.h"
 
 namespace dt::examples {
@@ -54,6 +56,8 @@ class Task {
   [[nodiscard]] virtual std::vector<std::size_t> shape_classes() const = 0;
   /// How a person finds the sample: its file, or its row.
   [[nodiscard]] virtual std::string name_of(std::size_t sample) const = 0;
+  /// What a run that resumes is compared by. It reads a little of each model.
+  [[nodiscard]] virtual Traits traits() const = 0;
 
   /// Makes the data that is missing, such as class images. In a rehearsal it makes one batch in two sampling steps.
   virtual void generate(const Fit& /*fit*/) {}
@@ -73,10 +77,14 @@ class Task {
   /// How many steps a validation picture takes.
   [[nodiscard]] virtual std::int64_t sampling_steps() const = 0;
   /// The pictures' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
-  [[nodiscard]] virtual at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps) const = 0;
+  /// It calls `pause` before each step.
+  [[nodiscard]] virtual at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps,
+                                          const std::function<void()>& pause) const = 0;
   /// From one picture's latents, as a batch of one, to [3, height, width] from -1 to 1.
   [[nodiscard]] virtual at::Tensor decode(const at::Tensor& latents) const = 0;
 
+  /// The size of the weights that save() writes, if so many elements are trained.
+  [[nodiscard]] virtual std::int64_t result_bytes(std::int64_t trained_elements) const = 0;
   /// Writes the result. Called on one rank alone.
   virtual void save(const std::filesystem::path& folder) const = 0;
 };

@@ -10,6 +10,7 @@
 #include "examples/images/sheet.h"
 #include "examples/support/files.h"
 #include "examples/support/out_of_memory.h"
+#include "examples/training/output_folder.h"
 
 namespace dt::examples {
 namespace {
@@ -26,14 +27,15 @@ Image share(Engine& engine, const Image& own) {
 }
 
 /// Each picture's latents, on the CPU.
-std::vector<at::Tensor> sample(Engine& engine, const Task& task, std::span<const Picture> pictures, std::size_t at_once,
-                               std::int64_t steps) {
+std::vector<at::Tensor> sample(
+    Engine& engine, const Task& task, std::span<const Picture> pictures, std::size_t at_once, std::int64_t steps,
+    const std::function<void()>& pause = [] {}) {
   std::vector<at::Tensor> latents;
   while (latents.size() < pictures.size()) {
     const auto left = pictures.subspan(latents.size());
     at::Tensor batch;
     repeat_until_it_fits(
-        engine, [&] { batch = task.sample(left.first(std::min(at_once, left.size())), steps).cpu(); },
+        engine, [&] { batch = task.sample(left.first(std::min(at_once, left.size())), steps, pause).cpu(); },
         [&] { return std::exchange(at_once, (at_once + 1) / 2) > 1; });
     std::ranges::move(batch.split(1), std::back_inserter(latents));
   }
@@ -73,7 +75,7 @@ void try_validation(Engine& engine, const Task& task, const TrainingOptions& opt
 }
 
 std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit,
-                               std::int64_t step) {
+                               std::int64_t step, const std::function<void()>& pause) {
   const c10::NoGradGuard no_grad;
   const auto folder = options.output_dir / "validation" / fmt::format("step-{}", step);
   std::vector<std::vector<Image>> groups;
@@ -87,8 +89,16 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
   for (std::size_t i = engine.rank(); i < own.size(); i += engine.world_size()) {
     pictures.push_back({i / per_prompt, options.seed + (i % per_prompt)});
   }
+  // Ranks take different numbers of steps, so one that has finished keeps meeting the others.
+  const auto meet = [&](bool sampling) {
+    pause();
+    return anywhere(engine, sampling);
+  };
   enter_phase(engine, kSampling);
-  const std::vector<at::Tensor> latents = sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps());
+  const std::vector<at::Tensor> latents =
+      sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps(), [&] { meet(true); });
+  while (meet(false)) {
+  }
   enter_phase(engine, kDecoding);
   for (std::size_t i = 0; i < latents.size(); ++i) {
     own[engine.rank() + (i * engine.world_size())] = to_image(decode(engine, task, latents[i]));

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 
 #include "dt/engine.h"
 #include "examples/training/options.h"
@@ -19,8 +20,9 @@ inline constexpr const char* kDecoding = "decoding";
 void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit);
 
 /// Collective. The ranks share out the pictures, and rank 0 writes them and their sheet to `validation/step-N`.
-/// Returns the sheet's path. The task must have a validation prompt.
+/// Returns the sheet's path. The task must have a validation prompt. Between sampling steps all ranks call `pause`
+/// together, which may throw on all of them.
 [[nodiscard]] std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,
-                                             const Fit& fit, std::int64_t step);
+                                             const Fit& fit, std::int64_t step, const std::function<void()>& pause);
 
 } // namespace dt::examples

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <iostream>
 #include <system_error>
 #include <utility>
 
@@ -117,7 +118,7 @@ void Staging::settle(const std::vector<fs::path>& replaced) {
     try {
       remove_checkpoint(plain(old));
     } catch (const fs::filesystem_error& error) {
-      fmt::print(stderr, "dt: cannot remove the old checkpoint {}: {}.\n", old.string(), error.code().message());
+      std::cerr << fmt::format("dt: cannot remove the old checkpoint {}: {}.\n", old.string(), error.code().message());
     }
   }
 }

@@ -68,10 +68,13 @@ class CrowdedTask final : public Task {
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return {}; }
   [[nodiscard]] std::int64_t sampling_steps() const override { return 0; }
-  [[nodiscard]] at::Tensor sample(std::span<const Picture> /*pictures*/, std::int64_t /*steps*/) const override {
+  [[nodiscard]] at::Tensor sample(std::span<const Picture> /*pictures*/, std::int64_t /*steps*/,
+                                  const std::function<void()>& /*pause*/) const override {
     return {};
   }
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return latents; }
+  [[nodiscard]] Traits traits() const override { return {}; }
+  [[nodiscard]] std::int64_t result_bytes(std::int64_t /*trained_elements*/) const override { return 0; }
   void save(const std::filesystem::path& /*folder*/) const override {}
 
   void intrude_before(std::int64_t step) {
