@@ -18,6 +18,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -96,8 +97,7 @@ def list_files(request: Message) -> None:
 
 
 def download(request: Message) -> None:
-    from huggingface_hub.utils import disable_progress_bars, tqdm
-    from tqdm.contrib.concurrent import thread_map
+    from huggingface_hub.utils.tqdm import disable_progress_bars, tqdm
 
     api, names = hub(request), request["files"]
     where = {"repo_id": request["id"], "repo_type": request["kind"], "cache_dir": request["cache"]}
@@ -105,13 +105,9 @@ def download(request: Message) -> None:
         disable_progress_bars("huggingface_hub")
     # This pins the commit and notes it in the cache. It matches every pattern against every name, so it gets just one.
     folder = api.snapshot_download(**where, revision=request["revision"], allow_patterns=[glob.escape(names[0])])
-    thread_map(
-        lambda name: api.hf_hub_download(**where, filename=name, revision=Path(folder).name),
-        names,
-        max_workers=8,
-        tqdm_class=tqdm,
-        unit="file",
-    )
+    with ThreadPoolExecutor(8) as pool:
+        arrivals = pool.map(lambda name: api.hf_hub_download(**where, filename=name, revision=Path(folder).name), names)
+        list(tqdm(arrivals, total=len(names), unit="file"))  # type: ignore[no-untyped-call]
     # Where the Hub stops answering, the client hands back whatever the cache holds.
     missing = [name for name in request["files"] if not Path(folder, name).is_file()]
     if missing:
