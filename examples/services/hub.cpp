@@ -93,7 +93,9 @@ class Repository {
     try {
       return download();
     } catch (const ServiceError& error) {
-      return do_without(std::string("the download failed: ") + error.what());
+      const char* unproven =
+          cached(Proof::None).empty() ? "" : ". If you know the cached copy to be whole, set HF_HUB_OFFLINE=1";
+      refuse(fmt::format("the download failed: {}{}", error.what(), unproven));
     }
   }
 
@@ -101,7 +103,7 @@ class Repository {
   /// What shows that a data set is whole.
   enum class Proof : std::uint8_t { Listing, None };
 
-  /// Older clients leave no listing, and their caches are all that a machine without the Hub has.
+  /// Older clients leave no listing, and their caches are all that a user who has turned the Hub off has.
   [[nodiscard]] fs::path do_without(const std::string& cause) const {
     fs::path snapshot = cached(Proof::None);
     if (snapshot.empty()) {
@@ -204,7 +206,7 @@ class Repository {
     std::string state = fmt::format("is not in the cache at {}", caches_.front().string());
     for (const fs::path& cache : caches_) {
       if (const fs::path snapshot = snapshot_in(cache); !snapshot.empty()) {
-        state = fmt::format("lacks some files in the cache at {}", snapshot.string());
+        state = fmt::format("lacks some files, or any sign that it is whole, in the cache at {}", snapshot.string());
         break;
       }
     }

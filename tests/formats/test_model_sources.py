@@ -179,3 +179,13 @@ def test_what_another_client_half_downloaded_is_completed(formats, hub, tmp_path
     folder = Path(formats("dataset", id="owner/data", token=hub.token))
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == files
     assert sorted(hub.downloads) == sorted(files)
+
+
+def test_a_copy_that_cannot_be_shown_whole_is_taken_only_offline(formats, hub, tmp_path):
+    (tmp_path / "part").mkdir()
+    (tmp_path / "part/a.txt").write_text("a")
+    snapshot = lay_out(tmp_path / "hub", "owner/unlisted", tmp_path / "part", kind="dataset")
+    with pytest.raises(InputError, match="set HF_HUB_OFFLINE=1"):
+        formats("dataset", id="owner/unlisted", token=hub.token)
+    formats("environment", variables={"HF_HUB_OFFLINE": "1"})
+    assert Path(formats("dataset", id="owner/unlisted", token=hub.token)) == snapshot
