@@ -1,4 +1,4 @@
-// What keeping recomputation's inputs on the host saves and costs, on a simulated card with shapes only.
+// What keeping recomputation's inputs on the host saves and costs, on a simulated GPU with shapes only.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/gelu.h>

@@ -1,6 +1,6 @@
 // How well a step with paged weights overlaps its transfers, arithmetic and host update, in modelled time.
 //
-// A trained model feeds a frozen one, as a ControlNet does, on a simulated card too small for either. The step's
+// A trained model feeds a frozen one, as a ControlNet does, on a simulated GPU too small for either. The step's
 // modelled time is compared with a lower bound: the busiest of compute, upload and download, plus the part of the host
 // update that the next forward cannot hide. Exits with 1 if a case is more than a tenth above its bound.
 

@@ -16,7 +16,7 @@ if(DT_BUILD_PROGRAMS)
 endif()
 
 install(TARGETS dt_shared DESTINATION lib)
-install(DIRECTORY runtime/include/dt DESTINATION include)
+install(DIRECTORY base/include/dt runtime/include/dt DESTINATION include)
 install(FILES LICENSE README.md DESTINATION share/doc/dt)
 install(DIRECTORY docs DESTINATION share/doc/dt)
 

@@ -12,7 +12,7 @@ check_linker_flag(CXX -fuse-ld=mold DT_HAS_MOLD)
 add_library(dt_options INTERFACE)
 target_compile_options(dt_options INTERFACE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
                        $<$<BOOL:${DT_WERROR}>:-Werror>)
-target_include_directories(dt_options INTERFACE ${PROJECT_SOURCE_DIR})
+target_include_directories(dt_options INTERFACE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/base/include)
 target_link_options(dt_options INTERFACE $<$<BOOL:${DT_HAS_MOLD}>:-fuse-ld=mold>)
 # The wheel ships fmt headers of its own. Every file sees LibTorch's include path, so that all use one version.
 target_link_libraries(dt_options INTERFACE dt_torch fmt::fmt-header-only)

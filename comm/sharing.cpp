@@ -7,14 +7,14 @@
 
 namespace dt::comm {
 
-std::optional<offload::SharedFile> share_on_machine(World& world, std::int64_t bytes) {
-  std::optional<offload::SharedFile> file;
+std::optional<SharedFile> share_on_machine(World& world, std::int64_t bytes) {
+  std::optional<SharedFile> file;
   if (world.local_rank() == 0) {
-    file = offload::SharedFile::create(bytes);
+    file = SharedFile::create(bytes);
   }
   const std::vector<std::string> addresses = world.all_gather_text(file ? file->address() : "");
   if (world.local_rank() != 0) {
-    file = offload::SharedFile::open(addresses.at(world.local_ranks().front()));
+    file = SharedFile::open(addresses.at(world.local_ranks().front()));
   }
   const std::vector<std::string> opened = world.all_gather_text(file ? "yes" : "");
   const bool everywhere = std::ranges::none_of(world.local_ranks(), [&](int rank) { return opened.at(rank).empty(); });

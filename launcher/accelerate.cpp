@@ -6,8 +6,8 @@
 #include <array>
 #include <cstdlib>
 
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
+#include "base/shell.h"
+#include "base/text.h"
 #include "launcher/deepspeed.h"
 #include "launcher/job.h"
 #include "launcher/reader.h"
@@ -16,7 +16,6 @@ namespace dt::launcher {
 namespace {
 
 using enum Rule::Kind;
-using examples::lower_case;
 
 constexpr std::string_view kNoTpu = "dt runs on NVIDIA GPUs and on CPUs. Leave it out, or pass --multi_gpu or --cpu";
 constexpr std::string_view kDataParallel =
@@ -253,7 +252,7 @@ std::filesystem::path default_config_path() {
   } else if (is_set("XDG_CACHE_HOME")) {
     home = std::filesystem::path(std::getenv("XDG_CACHE_HOME")) / "huggingface";
   }
-  return examples::expand_home(home / "accelerate" / "default_config.yaml");
+  return expand_home(home / "accelerate" / "default_config.yaml");
 }
 
 void read_accelerate_flags(Entries flags, Choices& choices) {

@@ -8,13 +8,11 @@
 #include <charconv>
 #include <cmath>
 
-#include "examples/text/text.h"
-#include "runtime/base/settings.h"
+#include "base/settings.h"
+#include "base/text.h"
 
 namespace dt::launcher {
 namespace {
-
-using examples::lower_case;
 
 bool agree(const Offer& first, const Offer& second) {
   return lower_case(first.value) == lower_case(second.value) ||

@@ -8,11 +8,11 @@
 #include <algorithm>
 #include <array>
 
+#include "base/settings.h"
+#include "base/spelling.h"
 #include "launcher/accelerate.h"
 #include "launcher/configure.h"
 #include "launcher/programs.h"
-#include "runtime/base/settings.h"
-#include "runtime/base/spelling.h"
 
 namespace dt::launcher {
 namespace {
@@ -69,8 +69,8 @@ std::string suggest_flag(std::string_view typed, const po::options_description& 
 }
 
 [[noreturn]] void refuse_flag(const std::string& name, const po::options_description& known,
-                              std::span<const examples::Program> programs) {
-  for (const examples::Program& program : programs) {
+                              std::span<const Program> programs) {
+  for (const Program& program : programs) {
     if (knows(program.describe_flags(), name)) {
       throw InputError(fmt::format("--{} is a flag of {}: put it after that name.", name, program.name));
     }
@@ -93,7 +93,7 @@ std::optional<std::string> as_flag(const std::string& word, const po::options_de
 
 /// accelerate takes --num-processes for --num_processes.
 std::string known_name(const std::string& typed, const po::options_description& known,
-                       std::span<const examples::Program> programs) {
+                       std::span<const Program> programs) {
   std::string name = typed;
   std::ranges::replace(name, '-', '_');
   if (!knows(known, name)) {
@@ -107,7 +107,7 @@ std::string known_name(const std::string& typed, const po::options_description& 
 ///
 /// Boost's own splitter cannot stop at a program's name, and refuses `--prompt=`.
 std::vector<po::option> take_flags(WordSpan& words, const po::options_description& known,
-                                   std::span<const examples::Program> programs) {
+                                   std::span<const Program> programs) {
   std::vector<po::option> flags;
   while (!words.empty() && as_flag(words.front(), known)) {
     const std::string word = *as_flag(words.front(), known);
@@ -223,7 +223,7 @@ po::options_description describe_launcher_flags() {
   return flags;
 }
 
-CommandLine parse_command_line(WordSpan arguments, std::span<const examples::Program> programs, const Job& job) {
+CommandLine parse_command_line(WordSpan arguments, std::span<const Program> programs, const Job& job) {
   const po::options_description& leading_flags = describe_leading_flags();
   std::vector<po::option> flags = take_flags(arguments, leading_flags, programs);
   CommandLine line;

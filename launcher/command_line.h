@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "examples/program.h"
+#include "base/program.h"
 #include "launcher/job.h"
 
 namespace dt::launcher {
@@ -27,7 +27,7 @@ struct CommandLine {
   /// Lines for the user, about what was understood in a way that they may not expect.
   std::vector<std::string> notes;
 
-  const examples::Program* built_in = nullptr;
+  const Program* built_in = nullptr;
   boost::program_options::variables_map flags;
   /// Without a built-in program: the file to run, and then its arguments.
   std::vector<std::string> command;
@@ -39,7 +39,7 @@ struct CommandLine {
 [[nodiscard]] boost::program_options::options_description describe_launcher_flags();
 
 /// `arguments` lacks the launcher's own name. Throws InputError.
-[[nodiscard]] CommandLine parse_command_line(std::span<const std::string> arguments,
-                                             std::span<const examples::Program> programs, const Job& job);
+[[nodiscard]] CommandLine parse_command_line(std::span<const std::string> arguments, std::span<const Program> programs,
+                                             const Job& job);
 
 } // namespace dt::launcher

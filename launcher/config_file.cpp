@@ -14,7 +14,7 @@
 #include <sstream>
 #include <utility>
 
-#include "examples/text/text.h"
+#include "base/text.h"
 
 namespace dt::launcher {
 namespace {
@@ -48,7 +48,7 @@ std::string read_text(const fs::path& path) {
   }
   std::string text;
   try {
-    text = examples::decode_text(std::string(std::istreambuf_iterator<char>(file), {}));
+    text = decode_text(std::string(std::istreambuf_iterator<char>(file), {}));
   } catch (const InputError& cause) {
     refuse(path, std::string("cannot be read: ") + cause.what() + ".");
   }

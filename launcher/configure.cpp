@@ -11,20 +11,19 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
+#include "base/settings.h"
+#include "base/shell.h"
+#include "base/text.h"
 #include "launcher/accelerate.h"
 #include "launcher/deepspeed.h"
 #include "launcher/reader.h"
 #include "offload/backend.h"
-#include "runtime/base/settings.h"
 
 namespace dt::launcher {
 namespace {
 
 namespace fs = std::filesystem;
 namespace po = boost::program_options;
-using examples::lower_case;
 
 constexpr const char* kNoFile = "/dev/null";
 constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
@@ -66,7 +65,7 @@ void read_environment(const Job& job, Choices& choices) {
 /// Returns the file that was read, or an empty path.
 fs::path read_accelerate_config(const Entries& flags, const Job& job, CommandLine& line, Choices& choices) {
   if (const auto named = choices.find("config_file")) {
-    fs::path path = examples::expand_home(named->value);
+    fs::path path = expand_home(named->value);
     if (path != kNoFile) {
       choices.name_file(Source::AccelerateFile, path);
       read_accelerate_file(read_yaml(path), choices);
@@ -100,7 +99,7 @@ void read_deepspeed_config(const fs::path& accelerate_config, std::optional<int>
   if (!named || named->value == kNoFile) {
     return;
   }
-  fs::path path = examples::expand_home(named->value);
+  fs::path path = expand_home(named->value);
   if (std::error_code ignored; named->source == Source::AccelerateFile && !fs::exists(path, ignored)) {
     path = accelerate_config.parent_path() / path;
     if (!fs::exists(path, ignored)) {
@@ -245,7 +244,7 @@ void configure(CommandLine& line, const Entries& flags, Choices choices, const J
     throw InputError(
         fmt::format("--dry_run works only for built-in programs: {} cannot be rehearsed "
                     "without running it. To see whether it fits, let it take one step, on --device sim "
-                    "with --device_memory if the card is not at hand.",
+                    "with --device_memory if the GPU is not at hand.",
                     line.python ? "a Python trainer" : line.command.front()));
   }
   read_environment(job, choices);

@@ -3,15 +3,14 @@
 #include <array>
 #include <cmath>
 
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
+#include "base/shell.h"
+#include "base/text.h"
 #include "launcher/reader.h"
 
 namespace dt::launcher {
 namespace {
 
 using enum Rule::Kind;
-using examples::lower_case;
 
 constexpr std::string_view kTunedTransfers = "dt arranges sharding and transfers itself";
 constexpr std::string_view kScaled = "dt finds the loss scale itself";
@@ -271,7 +270,7 @@ void offer_nvme_path(Reader& reader, const Choices& choices, const std::string& 
     if (!device || lower_case(device->value) != "nvme") {
       reader.unneeded(key, "its device is not nvme");
     } else if (taken.empty()) {
-      reader.offer(key, "nvme_path", examples::expand_home(path));
+      reader.offer(key, "nvme_path", expand_home(path));
       taken = path;
     } else if (path != taken) {
       reader.unneeded(key, "dt keeps all state in one folder, the optimizer's");

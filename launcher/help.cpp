@@ -6,7 +6,7 @@
 
 namespace dt::launcher {
 
-void print_help(std::ostream& out, std::span<const examples::Program> programs) {
+void print_help(std::ostream& out, std::span<const Program> programs) {
   out << R"(dt_launch starts a training run, with ZeRO sharding and host offload.
 
 Usage:
@@ -19,7 +19,7 @@ Usage:
 
 Built-in programs (dt_launch PROGRAM --help shows the flags of one):
 )";
-  for (const examples::Program& program : programs) {
+  for (const Program& program : programs) {
     out << "  " << program.name << "  " << program.summary << '\n';
   }
   out << '\n'
@@ -30,7 +30,7 @@ Exit status: 0 done, 2 bad flags or input, 3 does not fit, anything else a failu
 )";
 }
 
-void print_help(std::ostream& out, const examples::Program& program) {
+void print_help(std::ostream& out, const Program& program) {
   out << program.summary << "\n\nUsage: dt_launch " << program.name << " [flags]\n";
   for (const std::string& script : program.script_names) {
     out << "       dt_launch " << script << " [flags], where there is no such file\n";

@@ -3,11 +3,11 @@
 #include <iosfwd>
 #include <span>
 
-#include "examples/program.h"
+#include "base/program.h"
 
 namespace dt::launcher {
 
-void print_help(std::ostream& out, std::span<const examples::Program> programs);
-void print_help(std::ostream& out, const examples::Program& program);
+void print_help(std::ostream& out, std::span<const Program> programs);
+void print_help(std::ostream& out, const Program& program);
 
 } // namespace dt::launcher

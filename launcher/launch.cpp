@@ -15,6 +15,7 @@
 #include <iostream>
 #include <utility>
 
+#include "base/settings.h"
 #include "launcher/command_line.h"
 #include "launcher/cores.h"
 #include "launcher/help.h"
@@ -22,7 +23,6 @@
 #include "launcher/library_path.h"
 #include "launcher/python.h"
 #include "launcher/supervisor.h"
-#include "runtime/base/settings.h"
 
 namespace dt::launcher {
 namespace {
@@ -151,7 +151,7 @@ void settle(const Job& job, const CommandLine& line, const Words& arguments) {
 }
 
 /// The process that is rehearsed for has checked, bound and reported all that there is to.
-CommandLine prepare_rehearsal(const Words& arguments, std::span<const examples::Program> programs) {
+CommandLine prepare_rehearsal(const Words& arguments, std::span<const Program> programs) {
   CommandLine line = parse_command_line(as_typed(arguments), programs, Job::inherited());
   if (line.built_in == nullptr && !line.help) {
     throw InputError("only a built-in program can be rehearsed. Take DT_REHEARSAL out of the environment.");
@@ -162,7 +162,7 @@ CommandLine prepare_rehearsal(const Words& arguments, std::span<const examples::
 }
 
 /// Does all that comes before MPI starts, and returns only if what is left is this process's to do.
-CommandLine prepare(const Words& arguments, std::span<const examples::Program> programs) {
+CommandLine prepare(const Words& arguments, std::span<const Program> programs) {
   Job job = Job::from_environment();
   CommandLine line = parse_command_line(as_typed(arguments), programs, job);
   if (line.help) {
@@ -208,7 +208,7 @@ void fill_closed_streams() {
 
 } // namespace
 
-int launch(int argc, char** argv, std::span<const examples::Program> programs) {
+int launch(int argc, char** argv, std::span<const Program> programs) {
   fill_closed_streams();
   CommandLine line;
   try {

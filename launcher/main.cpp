@@ -1,4 +1,5 @@
-#include "examples/program.h"
+#include "base/program.h"
+#include "examples/programs.h"
 #include "launcher/launch.h"
 
 int main(int argc, char** argv) {

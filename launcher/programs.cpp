@@ -8,15 +8,15 @@
 #include <array>
 #include <filesystem>
 
-#include "runtime/base/spelling.h"
+#include "base/spelling.h"
 
 namespace dt::launcher {
 namespace {
 
 namespace fs = std::filesystem;
 
-const examples::Program* stand_in_for(const fs::path& script, std::span<const examples::Program> programs) {
-  for (const examples::Program& program : programs) {
+const Program* stand_in_for(const fs::path& script, std::span<const Program> programs) {
+  for (const Program& program : programs) {
     const auto found = std::ranges::find(program.script_names, script.filename().string());
     if (found != program.script_names.end()) {
       return program.as_scripts.empty() ? &program : &program.as_scripts.at(found - program.script_names.begin());
@@ -37,9 +37,9 @@ bool is_diffusers_script(const fs::path& name) {
          std::ranges::any_of(kFamilies, [&](std::string_view family) { return stem.starts_with(family); });
 }
 
-[[noreturn]] void refuse_script(const std::string& name, std::span<const examples::Program> programs) {
+[[noreturn]] void refuse_script(const std::string& name, std::span<const Program> programs) {
   std::string covered;
-  for (const examples::Program& program : programs) {
+  for (const Program& program : programs) {
     for (const std::string& script : program.script_names) {
       covered += (covered.empty() ? "" : ", ") + script + " (as " + program.name + ")";
     }
@@ -51,19 +51,19 @@ bool is_diffusers_script(const fs::path& name) {
 
 } // namespace
 
-const examples::Program* find_program(const std::string& name, std::span<const examples::Program> programs) {
+const Program* find_program(const std::string& name, std::span<const Program> programs) {
   if (std::error_code ignored; fs::is_regular_file(name, ignored)) {
     return nullptr;
   }
   std::vector<std::string> names;
-  for (const examples::Program& program : programs) {
+  for (const Program& program : programs) {
     if (program.name == name) {
       return &program;
     }
     names.push_back(program.name);
     names.insert(names.end(), program.script_names.begin(), program.script_names.end());
   }
-  if (const examples::Program* stand_in = stand_in_for(name, programs)) {
+  if (const Program* stand_in = stand_in_for(name, programs)) {
     return stand_in;
   }
   if (is_diffusers_script(name) && stand_in_for(name + ".py", programs) == nullptr) {
@@ -81,9 +81,9 @@ void check_runnable(const std::string& file, bool by_python) {
   }
 }
 
-std::string list_programs(std::span<const examples::Program> programs) {
+std::string list_programs(std::span<const Program> programs) {
   std::string names;
-  for (const examples::Program& program : programs) {
+  for (const Program& program : programs) {
     names += program.name + ", ";
   }
   return "dt_launch runs " + names + "or a script or program of your own by its path; see dt_launch --help.";

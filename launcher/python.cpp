@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "examples/interpreters/interpreters.h"
+#include "base/interpreters.h"
 #include "launcher/job.h"
 
 namespace dt::launcher {
@@ -26,12 +26,12 @@ fs::path own_python_folder() {
 
 std::string choose_interpreter(bool brings_package) {
   if (is_set("DT_PYTHON")) {
-    return examples::interpreters().front();
+    return interpreters().front();
   }
   const std::string package = brings_package ? "torch" : "dt_runtime";
   std::string tried;
-  for (const std::string& python : examples::interpreters()) {
-    if (examples::find_package(python, package)) {
+  for (const std::string& python : interpreters()) {
+    if (find_package(python, package)) {
       return python;
     }
     tried += (tried.empty() ? "" : ", ") + python;

@@ -4,8 +4,8 @@
 #include <set>
 #include <sstream>
 
-#include "examples/text/text.h"
-#include "runtime/base/spelling.h"
+#include "base/spelling.h"
+#include "base/text.h"
 
 namespace dt::launcher {
 namespace {
@@ -165,7 +165,7 @@ std::optional<double> Reader::number(std::string_view key) const {
 }
 
 bool Reader::is_auto(std::string_view key) const {
-  return examples::lower_case(value_of(entries_, key)) == "auto";
+  return lower_case(value_of(entries_, key)) == "auto";
 }
 
 bool Reader::has_block(std::string_view block) const {

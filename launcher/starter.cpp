@@ -14,7 +14,7 @@
 #include <string>
 #include <vector>
 
-#include "examples/interpreters/interpreters.h"
+#include "base/interpreters.h"
 #include "launcher/library_path.h"
 
 namespace dt::launcher {
@@ -105,8 +105,8 @@ std::string find_libtorch() {
   if (const std::string named = variable("DT_TORCH_DIR"); !named.empty()) {
     folders = attempt(named);
   } else {
-    for (const std::string& python : examples::interpreters()) {
-      if (const auto torch = folders.empty() ? examples::find_package(python, "torch") : std::nullopt) {
+    for (const std::string& python : dt::interpreters()) {
+      if (const auto torch = folders.empty() ? dt::find_package(python, "torch") : std::nullopt) {
         folders = attempt(*torch);
       }
     }

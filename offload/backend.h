@@ -30,7 +30,7 @@ struct HostClock {
   std::function<void(std::int64_t)> spend_staging = [](std::int64_t) {};
 };
 
-/// What decides a card's kernels, and so their workspaces. Both are 0 for the CPU.
+/// What decides a GPU's kernels, and so their workspaces. Both are 0 for the CPU.
 struct Architecture {
   /// Major * 10 + minor.
   int compute_capability = 0;
@@ -59,12 +59,12 @@ struct Backend {
 
 struct BackendRequest {
   std::optional<std::int64_t> budget;
-  /// The ranks that use this card, this one included.
+  /// The ranks that use this GPU, this one included.
   int sharers = 1;
   /// For the simulated device: the name of its profile, if any, and whether it is to be hollow.
   std::string card;
   bool hollow = false;
-  /// In place of the profile's, where that stands for a real card.
+  /// In place of the profile's, where that stands for a real GPU.
   Architecture architecture;
   /// The ranks that divide the profile's host among them.
   int host_sharers = 1;
@@ -78,7 +78,7 @@ struct BackendRequest {
 /// Backend::why_fragmenting, as far as the user's settings of the allocator decide it.
 [[nodiscard]] std::string why_settings_fragment();
 
-/// How much of a card's free memory LibTorch's allocator may have. NCCL, cuBLAS and lazily loaded kernels take the
+/// How much of a GPU's free memory LibTorch's allocator may have. NCCL, cuBLAS and lazily loaded kernels take the
 /// rest.
 [[nodiscard]] std::int64_t budget_within(std::int64_t free_bytes);
 
@@ -92,7 +92,7 @@ struct CudaObstacle {
 [[nodiscard]] std::optional<CudaObstacle> cuda_unavailable();
 
 struct CudaCard {
-  /// Equal for two ranks exactly when they have one card, whatever CUDA_VISIBLE_DEVICES shows each.
+  /// Equal for two ranks exactly when they have one GPU, whatever CUDA_VISIBLE_DEVICES shows each.
   std::string uuid;
   std::optional<CudaObstacle> obstacle;
 };

@@ -8,9 +8,9 @@
 #include <optional>
 #include <string>
 
+#include "base/shared_file.h"
 #include "offload/device.h"
 #include "offload/ledger.h"
-#include "offload/shared_file.h"
 
 namespace dt::offload {
 

@@ -36,7 +36,7 @@ Sequencer::Sequencer(comm::World& world, Callbacks callbacks, std::chrono::secon
     : world_(world), callbacks_(std::move(callbacks)), watchdog_(world, stall_timeout) {
   if (world_.size() > 1 && !world_.is_rehearsal()) {
     if (world_.rank() == 0) {
-      agenda_.emplace(world_.size(), kPatience);
+      coordinator_.emplace(world_.size(), kPatience);
     }
     thread_ = std::thread([this] { loop(); });
   }
@@ -175,23 +175,23 @@ bool Sequencer::exchange_notes() {
     outgoing.swap(outbox_);
   }
   bool active = !outgoing.empty();
-  const auto now = Agenda::Clock::now();
+  const auto now = Coordinator::Clock::now();
   for (const Note& note : outgoing) {
-    if (agenda_) {
-      agenda_->hear(0, note, now);
+    if (coordinator_) {
+      coordinator_->hear(0, note, now);
     } else {
       world_.send(0, note.encode());
     }
   }
   while (const auto message = world_.poll()) {
     active = true;
-    if (agenda_) {
-      agenda_->hear(message->from, Note::decode(message->words), now);
+    if (coordinator_) {
+      coordinator_->hear(message->from, Note::decode(message->words), now);
     } else {
       announced_.push_back(Note::decode(message->words));
     }
   }
-  while (auto announcement = agenda_ ? agenda_->next(now) : std::nullopt) {
+  while (auto announcement = coordinator_ ? coordinator_->next(now) : std::nullopt) {
     for (int rank = 1; rank < world_.size(); ++rank) {
       world_.send(rank, announcement->encode());
     }

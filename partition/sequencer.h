@@ -16,7 +16,7 @@
 
 #include "comm/watchdog.h"
 #include "comm/world.h"
-#include "partition/agenda.h"
+#include "partition/coordinator.h"
 
 namespace dt::partition {
 
@@ -77,7 +77,7 @@ class Sequencer {
   comm::Watchdog watchdog_;
 
   // The thread's own.
-  std::optional<Agenda> agenda_;
+  std::optional<Coordinator> coordinator_;
   std::deque<Note> announced_;
   bool finished_ = false;
 

@@ -9,7 +9,7 @@ namespace dt::runtime {
 /// How the public API's other parts reach behind its handles.
 struct Access {
   [[nodiscard]] static std::shared_ptr<Core>& core(Engine& engine) { return engine.core_; }
-  [[nodiscard]] static TrainedSet& set(const Optimizer& optimizer) { return optimizer.set(); }
+  [[nodiscard]] static ShardedOptimizer& set(const Optimizer& optimizer) { return optimizer.set(); }
 };
 
 } // namespace dt::runtime

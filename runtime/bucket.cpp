@@ -4,7 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
-#include "runtime/packing.h"
+#include "runtime/paging/packing.h"
 
 namespace dt::runtime {
 

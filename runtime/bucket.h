@@ -12,7 +12,7 @@
 
 #include "offload/device.h"
 #include "partition/layout.h"
-#include "runtime/paged_storage.h"
+#include "runtime/paging/paged_storage.h"
 
 namespace dt::runtime {
 

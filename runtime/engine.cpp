@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "dt/errors.h"
-#include "runtime/core.h"
-#include "runtime/module_tensors.h"
+#include "runtime/engine_impl.h"
+#include "runtime/paging/module_tensors.h"
 
 namespace dt {
 namespace {
@@ -106,7 +106,7 @@ Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
 }
 
 std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction reduction) {
-  const runtime::Rank& parts = core_->rank();
+  const runtime::RankContext& parts = core_->rank();
   const auto combine = reduction == Reduction::Max ? comm::Combine::Max : comm::Combine::Sum;
   parts.sequencer.together("all_reduce of " + std::to_string(values.size()) + " values",
                            [&] { parts.world.all_reduce(values, combine); });
@@ -117,7 +117,7 @@ std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction red
 }
 
 at::Tensor Engine::all_gather(const at::Tensor& tensor) {
-  const runtime::Rank& parts = core_->rank();
+  const runtime::RankContext& parts = core_->rank();
   std::vector<std::int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), world_size());
   const at::Tensor all = at::empty(sizes, tensor.scalar_type());
@@ -133,19 +133,19 @@ void Engine::barrier() {
 
 void Engine::trim() {
   core_->give_up_work();
-  core_->residency().shrink();
+  core_->cache_sizer().shrink();
 }
 
 MemoryReport Engine::memory() {
   const offload::Ledger& ledger = core_->rank().memory.ledger();
-  return {ledger.holdings(offload::Tier::Device), ledger.holdings(offload::Tier::Host), core_->residency().take_peak(),
-          ledger.holdings(offload::Tier::Disk)};
+  return {ledger.holdings(offload::Tier::Device), ledger.holdings(offload::Tier::Host),
+          core_->cache_sizer().take_peak(), ledger.holdings(offload::Tier::Disk)};
 }
 
-Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::TrainedSet> set)
+Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::ShardedOptimizer> set)
     : core_(std::move(core)), set_(std::move(set)) {}
 
-runtime::TrainedSet& Optimizer::set() const {
+runtime::ShardedOptimizer& Optimizer::set() const {
   const auto alive = core();
   const auto set = set_.lock();
   if (!set) {

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/rank.h"
-#include "runtime/trained_bucket.h"
+#include "runtime/optim/trained_bucket.h"
+#include "runtime/rank_context.h"
 
 namespace dt::runtime {
 
@@ -21,7 +21,7 @@ struct Gradient {
 /// Averages a bucket's gradients over the ranks, and sends each rank's share to its optimizer state.
 class Reducer {
  public:
-  Reducer(const Rank& rank, int accumulation_steps) : rank_(rank), accumulation_steps_(accumulation_steps) {}
+  Reducer(const RankContext& rank, int accumulation_steps) : rank_(rank), accumulation_steps_(accumulation_steps) {}
 
   /// Makes room for this bucket too. Nothing may be in flight.
   void reserve(const TrainedBucket& trained);
@@ -43,7 +43,7 @@ class Reducer {
   [[nodiscard]] at::Tensor sum_pieces(const TrainedBucket& trained, comm::Pieces pieces, bool first,
                                       double scale) const;
 
-  Rank rank_;
+  RankContext rank_;
   int accumulation_steps_;
   /// One is packed while the other travels.
   std::array<SendBuffer, 2> buffers_;

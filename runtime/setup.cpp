@@ -12,7 +12,7 @@
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "offload/host_limit.h"
-#include "runtime/plan/venue.h"
+#include "runtime/plan/hardware_budget.h"
 #include "runtime/policy.h"
 
 namespace dt::runtime {
@@ -66,7 +66,7 @@ std::string host_remedy(const Config& config, int ranks, const offload::Ledger& 
 [[noreturn]] void refuse_cuda(const offload::CudaObstacle& obstacle) {
   if (obstacle.remedy.empty()) {
     throw InputError(fmt::format(
-        "--device cuda cannot be used: {}. Pass --device cpu, or --device sim for a simulated card.", obstacle.reason));
+        "--device cuda cannot be used: {}. Pass --device cpu, or --device sim for a simulated GPU.", obstacle.reason));
   }
   throw InputError(fmt::format("{}. {}. To train on the CPU, pass --device cpu.", obstacle.reason, obstacle.remedy));
 }
@@ -113,8 +113,8 @@ void say_once(const comm::World& world, const std::string& text) {
 
 comm::World open_world() {
   if (rehearsing()) {
-    const Venue venue = Venue::of_rehearsal();
-    return comm::World::rehearsal(venue.ranks, venue.local_ranks);
+    const HardwareBudget hardware = HardwareBudget::of_rehearsal();
+    return comm::World::rehearsal(hardware.ranks, hardware.local_ranks);
   }
   return {};
 }
@@ -125,27 +125,27 @@ offload::Backend open_backend(const Config& config, comm::World& world) {
     make_deterministic();
   }
   if (rehearsing()) {
-    const Venue venue = Venue::of_rehearsal();
+    const HardwareBudget hardware = HardwareBudget::of_rehearsal();
     return offload::open_simulator({.budget = config.device_memory,
-                                    .card = venue.card,
+                                    .card = hardware.card,
                                     .hollow = true,
-                                    .architecture = venue.architecture,
-                                    .host_sharers = venue.local_ranks});
+                                    .architecture = hardware.architecture,
+                                    .host_sharers = hardware.local_ranks});
   }
   check_card(config.card);
   offload::Backend backend = open_device(config, world);
   const int capability = backend.architecture.compute_capability;
   if (config.mixed_precision == Precision::Bf16 && !backend.device.is_cpu() && capability < 80) {
-    say_once(world, fmt::format("a card of compute capability {}.{} has no bf16 arithmetic, so convolutions and "
+    say_once(world, fmt::format("a GPU of compute capability {}.{} has no bf16 arithmetic, so convolutions and "
                                 "attention take slow paths that need gigabytes more. Pass --mixed_precision fp16.",
                                 capability / 10, capability % 10));
   }
   if (backend.device.is_cuda() && config.device_memory > backend.budget) {
-    say_once(world, fmt::format("--device_memory is more than the card has free for a rank, so the budget is {}.",
+    say_once(world, fmt::format("--device_memory is more than the GPU has free for a rank, so the budget is {}.",
                                 offload::format_bytes(*backend.budget)));
   }
   if (!backend.why_fragmenting.empty()) {
-    say_once(world, fmt::format("expandable segments are off, since {}. Less fits the card without them.",
+    say_once(world, fmt::format("expandable segments are off, since {}. Less fits the GPU without them.",
                                 backend.why_fragmenting));
   }
   return backend;
@@ -153,7 +153,7 @@ offload::Backend open_backend(const Config& config, comm::World& world) {
 
 Config resolve(Config config, const offload::Backend& backend) {
   if (config.device == DeviceKind::Auto) {
-    const bool cpu = rehearsing() ? Venue::of_rehearsal().on_cpu() : backend.device.is_cpu();
+    const bool cpu = rehearsing() ? HardwareBudget::of_rehearsal().on_cpu() : backend.device.is_cpu();
     config.device = cpu ? DeviceKind::Cpu : DeviceKind::Cuda;
   }
   config.device_memory = backend.budget;

@@ -18,7 +18,7 @@ from compile_commands import BUILD, ROOT, read_units
 
 WAIT = re.compile(r"(?P<subject>\w(?:[^\s,]|, )*)\.(?:hold\([^;]+\)(?=;)|await\(\)|synchronize\(\))")
 # Their waits line timelines up and read the modelled clock. They protect no memory.
-EXEMPT = {"runtime/trace_file.cpp", "runtime/plan/trial.cpp"}
+EXEMPT = {"runtime/job/trace_file.cpp", "runtime/plan/trial.cpp"}
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 # Compiling costs more than testing, so each unit is compiled once, and the environment says which wait it drops.
 SWITCH = """#include <cstdlib>
@@ -128,7 +128,7 @@ def find_waits() -> list[Wait]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help="keeps the waits whose place, as in runtime/pager.cpp:63, contains it"
+        "parts", nargs="*", metavar="PART", help="keeps the waits whose place, as in runtime/paging/pager.cpp:63, contains it"
     )
     parts = parser.parse_args().parts
     waits = [wait for wait in find_waits() if not parts or any(part in wait.place for part in parts)]

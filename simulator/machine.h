@@ -41,7 +41,7 @@ struct Event {
 };
 
 /// The state of the device, and the only place that locks it. Work is done when it is issued, on the issuing thread and
-/// outside the lock; the machine then judges whether a card, doing it later, would have been sure of the same result.
+/// outside the lock; the machine then judges whether a GPU, doing it later, would have been sure of the same result.
 class Machine {
  public:
   /// Waits for the device, zeroes the counters, and starts the peak afresh.

@@ -42,7 +42,7 @@ const Profile& profile_named(std::string_view name) {
     }
     known += (known.empty() ? "" : ", ") + profile.name;
   }
-  throw std::invalid_argument("no simulated card is named \"" + std::string(name) + "\"; choose from " + known);
+  throw std::invalid_argument("no simulated GPU is named \"" + std::string(name) + "\"; choose from " + known);
 }
 
 } // namespace dt::sim

@@ -7,11 +7,11 @@
 
 namespace dt::sim {
 
-/// The rates of a card and its host, per second. The defaults are an A100 80 GB; docs/simulator.md says what kind of
+/// The rates of a GPU and its host, per second. The defaults are an A100 80 GB; docs/simulator.md says what kind of
 /// figure each is.
 struct Profile {
   std::string name = "a100-80gb";
-  /// Bytes of device memory that the card is sold with.
+  /// Bytes of device memory that the GPU is sold with.
   std::int64_t capacity = std::int64_t{80} << 30;
   /// Major * 10 + minor.
   int compute_capability = 80;

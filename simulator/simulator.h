@@ -19,7 +19,7 @@ struct Options {
   std::int64_t capacity = std::int64_t{80} << 30;
   /// Bytes of host memory that may be pinned at once, allocated and registered together.
   std::int64_t pinned_capacity = std::numeric_limits<std::int64_t>::max();
-  /// The card whose time is modelled; see simulator/timing.h.
+  /// The GPU whose time is modelled; see simulator/timing.h.
   Profile profile;
   /// Follows shapes, memory and time, but does no arithmetic and touches no memory, except for single numbers.
   bool shapes_only = false;

@@ -4,7 +4,7 @@
 #include <map>
 #include <thread>
 
-/// Modelled time, in seconds. It judges a schedule; it does not predict a card's speed.
+/// Modelled time, in seconds. It judges a schedule; it does not predict a GPU's speed.
 ///
 /// Every host thread has a clock, which starts at zero and never goes back. Launching and waiting move the calling
 /// thread's clock alone. Whatever runs inside backward() uses the clock of the thread that first called install(), so

@@ -109,6 +109,6 @@ def shapes_of(config: Config) -> Shapes:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--sparse", action="store_true", help="write zeros that take no room, for the stand-in card")
+    parser.add_argument("--sparse", action="store_true", help="write zeros that take no room, for the stand-in GPU")
     arguments = parser.parse_args()
     pipelines.write_weights(pipelines.flux(), arguments.folder, shapes_of, arguments.sparse)

@@ -1,7 +1,7 @@
 """Measures the planner. docs/fitting.md has the results.
 
-table      plans full-size runs for small cards, from configs alone
-accuracy   trains mid-size models on the simulated card, and compares their peaks with the plan's
+table      plans full-size runs for small GPUs, from configs alone
+accuracy   trains mid-size models on the simulated GPU, and compares their peaks with the plan's
 full-size  trains a ControlNet for two steps at FLUX.1-dev's size; needs 45 GB of disk, and 22 GiB of memory on sim
 """
 
@@ -35,7 +35,7 @@ def table_rows(scratch: Path, data: Path) -> Iterator[tuple[str, int, int, Flags
 
 
 def table(scratch: Path, data: Path, arguments: argparse.Namespace) -> bool:
-    print("| Run | Card | Host | Device peak | Host peak | Disk a step | Step | Validation | Bottleneck | Dry run |")
+    print("| Run | GPU | Host | Device peak | Host peak | Disk a step | Step | Validation | Bottleneck | Dry run |")
     for name, device, host, flags in table_rows(scratch, data):
         if arguments.only not in f"{name} {device}":
             continue
@@ -56,7 +56,7 @@ def table(scratch: Path, data: Path, arguments: argparse.Namespace) -> bool:
 
 
 def compare(name: str, outcome: Outcome, arguments: argparse.Namespace) -> bool:
-    """Prints a run's peaks beside its plan's, and says whether they agree. A card is not held to these bounds."""
+    """Prints a run's peaks beside its plan's, and says whether they agree. A GPU is not held to these bounds."""
     plan = outcome.plan
     device = max(step["peak_device_bytes"] for step in outcome.steps)
     simulated = arguments.device == "sim"
@@ -69,7 +69,7 @@ def compare(name: str, outcome: Outcome, arguments: argparse.Namespace) -> bool:
     )
     if arguments.verbose:
         print(outcome.output)
-    # For a card of over 1 GiB a plan adds fragmentation, which the simulated one does not have.
+    # For a GPU of over 1 GiB a plan adds fragmentation, which the simulated one does not have.
     most = device * (1 + DEVICE_TOLERANCE) if plan["device_memory"] <= GIB else plan["device_memory"]
     return not simulated or (
         device <= plan["peak_device_bytes"] <= most and abs(plan["peak_host_bytes"] - host) <= HOST_TOLERANCE * host

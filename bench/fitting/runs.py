@@ -31,7 +31,7 @@ def write_picture(file: Path, seed: int) -> None:
 
 
 def write_data(folder: Path) -> Path:
-    """Eight pairs with their list in `folder`, and eight pictures alone in `folder/instance`."""
+    """Eight pairs with their list in `folder`, and eight images alone in `folder/instance`."""
     (folder / "instance").mkdir(parents=True, exist_ok=True)
     rows = []
     for number in range(8):
@@ -84,7 +84,7 @@ class Outcome:
     seconds: float
     #: Of the process and its rehearsals.
     cpu_seconds: float
-    #: The kernel's figure for the process, in which a simulated card's memory counts too.
+    #: The kernel's figure for the process, in which a simulated GPU's memory counts too.
     resident_bytes: int
     output: str
 

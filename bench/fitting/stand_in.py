@@ -1,7 +1,7 @@
-"""Takes each planned full-size run to its end on the stand-in card, under LibTorch's real allocator.
+"""Takes each planned full-size run to its end on the stand-in GPU, under LibTorch's real allocator.
 
-It fails if an allocation does, or if a plan with expandable segments, for a card of up to 24 GiB, is more than 5% from
-what was reserved. A larger card keeps its activations, which the rehearsal overcounts; docs/fitting.md says why.
+It fails if an allocation does, or if a plan with expandable segments, for a GPU of up to 24 GiB, is more than 5% from
+what was reserved. A larger GPU keeps its activations, which the rehearsal overcounts; docs/fitting.md says why.
 """
 
 import argparse
@@ -23,7 +23,7 @@ SHORT: Flags = {"max_train_steps": STEPS, "validation_steps": 1, "validation_inf
 
 
 def rows(scratch: Path) -> Iterator[tuple[str, int, int, Flags]]:
-    """The planned runs, and the FLUX ControlNet's smallest card twice."""
+    """The planned runs, and the FLUX ControlNet's smallest GPU twice."""
     for name, device, host, flags in table_rows(scratch, write_data(scratch / "data")):
         short = flags | SHORT | ({"num_class_images": 4} if "class_prompt" in flags else {})
         yield name, device, host, short
@@ -66,7 +66,7 @@ def run(name: str, device: int, flags: Flags, expandable: bool, scratch: Path, v
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the rows whose name, card and on or off hold this text")
+    parser.add_argument("--only", default="", help="the rows whose name, GPU and on or off hold this text")
     parser.add_argument("--scratch", type=Path, default=LAUNCHER.parents[1], help="where files go, for the while")
     parser.add_argument("--verbose", action="store_true", help="show what dt_launch printed")
     arguments = parser.parse_args()
@@ -76,7 +76,7 @@ def main() -> None:
         scratch = Path(folder)
         for family in (pipelines.flux, pipelines.sd15, pipelines.sdxl):
             pipelines.write_weights(family(), scratch / family.__name__, sparse=True)
-        print("| Run | Card | Expandable segments | Planned | Reserved | Difference | Failures | Modelled step |")
+        print("| Run | GPU | Expandable segments | Planned | Reserved | Difference | Failures | Modelled step |")
         verdicts = [
             run(name, device, flags | {"host_memory": f"{host}GiB"}, expandable, scratch, arguments.verbose)
             for name, device, host, flags in rows(scratch)

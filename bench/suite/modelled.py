@@ -24,7 +24,7 @@ SAMPLES = 4
 
 
 def losses(trace: Path, compute_seconds: float) -> dict[str, float]:
-    """The seconds of the trace's last step in which the card does no forward or backward, by cause."""
+    """The seconds of the trace's last step in which the GPU does no forward or backward, by cause."""
     lanes: dict[str, list[tuple[float, float, str]]] = {"host worker": [], "upload": []}
     for event in json.loads(trace.read_text())["traceEvents"]:
         if event["ph"] == "X":
@@ -36,10 +36,10 @@ def losses(trace: Path, compute_seconds: float) -> dict[str, float]:
     def is_busy(lane: str, moment: float) -> bool:
         return any(begin <= moment < stop for begin, stop, _ in lanes[lane])
 
-    found = {"the card updates": sum(stop - begin for begin, stop, name in work if name.startswith("update "))}
+    found = {"the GPU updates": sum(stop - begin for begin, stop, name in work if name.startswith("update "))}
     # A span lasts until the next bucket's first operator, so it includes backward's waits for room for its gradients.
     spans = sum(stop - begin for begin, stop, _ in work)
-    found["idle within a block"] = spans - found["the card updates"] - compute_seconds
+    found["idle within a block"] = spans - found["the GPU updates"] - compute_seconds
     for (_, idle_from, _), (idle_until, _, name) in itertools.pairwise([(start, start, ""), *work, (end, end, "")]):
         if idle_until - idle_from < 1e-6:
             continue
@@ -55,7 +55,7 @@ def losses(trace: Path, compute_seconds: float) -> dict[str, float]:
 
 
 def modelled(setting: Setting) -> Iterator[Figure]:
-    """A full-size FLUX ControlNet's modelled step on four set-ups of cards, against its lower bound"""
+    """A full-size FLUX ControlNet's modelled step on four set-ups of GPUs, against its lower bound"""
     model = pipelines.write_configs(pipelines.flux(), setting.scratch / "configs")
     # Validation is no part of a step, and rehearsing it takes time.
     run = {
@@ -83,4 +83,4 @@ def modelled(setting: Setting) -> Iterator[Figure]:
         hidden = roomy["busy_seconds"]["compute"] * CONTROLNET_FORWARD_SHARE * real["choices"]["micro_batch"] / SAMPLES
         exposed = max(busy.pop("host_update") - hidden, 0)
         yield Figure(f"{name}: step against its bound", [step / (max(busy.values()) + exposed)], at_most=1.1)
-        yield Figure(f"{name}: step against a card with memory for everything", [step / roomy["seconds_per_step"]])
+        yield Figure(f"{name}: step against a GPU with memory for everything", [step / roomy["seconds_per_step"]])

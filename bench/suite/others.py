@@ -45,7 +45,7 @@ def demo(setting: Setting) -> Iterator[Figure]:
     start = time.monotonic()
     command = [program("dt_launch"), "--num_processes", 2, "train_controlnet", "--output_dir", setting.scratch / "demo"]
     output_of(command, NO_CARD)
-    yield Figure("the demo's 400 steps, with its start and its pictures", [time.monotonic() - start], "s")
+    yield Figure("the demo's 400 steps, with its start and its images", [time.monotonic() - start], "s")
 
 
 def eight_bit(setting: Setting) -> Iterator[Figure]:
@@ -62,12 +62,12 @@ def eight_bit(setting: Setting) -> Iterator[Figure]:
 
 
 def fit_table(setting: Setting) -> Iterator[Figure]:
-    """Plans for full-size runs on small cards"""
+    """Plans for full-size runs on small GPUs"""
     return script("fitting/measure.py", "table", "--verbose", "--scratch", setting.scratch)
 
 
 def fit_accuracy(setting: Setting) -> Iterator[Figure]:
-    """Planned peaks beside those of real runs on the simulated card"""
+    """Planned peaks beside those of real runs on the simulated GPU"""
     return script("fitting/measure.py", "accuracy", "--scratch", setting.scratch)
 
 
@@ -77,7 +77,7 @@ def full_size(setting: Setting) -> Iterator[Figure]:
 
 
 def stand_in(setting: Setting) -> Iterator[Figure]:
-    """The planned full-size runs on the stand-in card, with and without expandable segments"""
+    """The planned full-size runs on the stand-in GPU, with and without expandable segments"""
     return script("fitting/stand_in.py", "--scratch", setting.scratch)
 
 

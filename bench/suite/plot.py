@@ -1,4 +1,4 @@
-"""The picture in docs/benchmarks.md."""
+"""The image in docs/benchmarks.md."""
 
 import sys
 from pathlib import Path
@@ -40,6 +40,6 @@ def draw(figures: list[Figure], device: str, file: Path) -> None:
         axes.margins(x=0.12)
         axes.set_xlabel(title)
         axes.spines[["top", "right"]].set_visible(False)
-    where = "on the CPU: the runtime's overhead, not a GPU's speed" if device == "cpu" else "on the card"
+    where = "on the CPU: the runtime's overhead, not a GPU's speed" if device == "cpu" else "on the GPU"
     canvas.suptitle(f"FLUX in bf16 at stage 3, {where}")
     canvas.savefig(file, dpi=110)

@@ -14,7 +14,7 @@ from suite.figures import BenchError
 BUILD = Path(os.environ.get("DT_BUILD_DIR", ROOT / "build")).resolve()
 # Outside .venv, since accelerate and transformers change their ways wherever they can import DeepSpeed.
 PACKAGES = BUILD / "bench/packages"
-# Where LibTorch sees a card, it pins memory through CUDA even for the simulator.
+# Where LibTorch sees a GPU, it pins memory through CUDA even for the simulator.
 NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
 
 Command = Sequence[object]

@@ -16,13 +16,13 @@ NEEDED_GIB = 14
 
 
 def rank_count(setting: Setting) -> int:
-    """The peers cannot share a card."""
+    """The peers cannot share a GPU."""
     if setting.device == "cpu":
         return 2
     import torch
 
     if not torch.cuda.is_available():
-        raise BenchError("this Python's torch cannot use a card. Install one that suits the driver.")
+        raise BenchError("this Python's torch cannot use a GPU. Install one that suits the driver.")
     return min(2, torch.cuda.device_count())
 
 
@@ -48,7 +48,7 @@ def bytes_per_parameter(setting: Setting, contender: Contender) -> Iterator[Figu
     )
     if setting.device != "cpu":
         peak = max(step["peak_device_bytes"] for step in contender.steps)
-        yield Figure(f"{contender.name}: the same on the card", [peak / count], "bytes")
+        yield Figure(f"{contender.name}: the same on the GPU", [peak / count], "bytes")
 
 
 def require_memory() -> None:

@@ -17,7 +17,7 @@ class CudaPlatform final : public Platform {
   [[nodiscard]] std::string identity(c10::Device device) const override {
     cudaDeviceProp properties{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
-    // NCCL takes ranks whose NCCL_HOSTID differs for ranks of different machines, and lets those share a card.
+    // NCCL takes ranks whose NCCL_HOSTID differs for ranks of different machines, and lets those share a GPU.
     const char* host = std::getenv("NCCL_HOSTID");
     return std::string(std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)) +
            (host == nullptr ? "" : host);

@@ -108,7 +108,7 @@ void Link::abort() noexcept {
   if (communicator_ == nullptr) {
     return;
   }
-  // ncclCommAbort waits for the device, so on a card that is stuck for good it would hide the error for ever.
+  // ncclCommAbort waits for the device, so on a GPU that is stuck for good it would hide the error for ever.
   try {
     std::packaged_task<void()> task([communicator = std::exchange(communicator_, nullptr), device = place_.device] {
       const c10::DeviceGuard guard(device);

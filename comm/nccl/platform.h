@@ -30,7 +30,7 @@ class Platform {
   Platform& operator=(const Platform&) = delete;
 
   [[nodiscard]] virtual c10::DeviceType device_type() const = 0;
-  /// Equal for two ranks, on any machines, exactly when NCCL would refuse them for using the same card.
+  /// Equal for two ranks, on any machines, exactly when NCCL would refuse them for using the same GPU.
   [[nodiscard]] virtual std::string identity(c10::Device device) const = 0;
   /// What NCCL takes as a cudaStream_t.
   [[nodiscard]] virtual void* handle(c10::Stream stream) const = 0;

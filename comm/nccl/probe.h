@@ -9,7 +9,7 @@
 #include "comm/world.h"
 
 // Note [Why a child process]
-// Where cards claim a peer access that does not work, NCCL's first kernel never ends. NCCL_P2P_DISABLE=1 avoids that,
+// Where GPUs claim a peer access that does not work, NCCL's first kernel never ends. NCCL_P2P_DISABLE=1 avoids that,
 // but NCCL reads it once in the life of a process. So each rank tries NCCL in a child, which can be killed, before it
 // touches NCCL itself.
 
@@ -19,7 +19,7 @@ struct ProbeResult {
   enum class Kind : std::uint8_t {
     Works,
     Fails,
-    /// A child could not reach NCCL at all, as on a card that admits only one process.
+    /// A child could not reach NCCL at all, as on a GPU that admits only one process.
     Unknown,
   };
   Kind kind = Kind::Unknown;

@@ -5,9 +5,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/weights.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 namespace {

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/names.h"
 #include "examples/data/tables.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

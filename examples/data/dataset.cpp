@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <set>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/names.h"
 #include "examples/data/parquet.h"
 #include "examples/data/split.h"
 #include "examples/data/tables.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {
@@ -242,7 +242,7 @@ class TableReader {
   fs::path images_file_;
 };
 
-/// With no table, a picture is a row: "image" is itself, "label" its folder's name, and "text" its caption file.
+/// With no table, an image is a row: "image" is itself, "label" its folder's name, and "text" its caption file.
 std::vector<Record> read_bare_images(const fs::path& root, const Split& split, const DatasetOptions& options,
                                      Problems& problems) {
   const Column& caption = options.caption_column;

@@ -6,8 +6,8 @@
 
 #include <set>
 
+#include "base/files.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 namespace {

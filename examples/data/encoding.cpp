@@ -8,10 +8,10 @@
 #include <future>
 #include <unordered_set>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/data/ranks.h"
-#include "examples/support/files.h"
 #include "examples/support/out_of_memory.h"
 #include "examples/support/read_ahead.h"
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/dataset.h"
 #include "examples/data/names.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/tables.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "examples/support/files.h"
-#include "examples/text/text.h"
+#include "base/files.h"
+#include "base/text.h"
 
 namespace dt::examples {
 

@@ -10,13 +10,13 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/files.h"
+#include "base/git_lfs.h"
+#include "base/posix.h"
+#include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/data/digest.h"
-#include "examples/support/files.h"
-#include "examples/support/posix.h"
-#include "examples/text/git_lfs.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

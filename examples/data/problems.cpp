@@ -2,7 +2,7 @@
 
 #include <system_error>
 
-#include "examples/support/files.h"
+#include "base/files.h"
 
 namespace dt::examples {
 

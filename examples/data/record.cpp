@@ -4,9 +4,9 @@
 
 #include <stdexcept>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 

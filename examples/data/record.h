@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/files.h"
 #include "examples/data/digest.h"
 #include "examples/images/resize.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 
@@ -60,7 +60,7 @@ class ImageRef {
 
 /// One sample of a data set.
 struct Record {
-  /// The picture, then those that lie over it: its conditioning image, its mask.
+  /// The image, then those that lie over it: its conditioning image, its mask.
   std::vector<ImageRef> images;
   /// None, one, or several to choose from.
   std::vector<std::string> captions;

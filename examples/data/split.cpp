@@ -10,9 +10,9 @@
 #include <map>
 #include <set>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/names.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {
@@ -66,7 +66,7 @@ Naming naming_of(std::string_view text) {
   return naming;
 }
 
-/// A folder's name decides, and for a table, failing that, its own. A picture of a train names no split.
+/// A folder's name decides, and for a table, failing that, its own. An image of a train names no split.
 Naming split_of(const std::string& path) {
   const Naming by_folder = naming_of(folder_of(path));
   return by_folder == Naming::Plain && is_table(path) ? naming_of(path) : by_folder;
@@ -171,7 +171,7 @@ Paths matching(const Paths& files, const std::string& folder, const Paths& patte
     }
     found.insert(some.begin(), some.end());
   }
-  // Pictures take their columns from the list beside them, whether or not a pattern names it.
+  // Images take their columns from the list beside them, whether or not a pattern names it.
   std::set<std::string> folders;
   for (const std::string& picture : those({found.begin(), found.end()}, has_image_extension)) {
     folders.insert(folder_of(picture));

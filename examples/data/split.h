@@ -10,7 +10,7 @@ namespace dt::examples {
 struct Split {
   /// JSON Lines, CSV or parquet. With none, the images themselves are the rows.
   std::vector<std::string> tables;
-  /// The pictures and caption files that may belong to it.
+  /// The images and caption files that may belong to it.
   std::vector<std::string> loose_files;
 };
 

@@ -29,7 +29,7 @@ struct FamilyOptions {
   ObjectiveOptions objective;
   /// Without it the denoiser runs alone.
   std::optional<NewControlNet> controlnet;
-  /// 0 if no picture will be drawn.
+  /// 0 if no image will be drawn.
   std::int64_t sampling_steps = 0;
   /// Stable Diffusion's.
   diffusion::SamplerKind sampler = diffusion::SamplerKind::DpmSolver;
@@ -130,7 +130,7 @@ class Family {
 [[nodiscard]] std::unique_ptr<Family> open_flux_family(const ModelSource& source, const FamilyOptions& options);
 [[nodiscard]] std::unique_ptr<Family> open_unet_family(const ModelSource& source, const FamilyOptions& options);
 
-/// What SDXL is told of a picture: its original size, and where a window of which size was cut.
+/// What SDXL is told of an image: its original size, and where a window of which size was cut.
 [[nodiscard]] at::Tensor time_ids(Size original, int top, int left, Size window);
 
 } // namespace dt::examples

@@ -73,17 +73,17 @@ void describe_image_flags(FlagGroup& group) {
 }
 
 void describe_result_flags(FlagGroup& group) {
-  group.text("output_dir", "DIR", nullptr, "where the result, metrics and pictures go")
+  group.text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
       .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
       .toggle("output_single_file", "also write the result as one file with the original's keys");
 }
 
 void describe_validation_flags(FlagGroup& group) {
-  group.texts("validation_prompt", "TEXT...", "prompts to draw pictures of")
+  group.texts("validation_prompt", "TEXT...", "prompts to draw images of")
       .integer("validation_steps", 100, "validate every so many steps, and after the last")
       .integer("validation_epochs", {}, "or after the first epoch, and every so many after it")
-      .integer("num_validation_images", {}, "pictures for each prompt")
-      .integer("validation_inference_steps", {}, "sampling steps of a picture");
+      .integer("num_validation_images", {}, "images for each prompt")
+      .integer("validation_inference_steps", {}, "sampling steps of an image");
 }
 
 void describe_objective_flags(const char* weighting_scheme, boost::program_options::options_description& all) {

@@ -72,7 +72,7 @@ class Pipeline {
   /// The same for one cached image, on the CPU.
   [[nodiscard]] at::Tensor draw_latents(const Tensors& entry, Noise& source) const;
 
-  /// Square pictures' latents. Each of `rows` is from text(), and has the source of the same place.
+  /// Square images' latents. Each of `rows` is from text(), and has the source of the same place.
   [[nodiscard]] at::Tensor sample(
       const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps,
       const std::function<void()>& pause = [] {}) const;

@@ -105,7 +105,7 @@ void run_trainer(Trainer& trainer, Invocation invocation) {
     console.say(invocation.farewell);
   }
   if (sheet) {
-    console.say("The last validation's pictures:");
+    console.say("The last validation's images:");
     console.say(std::filesystem::absolute(*sheet).lexically_normal().string());
   }
 }

@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "base/program.h"
 #include "dt/engine.h"
 #include "examples/diffusion/options.h"
 #include "examples/diffusion/scripts.h"
-#include "examples/program.h"
 #include "examples/support/console.h"
 #include "examples/training/task.h"
 
@@ -43,7 +43,7 @@ struct Invocation {
   std::optional<Script> script;
   /// Collective. For a run that brings its own model: writes it, and gives the flags their defaults.
   std::function<void(Flags&, Engine&, Console&)> prepare;
-  /// What is said after the run, before the path of its pictures.
+  /// What is said after the run, before the path of its images.
   std::string farewell;
 };
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/git_lfs.h"
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/images/codecs.h"
-#include "examples/text/git_lfs.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {
@@ -49,7 +49,7 @@ const Format* format_of(std::string_view bytes) {
   return found == kFormats.end() || text ? nullptr : found;
 }
 
-/// The orientation tag of the first TIFF directory. Damaged EXIF data leaves the picture as it is stored.
+/// The orientation tag of the first TIFF directory. Damaged EXIF data leaves the image as it is stored.
 std::uint64_t orientation_of(std::string_view exif) {
   constexpr std::uint64_t kOrientationTag = 0x0112;
   constexpr std::uint64_t kLongType = 4;
@@ -102,7 +102,7 @@ codecs::Decoded decode_by_content(std::string_view bytes, codecs::Want want) {
     return format->decode(bytes, want);
   }
   if (is_git_lfs_pointer(bytes)) {
-    throw InputError("it is a Git LFS pointer, whose picture `git lfs pull` fetches");
+    throw InputError("it is a Git LFS pointer, whose image `git lfs pull` fetches");
   }
   if (trimmed(bytes.substr(0, kSignatureBytes)).starts_with('<')) {
     throw InputError("it is a web page or an SVG drawing, not a PNG, JPEG, WebP or BMP file");

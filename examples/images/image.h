@@ -39,7 +39,7 @@ struct Image {
   }
 };
 
-/// What is taken from a file. All but Colour give a grey picture.
+/// What is taken from a file. All but Colour give a grey image.
 enum class Content : std::uint8_t {
   /// Alpha is dropped, not blended, and colour profiles are not applied, both as in Pillow.
   Colour,
@@ -49,7 +49,7 @@ enum class Content : std::uint8_t {
   Alpha,
 };
 
-/// Decodes PNG, JPEG, WebP or BMP, told apart by content, and turns the picture upright as its EXIF data says. Throws
+/// Decodes PNG, JPEG, WebP or BMP, told apart by content, and turns the image upright as its EXIF data says. Throws
 /// InputError naming `origin`.
 [[nodiscard]] Image decode_image(std::string_view bytes, const std::filesystem::path& origin,
                                  Content content = Content::Colour);
@@ -57,7 +57,7 @@ enum class Content : std::uint8_t {
 /// The size that decode_image gives, from the headers alone.
 [[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
 
-/// Whether a file's first kSignatureBytes are those of a picture, in a format that is decoded or in another.
+/// Whether a file's first kSignatureBytes are those of an image, in a format that is decoded or in another.
 [[nodiscard]] bool starts_like_an_image(std::string_view bytes);
 constexpr std::size_t kSignatureBytes = 32;
 

@@ -49,7 +49,7 @@ class JpegReader {
 
  private:
   static constexpr int kInks = 4;
-  // Encoders write about ten. Each costs a pass over the picture, however few bytes it has.
+  // Encoders write about ten. Each costs a pass over the image, however few bytes it has.
   static constexpr int kMostScans = 100;
 
   void read_header(std::string_view bytes) {

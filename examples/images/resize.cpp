@@ -143,7 +143,7 @@ Framing centred(Size source, Size target) {
 Image frame(const Image& image, const Framing& framing, Filter filter) {
   const auto& [scaled, size, left, top, flipped] = framing;
   if (left < 0 || top < 0 || size.width > scaled.width - left || size.height > scaled.height - top) {
-    throw std::invalid_argument("the window does not lie within the scaled picture");
+    throw std::invalid_argument("the window does not lie within the scaled image");
   }
   const int first_column = flipped ? scaled.width - left - size.width : left;
   std::vector<Taps> columns = window_taps(image.width, scaled.width, first_column, size.width, filter);

@@ -13,15 +13,15 @@ enum class Filter : std::uint8_t { Nearest, Box, Bilinear, Hamming, Bicubic, Lan
 /// By the names of torchvision's InterpolationMode.
 [[nodiscard]] const std::map<std::string, Filter>& filters_by_name();
 
-/// A window on a scaled picture.
+/// A window on a scaled image.
 struct Framing {
-  /// What the whole picture is scaled to.
+  /// What the whole image is scaled to.
   Size scaled;
-  /// The window, which lies within the scaled picture.
+  /// The window, which lies within the scaled image.
   Size size;
   int left = 0;
   int top = 0;
-  /// The scaled picture is mirrored before the window is cut.
+  /// The scaled image is mirrored before the window is cut.
   bool flipped = false;
 };
 

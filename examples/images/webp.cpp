@@ -31,7 +31,7 @@ Decoded decode_webp(std::string_view bytes, Want want) {
     return result;
   }
 
-  // The animation decoder reads still pictures too, and gives an animation's first frame.
+  // The animation decoder reads still images too, and gives an animation's first frame.
   const std::unique_ptr<WebPAnimDecoder, decltype(&WebPAnimDecoderDelete)> decoder(WebPAnimDecoderNew(&data, nullptr),
                                                                                    WebPAnimDecoderDelete);
   std::uint8_t* rgba = nullptr;

@@ -20,11 +20,11 @@
 #include <utility>
 #include <vector>
 
+#include "base/interpreters.h"
+#include "base/posix.h"
+#include "base/shell.h"
+#include "base/text.h"
 #include "dt/run.h"
-#include "examples/interpreters/interpreters.h"
-#include "examples/support/posix.h"
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

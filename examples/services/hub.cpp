@@ -10,14 +10,14 @@
 #include <iostream>
 #include <optional>
 
+#include "base/files.h"
+#include "base/posix.h"
+#include "base/shell.h"
+#include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "dt/run.h"
 #include "examples/services/helper.h"
-#include "examples/support/files.h"
-#include "examples/support/posix.h"
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

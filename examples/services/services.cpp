@@ -7,12 +7,12 @@
 #include <charconv>
 #include <optional>
 
+#include "base/files.h"
+#include "base/text.h"
 #include "dt/rehearsal.h"
 #include "examples/services/helper.h"
 #include "examples/services/tensorboard.h"
 #include "examples/services/upload.h"
-#include "examples/support/files.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

@@ -28,10 +28,10 @@ class Services {
 
   /// Such as {{"loss", 0.1}, {"lr", 1e-4}}.
   void log(std::int64_t step, const std::map<std::string, double>& scalars);
-  /// `folder` holds the validation pictures after `step`, as P-I.png.
+  /// `folder` holds the validation images after `step`, as P-I.png.
   void log_pictures(std::int64_t step, const std::filesystem::path& folder);
 
-  /// Closes the trackers, and uploads the last pictures with `result`, which names files within the output folder. It
+  /// Closes the trackers, and uploads the last images with `result`, which names files within the output folder. It
   /// may take long, so no rank should be waiting for this one. Returns false if an upload was asked for and failed.
   [[nodiscard]] bool finish(const std::vector<std::string>& result);
 

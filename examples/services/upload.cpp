@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "examples/support/files.h"
-#include "examples/support/shell.h"
-#include "examples/text/text.h"
+#include "base/files.h"
+#include "base/shell.h"
+#include "base/text.h"
 
 namespace dt::examples {
 namespace {
@@ -94,7 +94,7 @@ std::string card_text(const fs::path& folder, const std::vector<std::string>& re
     text += "\nThey were trained with the prompt: " + as_markdown(card.instance_prompt) + "\n";
   }
   text += "\n## Use\n\n```python\n" + usage(result, card, id, on_hub ? card.base_model : "") + "```\n";
-  return gallery.empty() ? text : text + "\n## Validation pictures\n" + gallery;
+  return gallery.empty() ? text : text + "\n## Validation images\n" + gallery;
 }
 
 /// The folder's name, as far as a repository's may have its letters.

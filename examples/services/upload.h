@@ -29,7 +29,7 @@ class Upload {
 
   /// Says what has come of that, if anything has. Never waits.
   void poll();
-  /// Writes the model card, and uploads it with the pictures and `result`, which names files within the folder. Returns
+  /// Writes the model card, and uploads it with the images and `result`, which names files within the folder. Returns
   /// whether that worked.
   [[nodiscard]] bool finish(std::vector<std::string> result, const std::vector<ValidationPicture>& pictures);
 

@@ -6,8 +6,8 @@
 
 #include <cmath>
 
+#include "base/shell.h"
 #include "dt/errors.h"
-#include "examples/support/shell.h"
 
 namespace dt::examples {
 namespace {

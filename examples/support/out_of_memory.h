@@ -4,7 +4,7 @@
 
 #include "dt/engine.h"
 
-// What happens when a card has less memory than was planned.
+// What happens when a GPU has less memory than was planned.
 namespace dt::examples {
 
 /// False on the CPU and in a rehearsal, where running out is final.

@@ -96,7 +96,7 @@ class ControlNetTask final : public Task {
     std::vector<Tensors> rows;
     std::vector<Noise> sources;
     for (const auto& [prompt, seed] : pictures) {
-      // In the order of diffusers' pipeline, so that a seed gives its picture.
+      // In the order of diffusers' pipeline, so that a seed gives its image.
       rows.push_back(pipeline_.text(validation_[prompt].first_caption));
       rows.back()["condition"] = draw_condition(validation_[prompt], sources.emplace_back(seed));
     }

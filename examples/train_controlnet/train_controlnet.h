@@ -1,6 +1,6 @@
 #pragma once
 
-#include "examples/program.h"
+#include "base/program.h"
 
 namespace dt::examples {
 

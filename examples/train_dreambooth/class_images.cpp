@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
 #include "examples/support/out_of_memory.h"
 #include "examples/support/random.h"
 
@@ -73,7 +73,7 @@ ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shar
   const std::vector<double> extremes = engine.all_reduce({own, -own}, Reduction::Max);
   if (extremes[0] != -extremes[1]) {
     throw InputError(
-        fmt::format("--class_data_dir {} holds different numbers of pictures on different machines. "
+        fmt::format("--class_data_dir {} holds different numbers of images on different machines. "
                     "Copy the fullest to the others.",
                     options_.folder.string()));
   }

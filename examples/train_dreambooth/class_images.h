@@ -10,7 +10,7 @@
 
 namespace dt::examples {
 
-/// The pictures of prior preservation: those that their folder holds, and the rest, which the untrained model draws.
+/// The images of prior preservation: those that their folder holds, and the rest, which the untrained model draws.
 class ClassImages {
  public:
   /// Lists the folder. `source` and `shared` outlive it. Throws InputError.

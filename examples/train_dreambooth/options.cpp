@@ -24,7 +24,7 @@ void require(const Flags& flags, const std::string& name, const std::string& nee
 DatasetOptions read_instance_dataset(Flags& flags) {
   DatasetOptions dataset = read_dataset_options(flags, "dataset_name");
   if (!flags.has("caption_column") && !flags.has("instance_prompt")) {
-    throw InputError("the pictures have no captions. Give --instance_prompt, or name a --caption_column.");
+    throw InputError("the images have no captions. Give --instance_prompt, or name a --caption_column.");
   }
   if (flags.given("masked_loss")) {
     require(flags, "masked_loss", "conditioning_image_column", "the data set's column of masks");
@@ -63,7 +63,7 @@ FolderOptions read_instance_folder(Flags& flags) {
 
 InstanceOptions read_instances(Flags& flags) {
   if (flags.has("dataset_name") && flags.has("instance_data_dir")) {
-    Flags::refuse("instance_data_dir", "and --dataset_name both name the pictures. Leave one out.");
+    Flags::refuse("instance_data_dir", "and --dataset_name both name the images. Leave one out.");
   }
   if (flags.given("masked_loss") && flags.given("alpha_mask")) {
     Flags::refuse("masked_loss", "and --alpha_mask both say where the masks are. Leave one out.");
@@ -82,7 +82,7 @@ InstanceOptions read_instances(Flags& flags) {
   } else if (flags.has("instance_data_dir")) {
     instances.folder = read_instance_folder(flags);
   } else {
-    throw InputError("there is nothing to train on. Name the pictures with --instance_data_dir or --dataset_name.");
+    throw InputError("there is nothing to train on. Name the images with --instance_data_dir or --dataset_name.");
   }
   return instances;
 }
@@ -234,27 +234,27 @@ diffusion::SamplerKind read_sampler(const Flags& flags) {
 
 void describe_data_flags(po::options_description& all) {
   FlagGroup data("Data");
-  data.text("instance_data_dir", "DIR", nullptr, "a folder of pictures of the subject")
-      .text("instance_prompt", "TEXT", nullptr, "the caption of every picture that has no other");
+  data.text("instance_data_dir", "DIR", nullptr, "a folder of images of the subject")
+      .text("instance_prompt", "TEXT", nullptr, "the caption of every image that has no other");
   describe_image_flags(data);
   data.text("caption_column", "NAME", nullptr, "the data set's column of captions")
-      .toggle("external_captions", "read each picture's caption from STEM.txt or STEM.caption")
-      .text("captions_dir", "DIR", nullptr, "where those are, if not beside the pictures")
-      .toggle("image_captions_filename", "take each picture's caption from its file's name")
-      .integer("repeats", 1, "how often an epoch shows each picture")
+      .toggle("external_captions", "read each image's caption from STEM.txt or STEM.caption")
+      .text("captions_dir", "DIR", nullptr, "where those are, if not beside the images")
+      .toggle("image_captions_filename", "take each image's caption from its file's name")
+      .integer("repeats", 1, "how often an epoch shows each image")
       .toggle("center_crop", "crop the middle, not a random place")
       .toggle("random_flip", "mirror half of the draws")
-      .toggle("enable_bucket", "keep each picture's proportions, at about the area of --resolution squared")
+      .toggle("enable_bucket", "keep each image's proportions, at about the area of --resolution squared")
       .integer("bucket_reso_steps", 64, "a bucket's sides are multiples of this")
       .integer("min_bucket_reso", {}, "its shortest side; by default half of --resolution")
       .integer("max_bucket_reso", {}, "its longest side; by default twice --resolution")
-      .toggle("masked_loss", "count the loss only where a picture's mask is white")
-      .text("conditioning_data_dir", "DIR", nullptr, "the masks, named as the pictures are")
+      .toggle("masked_loss", "count the loss only where an image's mask is white")
+      .text("conditioning_data_dir", "DIR", nullptr, "the masks, named as the images are")
       .text("conditioning_image_column", "NAME", nullptr, "or the data set's column of masks")
-      .toggle("alpha_mask", "count the loss only where a picture is opaque")
+      .toggle("alpha_mask", "count the loss only where an image is opaque")
       .add_to(all);
   FlagGroup("Prior preservation")
-      .toggle("with_prior_preservation", "train on a class image beside each picture")
+      .toggle("with_prior_preservation", "train on a class image beside each image")
       .text("class_data_dir", "DIR", nullptr, "the class images; the model draws those that are missing")
       .text("class_prompt", "TEXT", nullptr, "their caption")
       .integer("num_class_images", 100, "how many are used")

@@ -20,19 +20,19 @@ struct BucketOptions {
   int most = 0;
 };
 
-/// How pictures are cut to the size of a step.
+/// How images are cut to the size of a step.
 struct CropOptions {
   bool centred = false;
   bool flips = false;
-  /// Without them, every picture becomes a square.
+  /// Without them, every image becomes a square.
   std::optional<BucketOptions> buckets;
 };
 
 struct InstanceOptions {
-  /// Without it, `folder` holds the pictures.
+  /// Without it, `folder` holds the images.
   std::optional<DatasetOptions> dataset;
   FolderOptions folder;
-  /// For a picture with no other caption, its file's name is tried first if `captions_from_names`, and then `prompt`.
+  /// For an image with no other caption, its file's name is tried first if `captions_from_names`, and then `prompt`.
   bool captions_from_names = false;
   std::optional<std::string> prompt;
   bool alpha_mask = false;

@@ -11,7 +11,7 @@
 namespace dt::examples {
 namespace {
 
-/// The captions that `source` gives the folder's pictures, by their names. What is wrong with a file is found
+/// The captions that `source` gives the folder's images, by their names. What is wrong with a file is found
 /// elsewhere.
 std::map<std::string, std::vector<std::string>> captions_from(FolderOptions folder, CaptionSource source) {
   folder.captions = source;
@@ -38,8 +38,8 @@ std::vector<Record> read_folder(const InstanceOptions& options, Problems& proble
   }
   if (options.folder.captions == CaptionSource::None) {
     if (const std::size_t unread = captions_from(options.folder, CaptionSource::Files).size(); unread > 0) {
-      console.say(fmt::format("note: {} of {} pictures have caption files, which only --external_captions reads.",
-                              unread, records.size()));
+      console.say(fmt::format("note: {} of {} images have caption files, which only --external_captions reads.", unread,
+                              records.size()));
     }
   }
   return records;
@@ -66,7 +66,7 @@ Size nearest(const std::vector<Size>& sizes, Size picture) {
   });
 }
 
-/// A grey picture's mean over each latent, from 0 to 1: [1, height, width].
+/// A grey image's mean over each latent, from 0 to 1: [1, height, width].
 at::Tensor shrink_mask(const Image& mask, at::IntArrayRef latents) {
   const at::Tensor levels = to_tensor(mask).select(0, 0).add(1).div(2);
   return levels.view({1, latents[1], mask.height / latents[1], latents[2], mask.width / latents[2]}).mean({2, 4});
@@ -92,7 +92,7 @@ std::vector<Record> read_instances(const InstanceOptions& options, Problems& pro
     }
   }
   if (options.prompt && (captioned > 0 || options.prompt->empty())) {
-    console.say(fmt::format(R"(Pictures with captions of their own: {}. With --instance_prompt "{}": {}.)", captioned,
+    console.say(fmt::format(R"(Images with captions of their own: {}. With --instance_prompt "{}": {}.)", captioned,
                             *options.prompt, records.size() - captioned));
   }
   return records;

@@ -8,10 +8,10 @@
 
 namespace dt::examples {
 
-/// The subject's pictures, each with a caption, and with its mask second if the loss has one.
+/// The subject's images, each with a caption, and with its mask second if the loss has one.
 [[nodiscard]] std::vector<Record> read_instances(const InstanceOptions& options, Problems& problems, Console& console);
 
-/// Pictures that are drawn alike: the subject's, or the class images.
+/// Images that are drawn alike: the subject's, or the class images.
 ///
 /// If any has room for its crop to vary, all go through the VAE in their step, since a batch holds one kind of row.
 /// Otherwise all come from the cache.

@@ -12,8 +12,8 @@
 #include <map>
 #include <mutex>
 
+#include "base/files.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
 #include "examples/support/random.h"
 #include "examples/train_dreambooth/class_images.h"
 #include "examples/train_dreambooth/learner.h"
@@ -22,7 +22,7 @@
 namespace dt::examples {
 namespace {
 
-// A row holds a picture of the subject and, under these names, the class image that goes with it.
+// A row holds an image of the subject and, under these names, the class image that goes with it.
 constexpr std::string_view kClassPrefix = "class/";
 constexpr const char* kDropoutSeed = "host/dropout_seed";
 static_assert(std::string_view(kDropoutSeed).starts_with(kOnHost));
@@ -118,7 +118,7 @@ class DreamBoothTask final : public Task {
   [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit) override {
     const bool crops_vary = instances_->crops_vary() || (priors_ && priors_->crops_vary());
     if (crops_vary) {
-      console_.say("Crops are random, so each step encodes its pictures. With --center_crop they would be cached.");
+      console_.say("Crops are random, so each step encodes its images. With --center_crop they would be cached.");
     }
     console_.say("Loading the model.");
     if (crops_vary || !shared_.validation_prompts.empty()) {
@@ -244,14 +244,14 @@ class DreamBoothTask final : public Task {
     for (const auto& [size, count] : counts) {
       list += fmt::format("{}{} of {}x{}", list.empty() ? "" : ", ", count, size.width, size.height);
     }
-    console_.say("Pictures in each bucket: " + list + ".");
+    console_.say("Images in each bucket: " + list + ".");
   }
 
   [[nodiscard]] std::size_t instance_of(std::size_t sample) const {
     return sample / options_.instances.repeats % instances_->count();
   }
 
-  /// For each row, the loss of its picture plus that of its class image.
+  /// For each row, the loss of its image plus that of its class image.
   [[nodiscard]] at::Tensor losses(const Tensors& batch, std::int64_t step) const {
     Tensors own;
     Tensors prior;

@@ -1,7 +1,7 @@
 #include "examples/train_dreambooth/train_dreambooth.h"
 
+#include "base/files.h"
 #include "examples/diffusion/trainer.h"
-#include "examples/support/files.h"
 #include "examples/train_dreambooth/task.h"
 
 namespace dt::examples {

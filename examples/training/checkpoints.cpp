@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/files.h"
+#include "base/shell.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
-#include "examples/support/shell.h"
 #include "examples/training/options.h"
 
 namespace dt::examples {
@@ -165,7 +165,7 @@ void Checkpoints::supersede() {
   if (steps.empty() && !continues &&
       anywhere(engine_, is_file(folder_.metrics()) && !fs::is_empty(folder_.metrics()))) {
     console_.say(
-        fmt::format("note: the earlier run's metrics and pictures are now in {}.", folder_.set_aside({}, -1).string()));
+        fmt::format("note: the earlier run's metrics and images are now in {}.", folder_.set_aside({}, -1).string()));
   } else if (!steps.empty()) {
     const fs::path target = folder_.set_aside(steps, continues ? resumed_->step : -1);
     console_.say(

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <set>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
 #include "examples/training/output_folder.h"
 #include "examples/training/recovery.h"
 #include "examples/training/validation.h"
@@ -95,7 +95,7 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
 
   console.say(plan.summary);
   for (const auto& [verb, side] :
-       {std::pair{"encodes images", fit_.encode_tile}, std::pair{"decodes pictures", fit_.decode_tile}}) {
+       {std::pair{"encodes images", fit_.encode_tile}, std::pair{"decodes images", fit_.decode_tile}}) {
     if (side > 0) {
       console.say(
           fmt::format("note: to fit, the VAE {} in tiles of {} pixels, which changes them slightly.", verb, side));
@@ -160,7 +160,7 @@ Optimizer Fitting::start(const AdamW& adamw) {
   if (engine_.device().is_cpu()) {
     return optimizer;
   }
-  // Agreement with the simulator proves nothing of a card's workspaces, or of what else runs on it.
+  // Agreement with the simulator proves nothing of a GPU's workspaces, or of what else runs on it.
   console_.say("Trying each phase once.");
   try_validation(engine_, task_, options_, fit_);
   if (options_.steps != 0) {

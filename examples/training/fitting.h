@@ -26,7 +26,7 @@ class Fitting {
   /// warns if it has none for as many as will be kept.
   void check_output_room(std::int64_t checkpoints) const;
 
-  /// Collective. Takes the task up to step 1. On a card it then tries each later phase once, and changes nothing.
+  /// Collective. Takes the task up to step 1. On a GPU it then tries each later phase once, and changes nothing.
   [[nodiscard]] Optimizer start(const AdamW& adamw);
 
  private:

@@ -7,10 +7,10 @@
 #include <cstring>
 #include <exception>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
-#include "examples/support/files.h"
 #include "examples/training/fitting.h"
 #include "examples/training/reports.h"
 #include "examples/training/sample_names.h"
@@ -122,7 +122,7 @@ class Loop {
       return;
     }
     Steps steps(engine_, task_, order_, fit_, {.first = record_.step + 1, .last = steps_}, options_.loader_threads);
-    // A run that was stopped at this checkpoint may not have got to its pictures.
+    // A run that was stopped at this checkpoint may not have got to its images.
     if (validation_due() && (record_.step == 0 || !has_pictures())) {
       show_pictures();
     }
@@ -283,7 +283,7 @@ class Loop {
   }
 
   void show_pictures() {
-    console_.say(fmt::format("Pictures after step {}: {}", record_.step, draw_pictures().string()));
+    console_.say(fmt::format("Images after step {}: {}", record_.step, draw_pictures().string()));
   }
 
   Engine& engine_;

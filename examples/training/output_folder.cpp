@@ -19,9 +19,9 @@
 #include <thread>
 #include <utility>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "examples/services/upload.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 namespace {

@@ -28,7 +28,7 @@ class OutputFolder {
   void claim();
   /// The steps of the checkpoints that any machine has, ascending.
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
-  /// Moves those checkpoints, and the pictures of steps after `last_kept`, into this run's superseded-N/, with a copy
+  /// Moves those checkpoints, and the images of steps after `last_kept`, into this run's superseded-N/, with a copy
   /// of the metrics and the plan. Returns that folder.
   [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept);
   /// For rank 0 alone. Has `save` write the result into an empty folder, and only then moves it in. Whatever it would

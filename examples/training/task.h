@@ -21,7 +21,7 @@ struct Fit {
   std::int64_t micro_batch = 1;
   /// In every model that gradients flow through.
   bool recompute = false;
-  /// Pictures that are sampled as one batch, for validation or as class images.
+  /// Images that are sampled as one batch, for validation or as class images.
   std::int64_t pictures_at_once = 1;
   /// Images or captions that are encoded as one batch.
   std::int64_t encoder_batch = 1;
@@ -31,7 +31,7 @@ struct Fit {
 };
 
 struct ValidationPrompt {
-  /// What the sheet shows before its pictures, such as its conditioning image.
+  /// What the sheet shows before its images, such as its conditioning image.
   std::vector<Image> references;
 };
 
@@ -74,13 +74,13 @@ class Task {
   virtual void after_step(std::int64_t /*step*/) {}
 
   [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
-  /// How many steps a validation picture takes.
+  /// How many steps a validation image takes.
   [[nodiscard]] virtual std::int64_t sampling_steps() const = 0;
-  /// The pictures' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
+  /// The images' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
   /// It calls `pause` before each step.
   [[nodiscard]] virtual at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps,
                                           const std::function<void()>& pause) const = 0;
-  /// From one picture's latents, as a batch of one, to [3, height, width] from -1 to 1.
+  /// From one image's latents, as a batch of one, to [3, height, width] from -1 to 1.
   [[nodiscard]] virtual at::Tensor decode(const at::Tensor& latents) const = 0;
 
   /// The size of the weights that save() writes, if so many elements are trained.

@@ -5,17 +5,17 @@
 
 #include <algorithm>
 
+#include "base/files.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
 #include "examples/images/sheet.h"
-#include "examples/support/files.h"
 #include "examples/support/out_of_memory.h"
 #include "examples/training/output_folder.h"
 
 namespace dt::examples {
 namespace {
 
-/// Gives every rank the picture of the one rank that has it: machines may share no disk.
+/// Gives every rank the image of the one rank that has it: machines may share no disk.
 Image share(Engine& engine, const Image& own) {
   const auto size = engine.all_reduce({1.0 * own.width, 1.0 * own.height}, Reduction::Sum);
   Image image(static_cast<int>(size[0]), static_cast<int>(size[1]));
@@ -26,7 +26,7 @@ Image share(Engine& engine, const Image& own) {
   return image;
 }
 
-/// Each picture's latents, on the CPU.
+/// Each image's latents, on the CPU.
 std::vector<at::Tensor> sample(
     Engine& engine, const Task& task, std::span<const Picture> pictures, std::size_t at_once, std::int64_t steps,
     const std::function<void()>& pause = [] {}) {

@@ -13,13 +13,13 @@ namespace dt::examples {
 inline constexpr const char* kSampling = "sampling";
 inline constexpr const char* kDecoding = "decoding";
 
-/// The most pictures that one rank draws in a validation.
+/// The most images that one rank draws in a validation.
 [[nodiscard]] std::int64_t pictures_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options);
 
 /// Goes through a validation's phases in short, on one rank's full batch, and keeps nothing.
 void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit);
 
-/// Collective. The ranks share out the pictures, and rank 0 writes them and their sheet to `validation/step-N`.
+/// Collective. The ranks share out the images, and rank 0 writes them and their sheet to `validation/step-N`.
 /// Returns the sheet's path. The task must have a validation prompt. Between sampling steps all ranks call `pause`
 /// together, which may throw on all of them.
 [[nodiscard]] std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,

@@ -54,7 +54,7 @@ CudaObstacle no_kernels(const cudaDeviceProp& card) {
                                     TORCH_VERSION, cuda::version_text(CUDART_VERSION), card.name, card.major,
                                     card.minor)};
   if (capability < 50) {
-    obstacle.remedy = "No torch that dt can use has any. Choose another card with --gpu_ids";
+    obstacle.remedy = "No torch that dt can use has any. Choose another GPU with --gpu_ids";
   } else if (capability < 75) {
     obstacle.remedy = fmt::format("Install {}, and build dt against it", kTorchForCuda12);
   } else {
@@ -109,7 +109,7 @@ std::optional<CudaObstacle> try_a_kernel(c10::Device device) {
   }
 }
 
-/// What the engines of this process, which are made on one thread, know of a card between them.
+/// What the engines of this process, which are made on one thread, know of a GPU between them.
 struct CardUse {
   int engines = 0;
   /// The limit that the program had set itself, before the first of them.
@@ -165,7 +165,7 @@ CudaCard take_cuda_card(std::optional<int> local_rank) {
     return {.obstacle = std::move(obstacle)};
   }
   const int visible = static_cast<unsigned char>(c10::cuda::device_count());
-  // CUDA drops a number that names no card, and all after it, so ranks would share the cards before it.
+  // CUDA drops a number that names no GPU, and all after it, so ranks would share the GPUs before it.
   if (local_rank >= visible && std::ranges::count(cuda::chosen_gpus().value_or(""), ',') >= visible) {
     return {.obstacle = missing_gpu()};
   }
@@ -174,7 +174,7 @@ CudaCard take_cuda_card(std::optional<int> local_rank) {
   CudaCard card{.uuid = {std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)}};
   if (const cudaError_t status = cudaSetDevice(index); !succeeded(status)) { // It makes the context.
     card.obstacle = {fmt::format("the {} cannot be opened ({})", properties.name, cudaGetErrorString(status)),
-                     "End what else uses it, or choose another card with --gpu_ids"};
+                     "End what else uses it, or choose another GPU with --gpu_ids"};
     return card;
   }
   c10::cuda::set_device(index);

@@ -60,7 +60,7 @@ void Array::write(Range entries, const at::Tensor& values) const {
 
 Contents::Contents(Core& core) {
   std::size_t optimizer = 0;
-  for (TrainedSet& set : core.sets()) {
+  for (ShardedOptimizer& set : core.sets()) {
     add(set, optimizer++);
   }
   for (const c10::Device device : {c10::Device(c10::kCPU), core.rank().device.id()}) {
@@ -69,7 +69,7 @@ Contents::Contents(Core& core) {
   }
 }
 
-void Contents::add(TrainedSet& set, std::size_t optimizer) {
+void Contents::add(ShardedOptimizer& set, std::size_t optimizer) {
   std::unordered_map<const c10::TensorImpl*, std::vector<std::string>> names;
   for (std::size_t model = 0; model < set.models().size(); ++model) {
     const std::string place = model_place(optimizer, model);

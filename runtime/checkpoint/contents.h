@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/core.h"
+#include "runtime/engine_impl.h"
 
 // What of an engine a checkpoint holds, under keys that say nothing of buckets or of the ranks' shares.
 namespace dt::runtime::checkpoint {
@@ -54,7 +54,7 @@ struct Contents {
   std::map<std::string, at::Generator> generators;
 
  private:
-  void add(TrainedSet& set, std::size_t optimizer);
+  void add(ShardedOptimizer& set, std::size_t optimizer);
 };
 
 inline constexpr const char* kWeightsPrefix = "weights/";

@@ -9,8 +9,8 @@
 #include <limits>
 #include <utility>
 
+#include "base/json_depth.h"
 #include "dt/checkpoint.h"
-#include "runtime/base/json_depth.h"
 
 namespace dt::runtime::checkpoint {
 namespace {

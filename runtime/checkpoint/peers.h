@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/world.h"
-#include "runtime/rank.h"
+#include "runtime/rank_context.h"
 
 namespace dt::runtime::checkpoint {
 
@@ -17,7 +17,7 @@ class Peers {
   /// This process alone, even if it is a rank of a job.
   Peers() = default;
   /// Collective.
-  Peers(const Rank& rank, const char* purpose) {
+  Peers(const RankContext& rank, const char* purpose) {
     rank.sequencer.together(purpose);
     world_ = std::make_unique<comm::World>();
   }

@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/base/file.h"
+#include "base/file.h"
 #include "runtime/checkpoint/contents.h"
 
 namespace dt::runtime::checkpoint {

@@ -43,7 +43,7 @@ class Restore {
 
   void load() {
     const c10::NoGradGuard no_grad;
-    for (TrainedSet& set : core_.sets()) {
+    for (ShardedOptimizer& set : core_.sets()) {
       set.await_saved();
       set.window().resting = false;
       core_.zero_grad(set);
@@ -117,7 +117,7 @@ class Restore {
   // The two 8-bit types differ only in what they keep of the masters, so either continues from the other.
   void check_optimizers() const {
     auto saved = manifest_.optimizers.begin();
-    for (TrainedSet& set : core_.sets()) {
+    for (ShardedOptimizer& set : core_.sets()) {
       const std::vector<AdamW>& groups = (saved++)->groups;
       if (groups.size() != set.groups().size()) {
         refuse(fmt::format("an optimizer has {} groups of parameters in it, and {} here", groups.size(),
@@ -200,7 +200,7 @@ class Restore {
 
   void load_settings() {
     auto saved = manifest_.optimizers.begin();
-    for (TrainedSet& set : core_.sets()) {
+    for (ShardedOptimizer& set : core_.sets()) {
       for (std::size_t index = 0; index < set.groups().size(); ++index) {
         AdamW& group = set.groups()[index];
         group.state = std::exchange(group, saved->groups[index]).state;

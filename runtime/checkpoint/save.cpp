@@ -10,10 +10,10 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/file.h"
+#include "base/safetensors.h"
 #include "dt/checkpoint.h"
 #include "runtime/access.h"
-#include "runtime/base/file.h"
-#include "runtime/base/safetensors.h"
 #include "runtime/checkpoint/contents.h"
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/checkpoint/peers.h"
@@ -79,7 +79,7 @@ class Save {
     }
     failure_ = attempt([&] { staging_.create(); });
     peers_.barrier(); // No caller makes the folder before every rank has looked whether it exists.
-    for (TrainedSet& set : core.sets()) {
+    for (ShardedOptimizer& set : core.sets()) {
       set.saving() = ended_;
     }
   }
@@ -173,7 +173,7 @@ class Save {
   }
 
   void add_settings(Core& core, const Contents& contents) {
-    for (TrainedSet& set : core.sets()) {
+    for (ShardedOptimizer& set : core.sets()) {
       part_.optimizers.push_back({set.groups(), set.models().size(), set.hopeless_steps()});
     }
     for (const HeldBucket& held : contents.buckets) {
@@ -281,7 +281,7 @@ PendingCheckpoint save_checkpoint(Engine& engine, const std::filesystem::path& f
   if (core.rank().device.backend().hollow) {
     return PendingCheckpoint({});
   }
-  for (runtime::TrainedSet& set : core.sets()) {
+  for (runtime::ShardedOptimizer& set : core.sets()) {
     std::ranges::for_each(set.groups(), [](const AdamW& group) { runtime::check(group); });
     set.await_saved();
   }

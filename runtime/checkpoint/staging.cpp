@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "runtime/base/file.h"
+#include "base/file.h"
 #include "runtime/checkpoint/manifest.h"
 
 namespace dt::runtime::checkpoint {

@@ -24,15 +24,15 @@ double bytes_of(const Bytes& bytes, std::initializer_list<const char*> names) {
 
 } // namespace
 
-double device_update_seconds(const Venue& venue, const Record& record) {
+double device_update_seconds(const HardwareBudget& hardware, const Record& record) {
   return static_cast<double>(record.trained_elements) *
          (record.coded_state ? kCodedDeviceUpdateBytes : kDeviceUpdateBytes) /
-         sim::profile_named(venue.card).memory_bytes;
+         sim::profile_named(hardware.card).memory_bytes;
 }
 
-double host_update_seconds(const Venue& venue, const Record& record) {
-  return static_cast<double>(record.trained_elements) * venue.local_ranks /
-         sim::profile_named(venue.card).host_update_elements;
+double host_update_seconds(const HardwareBudget& hardware, const Record& record) {
+  return static_cast<double>(record.trained_elements) * hardware.local_ranks /
+         sim::profile_named(hardware.card).host_update_elements;
 }
 
 void Estimator::learn(const Candidate& candidate, const Record& record) {
@@ -40,7 +40,7 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
   const auto homes = {"frozen weights", "trained weights", "optimizer state", "gradients", "paged weights"};
   samples_[candidate.activations][candidate.micro_batch] = {
       .device_bytes =
-          static_cast<double>(phase.device_peak + phase.fragmentation(venue_)) - bytes_of(phase.on_device, homes),
+          static_cast<double>(phase.device_peak + phase.fragmentation(hardware_)) - bytes_of(phase.on_device, homes),
       .host_bytes = bytes_of(phase.on_host, {"activations"}),
       .compute = record.load.compute,
       .launching = record.load.launching,
@@ -50,12 +50,12 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
   trained_bytes_ = static_cast<double>(record.trained_bytes);
   mastered_bytes_ = static_cast<double>(record.mastered_bytes);
   trained_elements_ = static_cast<double>(record.trained_elements);
-  device_update_ = device_update_seconds(venue_, record);
-  host_update_ = host_update_seconds(venue_, record);
+  device_update_ = device_update_seconds(hardware_, record);
+  host_update_ = host_update_seconds(hardware_, record);
   paging_bytes_ = bytes_of(phase.on_device, {"paged weights"});
   state_bytes_ = 0;
   for (const Bytes* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
-    state_bytes_ += bytes_of(*tier, {"optimizer state"}) * (candidate.stage > 0 ? venue_.ranks : 1);
+    state_bytes_ += bytes_of(*tier, {"optimizer state"}) * (candidate.stage > 0 ? hardware_.ranks : 1);
   }
 }
 
@@ -74,10 +74,10 @@ Estimator::Sample Estimator::interpolate(const Candidate& candidate) const {
 }
 
 Estimate Estimator::estimate(const Candidate& candidate) const {
-  const sim::Profile& card = sim::profile_named(venue_.card);
+  const sim::Profile& card = sim::profile_named(hardware_.card);
   const Sample sample = interpolate(candidate);
-  const bool shared = venue_.ranks > 1;
-  const double slice = candidate.stage > 0 ? 1.0 / venue_.ranks : 1;
+  const bool shared = hardware_.ranks > 1;
+  const double slice = candidate.stage > 0 ? 1.0 / hardware_.ranks : 1;
   const bool paged = candidate.weights != Offload::None;
   const bool gathered = shared && candidate.stage == 3;
   const bool host_updates = candidate.optimizer != Offload::None;
@@ -90,20 +90,20 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   const double state = state_bytes_ * slice;
   const double gradients = (accumulates ? 4 * trained_elements_ : trained_bytes_) * slice;
   double device = sample.device_bytes + (paged || gathered ? paging_bytes_ : 0);
-  device += paged ? 0 : weights / (gathered ? venue_.ranks : 1);
+  device += paged ? 0 : weights / (gathered ? hardware_.ranks : 1);
   device += host_updates ? 0 : state + gradients + (sums_locally ? 4 * trained_elements_ : 0);
   double host = sample.host_bytes + (host_updates ? gradients : 0) + (candidate.optimizer == Offload::Cpu ? state : 0);
   host += candidate.weights != Offload::Nvme ? trained_on_host * slice : 0;
-  host = (host * venue_.local_ranks) + static_cast<double>(venue_.host_overhead());
+  host = (host * hardware_.local_ranks) + static_cast<double>(hardware_.host_overhead());
 
   // What is left over keeps optimizer state off the disk, then frozen weights; and on the device, any weights.
-  double spare = std::max(static_cast<double>(venue_.usable_host_bytes()) - host, 0.0);
-  const double machine_state = candidate.optimizer == Offload::Nvme ? state * venue_.local_ranks : 0;
+  double spare = std::max(static_cast<double>(hardware_.usable_host_bytes()) - host, 0.0);
+  const double machine_state = candidate.optimizer == Offload::Nvme ? state * hardware_.local_ranks : 0;
   const double state_on_disk = std::max(machine_state - spare, 0.0);
   spare = std::max(spare - machine_state, 0.0);
   const double weights_on_disk =
       std::max(frozen_bytes_ - spare, 0.0) + (candidate.weights == Offload::Nvme ? trained_bytes_ : 0);
-  const double cache = static_cast<double>(venue_.usable_device_bytes()) - device;
+  const double cache = static_cast<double>(hardware_.usable_device_bytes()) - device;
   const double missed = std::clamp(1 - (cache / weights), 0.0, 1.0);
 
   const double trained_link = trained_bytes_ / card.upload_bytes;

@@ -4,8 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "runtime/plan/hardware_budget.h"
 #include "runtime/plan/trial.h"
-#include "runtime/plan/venue.h"
 
 namespace dt::runtime {
 
@@ -36,14 +36,14 @@ struct Estimate {
 };
 
 /// Modelled, for a rank that updates every trained parameter. The ranks of a machine share its host.
-[[nodiscard]] double device_update_seconds(const Venue& venue, const Record& record);
-[[nodiscard]] double host_update_seconds(const Venue& venue, const Record& record);
+[[nodiscard]] double device_update_seconds(const HardwareBudget& hardware, const Record& record);
+[[nodiscard]] double host_update_seconds(const HardwareBudget& hardware, const Record& record);
 
 /// Reckons every candidate's training step from a few that were rehearsed. It only says in which order to try them, and
 /// which to pass over: what is planned has always been rehearsed itself.
 class Estimator {
  public:
-  explicit Estimator(Venue venue) : venue_(std::move(venue)) {}
+  explicit Estimator(HardwareBudget hardware) : hardware_(std::move(hardware)) {}
 
   /// All that are learnt from have the same homes.
   void learn(const Candidate& candidate, const Record& record);
@@ -64,7 +64,7 @@ class Estimator {
 
   [[nodiscard]] Sample interpolate(const Candidate& candidate) const;
 
-  Venue venue_;
+  HardwareBudget hardware_;
   std::map<Activations, std::map<std::int64_t, Sample>> samples_;
   // Of whole models.
   double frozen_bytes_ = 0;

@@ -15,7 +15,7 @@
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "runtime/access.h"
-#include "runtime/core.h"
+#include "runtime/engine_impl.h"
 #include "runtime/plan/child.h"
 #include "runtime/plan/report.h"
 
@@ -56,7 +56,7 @@ void check_request(const PlanRequest& request, Core& core) {
 /// The question with those choices of an earlier plan fixed that bear on rounding, where the user left them open.
 std::optional<Question> continuing(Question question) {
   const auto earlier = from_json(question.request.earlier_plan, question.asked);
-  if (!earlier || earlier->ranks != question.venue.ranks) {
+  if (!earlier || earlier->ranks != question.hardware.ranks) {
     return std::nullopt;
   }
   const auto& [config, choices, caches] = earlier->setup;
@@ -104,7 +104,7 @@ std::optional<Question> continuing(Question question) {
     }
   }
   Config& config = verdict.setup.config;
-  config.frozen_host_memory = std::min(config.frozen_host_memory.value_or(0), question.venue.host_bytes);
+  config.frozen_host_memory = std::min(config.frozen_host_memory.value_or(0), question.hardware.host_bytes);
   Child::reply(to_json(question, verdict) + kSeparator + note + summarize(question, verdict));
 }
 
@@ -129,7 +129,7 @@ std::string without_stack(const std::string& words) {
 /// A fault of the rehearsal is no reason to refuse a run.
 std::string ask_the_child(const Question& question) {
   try {
-    return Child::restart(kRehearsalVariable, question.venue.text() + kSeparator + question.request.earlier_plan)
+    return Child::restart(kRehearsalVariable, question.hardware.text() + kSeparator + question.request.earlier_plan)
         .answer();
   } catch (const std::runtime_error& error) {
     return to_json(question, {.setup = leanest_setup(question)}) + kSeparator +
@@ -146,17 +146,18 @@ std::string ask_the_child(const Question& question) {
 Plan plan(Engine& engine, const PlanRequest& request) {
   std::shared_ptr<runtime::Core>& core = runtime::Access::core(engine);
   runtime::check_request(request, *core);
-  const runtime::Question question{
-      .venue = rehearsing() ? runtime::Venue::of_rehearsal() : runtime::Venue::survey(core->rank(), core->config()),
-      .asked = core->asked(),
-      .request = request,
-      .free_disk = runtime::free_space(core->asked().nvme_path)};
+  const runtime::Question question{.hardware = rehearsing()
+                                                   ? runtime::HardwareBudget::of_rehearsal()
+                                                   : runtime::HardwareBudget::survey(core->rank(), core->config()),
+                                   .asked = core->asked(),
+                                   .request = request,
+                                   .free_disk = runtime::free_space(core->asked().nvme_path)};
   if (rehearsing()) {
     runtime::answer_the_parent(engine, question);
   }
 
   std::string answer = engine.rank() == 0 ? runtime::ask_the_child(question) : "";
-  const runtime::Rank& rank = core->rank();
+  const runtime::RankContext& rank = core->rank();
   rank.sequencer.together("sharing the plan", [&] { answer = rank.world.all_gather_text(answer).front(); });
   const std::size_t cut = answer.find(runtime::kSeparator);
   Plan result{.summary = answer.substr(cut + 1), .json = answer.substr(0, cut)};
@@ -176,17 +177,17 @@ Plan plan(Engine& engine, const PlanRequest& request) {
   core.reset();
   core = std::make_shared<runtime::Core>(config);
   if (result.fits) {
-    core->residency().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
+    core->cache_sizer().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
   }
   return result;
 }
 
 void enter_phase(Engine& engine, const std::string& name, double times) {
-  runtime::Access::core(engine)->residency().enter(name, times);
+  runtime::Access::core(engine)->cache_sizer().enter(name, times);
 }
 
 bool make_room(Engine& engine) {
-  return runtime::Access::core(engine)->residency().make_room();
+  return runtime::Access::core(engine)->cache_sizer().make_room();
 }
 
 } // namespace dt

@@ -36,32 +36,32 @@ struct Part {
   double seconds;
 };
 
-std::vector<Part> parts_of(const Venue& venue, const Verdict& verdict) {
+std::vector<Part> parts_of(const HardwareBudget& hardware, const Verdict& verdict) {
   const Record& record = verdict.record;
   const Config& config = verdict.setup.config;
-  const sim::Profile& card = sim::profile_named(venue.card);
+  const sim::Profile& card = sim::profile_named(hardware.card);
   const double micro_batches = config.gradient_accumulation_steps;
-  const double host_update = host_update_seconds(venue, record) / (config.zero_stage > 0 ? venue.ranks : 1);
+  const double host_update = host_update_seconds(hardware, record) / (config.zero_stage > 0 ? hardware.ranks : 1);
   return {{"compute", "arithmetic", record.load.compute * micro_batches},
           {"launching", "launching kernels", record.load.launching * micro_batches},
           {"upload", "the link to the device", record.load.upload * micro_batches},
           {"download", "the link from the device", record.load.download * micro_batches},
           {"collective", "communication between ranks", record.load.collective * micro_batches},
           {"host_update", "the host's update", config.offload_optimizer_device == Offload::None ? 0 : host_update},
-          {"disk", "the disk", record.phase(kTrainingPhase)->disk_bytes * venue.local_ranks / card.disk_bytes}};
+          {"disk", "the disk", record.phase(kTrainingPhase)->disk_bytes * hardware.local_ranks / card.disk_bytes}};
 }
 
 /// Parts hide behind each other where they can, but no phase is shorter than the disk's own time, and no step than any
 /// of its parts.
-double seconds_of(const Venue& venue, const Verdict& verdict, const PhaseRecord& phase) {
+double seconds_of(const HardwareBudget& hardware, const Verdict& verdict, const PhaseRecord& phase) {
   const double least = phase.name == kTrainingPhase
-                           ? std::ranges::max(parts_of(venue, verdict), {}, &Part::seconds).seconds
-                           : phase.disk_bytes * venue.local_ranks / sim::profile_named(venue.card).disk_bytes;
+                           ? std::ranges::max(parts_of(hardware, verdict), {}, &Part::seconds).seconds
+                           : phase.disk_bytes * hardware.local_ranks / sim::profile_named(hardware.card).disk_bytes;
   return std::max(phase.seconds, least);
 }
 
-std::string bottleneck(const Venue& venue, const Verdict& verdict) {
-  return std::ranges::max(parts_of(venue, verdict), {}, &Part::seconds).name;
+std::string bottleneck(const HardwareBudget& hardware, const Verdict& verdict) {
+  return std::ranges::max(parts_of(hardware, verdict), {}, &Part::seconds).name;
 }
 
 /// Rounded up to three digits' worth of MiB, so that the figure as printed is enough.
@@ -76,14 +76,14 @@ std::string as_flag(std::int64_t bytes) {
 }
 
 /// The budgets with which the verdict's setup would fit. A process's own size differs a little from run to run.
-Needs least_budgets(const Venue& venue, const Record& record) {
-  Venue larger = venue;
+Needs least_budgets(const HardwareBudget& hardware, const Record& record) {
+  HardwareBudget larger = hardware;
   larger.device_bytes =
-      std::max(venue.device_bytes, rounded_up(venue.device_bytes_for(needs_of(venue, record).device)));
-  const Needs needs = needs_of(larger, record); // A small simulated card may have grown into one that has CUDA.
+      std::max(hardware.device_bytes, rounded_up(hardware.device_bytes_for(needs_of(hardware, record).device)));
+  const Needs needs = needs_of(larger, record); // A small simulated GPU may have grown into one that has CUDA.
   const std::int64_t reserve = larger.host_bytes - larger.usable_host_bytes();
-  return {rounded_up(venue.device_bytes_for(needs.device)),
-          rounded_up(needs.host + reserve + (16 * kMiB * venue.local_ranks)), needs.disk};
+  return {rounded_up(hardware.device_bytes_for(needs.device)),
+          rounded_up(needs.host + reserve + (16 * kMiB * hardware.local_ranks)), needs.disk};
 }
 
 Json choices_of(const Setup& setup) {
@@ -120,8 +120,8 @@ std::string describe_setup(const Question& question, const Setup& setup) {
   const Config& config = setup.config;
   std::string text =
       fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps, setup.choices.micro_batch);
-  if (question.venue.ranks > 1) {
-    text += fmt::format(" on each of {} ranks, ZeRO stage {}", question.venue.ranks, config.zero_stage.value_or(3));
+  if (question.hardware.ranks > 1) {
+    text += fmt::format(" on each of {} ranks, ZeRO stage {}", question.hardware.ranks, config.zero_stage.value_or(3));
   }
   text += setup.choices.recompute ? ", activations recomputed" : ", activations kept";
   text += config.offload_activation_device == Offload::Cpu ? " from the host\n" : "\n";
@@ -129,62 +129,62 @@ std::string describe_setup(const Question& question, const Setup& setup) {
 }
 
 std::string tabulate(const Question& question, const Verdict& verdict) {
-  const Venue& venue = question.venue;
+  const HardwareBudget& hardware = question.hardware;
   const PhaseRecord& step = *verdict.record.phase(kTrainingPhase);
   std::string text = describe_setup(question, verdict.setup);
   Bytes on_device = step.on_device;
   on_device["activations"] += step.device_peak - total(step.on_device);
-  on_device["fragmentation"] = step.fragmentation(venue);
+  on_device["fragmentation"] = step.fragmentation(hardware);
   Bytes on_host = step.on_host;
-  for (const auto& [name, size] : venue.on_cpu() ? on_device : Bytes()) {
+  for (const auto& [name, size] : hardware.on_cpu() ? on_device : Bytes()) {
     on_host[name] += size;
   }
-  text += venue.on_cpu() ? "" : "  Device:  " + list_homes(on_device) + "\n";
+  text += hardware.on_cpu() ? "" : "  Device:  " + list_homes(on_device) + "\n";
   text += "  Host:    " + list_homes(on_host) + "\n";
   text += total(verdict.record.on_disk) > 0 ? "  Disk:    " + list_homes(verdict.record.on_disk) + "\n" : "";
 
   const auto row = [&](const std::string& name, const std::string& device, const std::string& host,
                        const std::string& disk, const std::string& seconds) {
-    text += fmt::format("  {:<14}", name) + (venue.on_cpu() ? "" : fmt::format("{:>11}", device));
+    text += fmt::format("  {:<14}", name) + (hardware.on_cpu() ? "" : fmt::format("{:>11}", device));
     text += fmt::format("{:>11}", host);
     text += verdict.fits ? fmt::format("{:>14}", disk) : "";
-    text += verdict.fits && !venue.on_cpu() ? fmt::format("{:>10}\n", seconds) : "\n";
+    text += verdict.fits && !hardware.on_cpu() ? fmt::format("{:>10}\n", seconds) : "\n";
   };
   row("Phase", "Device", "Host", "Disk traffic", "Seconds");
   for (const PhaseRecord& phase : verdict.record.phases) {
-    const Needs needs = needs_of(venue, phase);
+    const Needs needs = needs_of(hardware, phase);
     row(phase.name, format_bytes(needs.device), format_bytes(needs.host),
         phase.disk_bytes > 0 ? format_bytes(std::llround(phase.disk_bytes)) : "-",
-        phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(venue, verdict, phase)) : "-");
+        phase.seconds > 0 ? fmt::format("{:.2f}", seconds_of(hardware, verdict, phase)) : "-");
   }
   text += fmt::format("  {:<14}", "Usable") +
-          (venue.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(venue.usable_device_bytes())));
-  text += fmt::format("{:>11}\n", format_bytes(std::max<std::int64_t>(venue.usable_host_bytes(), 0)));
-  if (!venue.on_cpu()) {
-    text +=
-        fmt::format("  In reserve for CUDA's context and workspaces: {} of the device's {}, {} of the host's {}.\n",
-                    format_bytes(venue.device_bytes - venue.usable_device_bytes()), format_bytes(venue.device_bytes),
-                    format_bytes(venue.host_bytes - venue.usable_host_bytes()), format_bytes(venue.host_bytes));
+          (hardware.on_cpu() ? "" : fmt::format("{:>11}", format_bytes(hardware.usable_device_bytes())));
+  text += fmt::format("{:>11}\n", format_bytes(std::max<std::int64_t>(hardware.usable_host_bytes(), 0)));
+  if (!hardware.on_cpu()) {
+    text += fmt::format(
+        "  In reserve for CUDA's context and workspaces: {} of the device's {}, {} of the host's {}.\n",
+        format_bytes(hardware.device_bytes - hardware.usable_device_bytes()), format_bytes(hardware.device_bytes),
+        format_bytes(hardware.host_bytes - hardware.usable_host_bytes()), format_bytes(hardware.host_bytes));
   }
   return text;
 }
 
 std::string advise(const Question& question, const Verdict& verdict) {
-  const Venue& venue = question.venue;
+  const HardwareBudget& hardware = question.hardware;
   const Config& asked = question.asked;
-  const Needs needs = needs_of(venue, verdict.record);
-  const Needs least = least_budgets(venue, verdict.record);
-  const bool device_short = needs.device > venue.usable_device_bytes();
+  const Needs needs = needs_of(hardware, verdict.record);
+  const Needs least = least_budgets(hardware, verdict.record);
+  const bool device_short = needs.device > hardware.usable_device_bytes();
   const bool disk_short = needs.disk > question.free_disk;
-  const bool host_short = needs.host > venue.usable_host_bytes() || (!device_short && !disk_short);
+  const bool host_short = needs.host > hardware.usable_host_bytes() || (!device_short && !disk_short);
 
   std::vector<std::string> wants;
   std::vector<std::string> remedies;
   if (device_short) {
-    // No flag gives a real card more than it has.
-    const bool card_short = venue.device == DeviceKind::Cuda && asked.device_memory != venue.device_bytes;
-    wants.push_back(card_short ? fmt::format("a card with room for a budget of {}, where this one has {}",
-                                             format_bytes(least.device), format_bytes(venue.device_bytes))
+    // No flag gives a real GPU more than it has.
+    const bool card_short = hardware.device == DeviceKind::Cuda && asked.device_memory != hardware.device_bytes;
+    wants.push_back(card_short ? fmt::format("a GPU with room for a budget of {}, where this one has {}",
+                                             format_bytes(least.device), format_bytes(hardware.device_bytes))
                                : "--device_memory " + as_flag(least.device));
     for (const auto& [flag, place] : {std::pair{"--offload_optimizer_device", asked.offload_optimizer_device},
                                       std::pair{"--offload_param_device", asked.offload_param_device}}) {
@@ -198,7 +198,7 @@ std::string advise(const Question& question, const Verdict& verdict) {
     if (asked.nvme_path.empty()) {
       remedies.emplace_back("--nvme_path DIR, to keep state on disk");
     }
-    if (asked.zero_stage == 0 && venue.ranks > 1) {
+    if (asked.zero_stage == 0 && hardware.ranks > 1) {
       remedies.emplace_back("--zero_stage 3");
     }
   }
@@ -214,49 +214,49 @@ std::string advise(const Question& question, const Verdict& verdict) {
 } // namespace
 
 std::string to_json(const Question& question, const Verdict& verdict) {
-  const Venue& venue = question.venue;
+  const HardwareBudget& hardware = question.hardware;
   const Record& record = verdict.record;
   Json json{{"version", kVersion},
             {"fits", nullptr},
             {"peak_device_bytes", nullptr},
             {"peak_host_bytes", nullptr},
             {"disk_bytes_per_step", nullptr},
-            {"ranks", venue.ranks},
+            {"ranks", hardware.ranks},
             {"choices", choices_of(verdict.setup)}};
   if (record.phases.empty()) {
     return json.dump(2) + "\n";
   }
-  const auto on_card = [&](const auto& value) { return venue.on_cpu() ? Json() : Json(value); };
-  const Needs needs = needs_of(venue, record);
+  const auto on_card = [&](const auto& value) { return hardware.on_cpu() ? Json() : Json(value); };
+  const Needs needs = needs_of(hardware, record);
   const PhaseRecord& step = *record.phase(kTrainingPhase);
   json["fits"] = verdict.fits;
   json["peak_device_bytes"] = on_card(needs.device);
   json["peak_host_bytes"] = needs.host;
   if (verdict.fits) {
-    json["disk_bytes_per_step"] = std::llround(step.disk_bytes) * venue.local_ranks;
-    json["seconds_per_step"] = on_card(seconds_of(venue, verdict, step));
-    json["bottleneck"] = on_card(bottleneck(venue, verdict));
-    for (const Part& part : parts_of(venue, verdict)) {
+    json["disk_bytes_per_step"] = std::llround(step.disk_bytes) * hardware.local_ranks;
+    json["seconds_per_step"] = on_card(seconds_of(hardware, verdict, step));
+    json["bottleneck"] = on_card(bottleneck(hardware, verdict));
+    for (const Part& part : parts_of(hardware, verdict)) {
       json["busy_seconds"][part.key] = on_card(part.seconds);
     }
   } else {
-    const Needs least = least_budgets(venue, record);
+    const Needs least = least_budgets(hardware, record);
     json["least_device_memory"] = least.device;
     json["least_host_memory"] = least.host;
   }
   json["trained_elements"] = record.trained_elements;
-  json["card"] = on_card(venue.card);
-  json["device_memory"] = on_card(venue.device_bytes);
-  json["device_reserve_bytes"] = on_card(venue.device_bytes - venue.usable_device_bytes());
-  json["host_memory"] = venue.host_bytes;
-  json["host_reserve_bytes"] = venue.host_bytes - venue.usable_host_bytes();
+  json["card"] = on_card(hardware.card);
+  json["device_memory"] = on_card(hardware.device_bytes);
+  json["device_reserve_bytes"] = on_card(hardware.device_bytes - hardware.usable_device_bytes());
+  json["host_memory"] = hardware.host_bytes;
+  json["host_reserve_bytes"] = hardware.host_bytes - hardware.usable_host_bytes();
   json["homes"] = {{"device", step.on_device}, {"host", step.on_host}, {"disk", record.on_disk}};
   for (const PhaseRecord& phase : record.phases) {
-    const Needs own = needs_of(venue, phase);
+    const Needs own = needs_of(hardware, phase);
     json["phases"][phase.name] = {{"peak_device_bytes", on_card(own.device)}, {"peak_host_bytes", own.host}};
     if (verdict.fits) {
-      json["phases"][phase.name]["disk_bytes"] = std::llround(phase.disk_bytes) * venue.local_ranks;
-      json["phases"][phase.name]["seconds"] = on_card(seconds_of(venue, verdict, phase));
+      json["phases"][phase.name]["disk_bytes"] = std::llround(phase.disk_bytes) * hardware.local_ranks;
+      json["phases"][phase.name]["seconds"] = on_card(seconds_of(hardware, verdict, phase));
     }
   }
   return json.dump(2) + "\n";
@@ -267,9 +267,9 @@ std::string summarize(const Question& question, const Verdict& verdict) {
     return "This run does not fit, even like this:\n" + tabulate(question, verdict) + advise(question, verdict);
   }
   std::string text = "This run fits:\n" + tabulate(question, verdict);
-  if (!question.venue.on_cpu()) {
+  if (!question.hardware.on_cpu()) {
     text += fmt::format("  Seconds are modelled on the profile {}; training's are one step's. The bottleneck is {}.\n",
-                        question.venue.card, bottleneck(question.venue, verdict));
+                        question.hardware.card, bottleneck(question.hardware, verdict));
   }
   text.pop_back();
   return text;

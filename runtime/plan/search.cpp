@@ -29,7 +29,7 @@ std::vector<Offload> tiers(Offload asked, const Question& question) {
   }
   // On the CPU there is no other memory to stay in, and the host's update is the faster.
   std::vector<Offload> all =
-      question.venue.on_cpu() ? std::vector{Offload::Cpu} : std::vector{Offload::None, Offload::Cpu};
+      question.hardware.on_cpu() ? std::vector{Offload::Cpu} : std::vector{Offload::None, Offload::Cpu};
   if (!question.asked.nvme_path.empty()) {
     all.push_back(Offload::Nvme);
   }
@@ -49,7 +49,7 @@ std::vector<Activations> treatments(const Question& question) {
   if (!recompute) {
     all.insert(all.begin(), Activations::Kept);
   }
-  if (place == Offload::Auto && !question.venue.on_cpu()) {
+  if (place == Offload::Auto && !question.hardware.on_cpu()) {
     all.push_back(Activations::OnHost);
   }
   return all;
@@ -57,17 +57,17 @@ std::vector<Activations> treatments(const Question& question) {
 
 /// Roughly from the fastest to the leanest.
 std::vector<Candidate> list_candidates(const Question& question) {
-  const auto& [venue, asked, request, free_disk] = question;
+  const auto& [hardware, asked, request, free_disk] = question;
   const std::int64_t batch = request.batch_size * asked.gradient_accumulation_steps;
   std::vector<std::int64_t> sizes;
-  for (std::int64_t size = venue.on_cpu() ? request.batch_size : batch; size > 0;
+  for (std::int64_t size = hardware.on_cpu() ? request.batch_size : batch; size > 0;
        --size) { // A CPU gains nothing by more.
     if (batch % size == 0) {
       sizes.push_back(size);
     }
   }
   // Stage 0 moves as much as stage 1, and needs more memory. On one rank they are all the same.
-  const std::vector<int> stages = venue.ranks > 1 && !venue.on_cpu() ? std::vector{1, 2, 3} : std::vector{3};
+  const std::vector<int> stages = hardware.ranks > 1 && !hardware.on_cpu() ? std::vector{1, 2, 3} : std::vector{3};
 
   std::vector<Candidate> all;
   for (const Offload weights : tiers(asked.offload_param_device, question)) {
@@ -99,11 +99,11 @@ class Search {
  public:
   Search(const Question& question, const Stage& stage)
       : question_(question),
-        venue_(question.venue),
+        hardware_(question.hardware),
         asked_(question.asked),
         stage_(stage),
         candidates_(list_candidates(question)),
-        estimator_(venue_) {
+        estimator_(hardware_) {
     for (const Tradeoff& tradeoff : question.request.tradeoffs) {
       first_values_[tradeoff.name] = tradeoff.values.front();
     }
@@ -203,16 +203,16 @@ class Search {
 
   /// By how much a phase is over what a rank may take of the device.
   [[nodiscard]] std::int64_t device_excess(const PhaseRecord& phase) const {
-    return needs_of(venue_, phase).device - venue_.usable_device_bytes();
+    return needs_of(hardware_, phase).device - hardware_.usable_device_bytes();
   }
 
   /// Those that only less device memory can help. On the CPU that is host memory too.
   [[nodiscard]] std::set<std::string> tight_phases(const Record& record) const {
     std::set<std::string> names;
     for (const PhaseRecord& phase : record.phases) {
-      const std::int64_t homes = total(phase.on_host, {"frozen weights", "optimizer state"}) * venue_.local_ranks;
+      const std::int64_t homes = total(phase.on_host, {"frozen weights", "optimizer state"}) * hardware_.local_ranks;
       if (device_excess(phase) > 0 ||
-          (venue_.on_cpu() && needs_of(venue_, phase).host - homes > venue_.usable_host_bytes())) {
+          (hardware_.on_cpu() && needs_of(hardware_, phase).host - homes > hardware_.usable_host_bytes())) {
         names.insert(phase.name);
       }
     }
@@ -238,8 +238,9 @@ class Search {
   /// One rehearsal settles a run that fits with room to spare. One that does not fit soon stops.
   std::optional<Verdict> try_the_best() {
     Setup setup = setup_of(candidates_.front());
-    setup.config.device_memory = venue_.on_cpu() ? kBoundless : std::max<std::int64_t>(venue_.usable_device_bytes(), 1);
-    setup.config.host_memory = std::max<std::int64_t>(venue_.usable_host_bytes(), 1);
+    setup.config.device_memory =
+        hardware_.on_cpu() ? kBoundless : std::max<std::int64_t>(hardware_.usable_device_bytes(), 1);
+    setup.config.host_memory = std::max<std::int64_t>(hardware_.usable_host_bytes(), 1);
     const Record record = rehearse_one(setup, {.steps = Script::Steps::Steady});
     if (record.out_of_memory || !tight_phases(record).empty()) {
       return std::nullopt;
@@ -247,11 +248,11 @@ class Search {
     return settle(setup, record, /*steady=*/true);
   }
 
-  /// Keeping everything on the device is fastest unless its update is, as with 8-bit state on a small card.
+  /// Keeping everything on the device is fastest unless its update is, as with 8-bit state on a small GPU.
   [[nodiscard]] bool host_may_be_faster(const Verdict& best) const {
-    const double saved = device_update_seconds(venue_, best.record) - host_update_seconds(venue_, best.record);
-    return !venue_.on_cpu() && asked_.offload_optimizer_device == Offload::Auto &&
-           saved / venue_.ranks > kWorthSearching * step_seconds(best);
+    const double saved = device_update_seconds(hardware_, best.record) - host_update_seconds(hardware_, best.record);
+    return !hardware_.on_cpu() && asked_.offload_optimizer_device == Offload::Auto &&
+           saved / hardware_.ranks > kWorthSearching * step_seconds(best);
   }
 
   [[nodiscard]] static double step_seconds(const Verdict& verdict) {
@@ -302,12 +303,12 @@ class Search {
   }
 
   [[nodiscard]] bool may_fit_device(const Estimate& estimate) const {
-    return venue_.on_cpu() || static_cast<double>(estimate.device_bytes) <=
-                                  static_cast<double>(venue_.usable_device_bytes()) * kEstimateError;
+    return hardware_.on_cpu() || static_cast<double>(estimate.device_bytes) <=
+                                     static_cast<double>(hardware_.usable_device_bytes()) * kEstimateError;
   }
 
   [[nodiscard]] std::int64_t host_bytes(const Estimate& estimate) const {
-    return estimate.host_bytes + (venue_.on_cpu() ? estimate.device_bytes * venue_.local_ranks : 0);
+    return estimate.host_bytes + (hardware_.on_cpu() ? estimate.device_bytes * hardware_.local_ranks : 0);
   }
 
   /// Those that may fit, the fastest first.
@@ -316,11 +317,11 @@ class Search {
     for (const Candidate& candidate : candidates_) {
       const Estimate estimate = estimator_.estimate(candidate);
       if (may_fit_device(estimate) && static_cast<double>(host_bytes(estimate)) <=
-                                          static_cast<double>(venue_.usable_host_bytes()) * kEstimateError) {
+                                          static_cast<double>(hardware_.usable_host_bytes()) * kEstimateError) {
         kept.push_back(candidate);
       }
     }
-    if (!venue_.on_cpu()) { // A card's rates say nothing of a CPU.
+    if (!hardware_.on_cpu()) { // A GPU's rates say nothing of a CPU.
       std::ranges::stable_sort(kept, {}, [&](const Candidate& one) { return estimator_.estimate(one).seconds; });
     }
     return kept;
@@ -358,8 +359,8 @@ class Search {
       record = rehearse_one(setup, {.steps = Script::Steps::Steady});
       changed = take_back(setup, record);
     }
-    const Needs needs = needs_of(venue_, record);
-    if (changed || needs.device > venue_.usable_device_bytes() || needs.host > venue_.usable_host_bytes() ||
+    const Needs needs = needs_of(hardware_, record);
+    if (changed || needs.device > hardware_.usable_device_bytes() || needs.host > hardware_.usable_host_bytes() ||
         needs.disk > question_.free_disk) {
       return std::nullopt;
     }
@@ -369,8 +370,8 @@ class Search {
   bool give_caches(Setup& setup, const Record& record) const {
     for (const PhaseRecord& phase : record.phases) {
       // A phase has no use for more than it brings to the device, though gathers bring more than they upload.
-      const std::int64_t useful = phase.name == kTrainingPhase ? kBoundless : 2 * phase.uploaded * venue_.ranks;
-      const std::int64_t wanted = asked_.weight_cache.value_or(venue_.on_cpu() ? 0 : kBoundless);
+      const std::int64_t useful = phase.name == kTrainingPhase ? kBoundless : 2 * phase.uploaded * hardware_.ranks;
+      const std::int64_t wanted = asked_.weight_cache.value_or(hardware_.on_cpu() ? 0 : kBoundless);
       const std::int64_t cache = std::min({-device_excess(phase), useful, wanted});
       if (cache > 0 && total(phase.on_device, {"paged weights"}) > 0) {
         setup.caches[phase.name] = cache;
@@ -385,18 +386,20 @@ class Search {
     std::int64_t frozen = 0;
     for (const PhaseRecord& phase : record.phases) {
       const std::int64_t held =
-          asked_.frozen_host_memory ? 0 : total(phase.on_host, {"frozen weights"}) * venue_.local_ranks;
-      spare = std::min(spare, venue_.usable_host_bytes() - needs_of(venue_, phase).host + held);
+          asked_.frozen_host_memory ? 0 : total(phase.on_host, {"frozen weights"}) * hardware_.local_ranks;
+      spare = std::min(spare, hardware_.usable_host_bytes() - needs_of(hardware_, phase).host + held);
       frozen = std::max(frozen, held);
     }
     spare = std::max<std::int64_t>(spare, 0);
     const Config before = config;
     // Asked for by name, the disk takes all of the state.
     if (!asked_.optimizer_host_memory && asked_.offload_optimizer_device != Offload::Nvme) {
-      config.optimizer_host_memory = std::min(spare, total(record.on_disk, {"optimizer state"}) * venue_.local_ranks);
+      config.optimizer_host_memory =
+          std::min(spare, total(record.on_disk, {"optimizer state"}) * hardware_.local_ranks);
       spare -= *config.optimizer_host_memory;
     }
-    if (frozen > spare && needs_of(venue_, record).host + *config.optimizer_host_memory > venue_.usable_host_bytes()) {
+    if (frozen > spare &&
+        needs_of(hardware_, record).host + *config.optimizer_host_memory > hardware_.usable_host_bytes()) {
       config.frozen_host_memory = spare;
     }
     return config != before;
@@ -416,9 +419,9 @@ class Search {
     for (const PhaseRecord& phase : record.phases) {
       std::int64_t excess = device_excess(phase);
       lower(setup.caches[phase.name], total(phase.on_device, {"cached weights"}), excess);
-      frozen = std::max(frozen, total(phase.on_host, {"frozen weights"}) * venue_.local_ranks);
+      frozen = std::max(frozen, total(phase.on_host, {"frozen weights"}) * hardware_.local_ranks);
     }
-    std::int64_t excess = needs_of(venue_, record).host - venue_.usable_host_bytes();
+    std::int64_t excess = needs_of(hardware_, record).host - hardware_.usable_host_bytes();
     if (!asked_.frozen_host_memory) {
       lower(*setup.config.frozen_host_memory, frozen, excess);
     }
@@ -439,7 +442,7 @@ class Search {
       if (may_fit_device(estimator_.estimate(candidate)) && std::ranges::none_of(failures_, rules_out)) {
         Verdict verdict{.setup = lean_setup(candidate)};
         verdict.record = rehearse_one(verdict.setup, {});
-        if (needs_of(venue_, verdict.record).device <= venue_.usable_device_bytes()) {
+        if (needs_of(hardware_, verdict.record).device <= hardware_.usable_device_bytes()) {
           return verdict;
         }
       }
@@ -448,7 +451,7 @@ class Search {
   }
 
   const Question& question_;
-  const Venue& venue_;
+  const HardwareBudget& hardware_;
   const Config& asked_;
   const Stage& stage_;
   std::vector<Candidate> candidates_;
@@ -460,17 +463,17 @@ class Search {
 
 } // namespace
 
-Needs needs_of(const Venue& venue, const PhaseRecord& phase) {
-  const std::int64_t host = total(phase.on_host) + (venue.on_cpu() ? phase.device_peak : 0);
+Needs needs_of(const HardwareBudget& hardware, const PhaseRecord& phase) {
+  const std::int64_t host = total(phase.on_host) + (hardware.on_cpu() ? phase.device_peak : 0);
   // On the CPU the device's budget limits only what the engine itself holds.
-  return {.device = venue.on_cpu() ? total(phase.on_device) : phase.device_peak + phase.fragmentation(venue),
-          .host = (host * venue.local_ranks) + venue.host_overhead()};
+  return {.device = hardware.on_cpu() ? total(phase.on_device) : phase.device_peak + phase.fragmentation(hardware),
+          .host = (host * hardware.local_ranks) + hardware.host_overhead()};
 }
 
-Needs needs_of(const Venue& venue, const Record& record) {
-  Needs most{.disk = (total(record.on_disk) - total(record.on_disk, {"frozen weights"})) * venue.local_ranks};
+Needs needs_of(const HardwareBudget& hardware, const Record& record) {
+  Needs most{.disk = (total(record.on_disk) - total(record.on_disk, {"frozen weights"})) * hardware.local_ranks};
   for (const PhaseRecord& phase : record.phases) {
-    const Needs needs = needs_of(venue, phase);
+    const Needs needs = needs_of(hardware, phase);
     most.device = std::max(most.device, needs.device);
     most.host = std::max(most.host, needs.host);
   }

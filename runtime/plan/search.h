@@ -5,12 +5,12 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/plan/hardware_budget.h"
 #include "runtime/plan/trial.h"
-#include "runtime/plan/venue.h"
 
 namespace dt::runtime {
 
-/// What a rehearsed run takes, beside what the Venue keeps in reserve.
+/// What a rehearsed run takes, beside what the HardwareBudget keeps in reserve.
 struct Needs {
   /// For each rank.
   std::int64_t device = 0;
@@ -20,8 +20,8 @@ struct Needs {
   std::int64_t disk = 0;
 };
 
-[[nodiscard]] Needs needs_of(const Venue& venue, const PhaseRecord& phase);
-[[nodiscard]] Needs needs_of(const Venue& venue, const Record& record);
+[[nodiscard]] Needs needs_of(const HardwareBudget& hardware, const PhaseRecord& phase);
+[[nodiscard]] Needs needs_of(const HardwareBudget& hardware, const Record& record);
 
 struct Verdict {
   bool fits = false;
@@ -31,7 +31,7 @@ struct Verdict {
 };
 
 struct Question {
-  Venue venue;
+  HardwareBudget hardware;
   /// As the user gave it.
   Config asked;
   /// Its functions are not called.

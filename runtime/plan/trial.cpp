@@ -8,9 +8,9 @@
 #include <deque>
 
 #include "runtime/access.h"
-#include "runtime/core.h"
+#include "runtime/engine_impl.h"
+#include "runtime/optim/optimizer_state.h"
 #include "runtime/plan/child.h"
-#include "runtime/state/optimizer_state.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 
@@ -34,8 +34,8 @@ class Recorder {
  public:
   Recorder(Engine& engine, const PlanRequest& request, const Trial& trial, Record& record)
       : engine_(engine), core_(*Access::core(engine)), request_(request), trial_(trial), record_(record) {
-    core_.residency().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
-                             [this](const std::string& name, double times) { begin(name, times); });
+    core_.cache_sizer().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
+                               [this](const std::string& name, double times) { begin(name, times); });
     last_ = read_meters();
     idle_host_bytes_ = core_.rank().memory.ledger().total(Tier::Host);
   }
@@ -98,7 +98,7 @@ class Recorder {
   }
 
   [[nodiscard]] Meters read_meters() const {
-    const Rank& rank = core_.rank();
+    const RankContext& rank = core_.rank();
     if (!updating_) {
       offload::Fence(rank.device.current()).await();
     }
@@ -121,7 +121,7 @@ class Recorder {
   /// Closes the stretch of work before it.
   void begin(const std::string& name, double times) {
     const Meters now = read_meters();
-    const std::int64_t peak = core_.residency().take_peak().value_or(0);
+    const std::int64_t peak = core_.cache_sizer().take_peak().value_or(0);
     const std::int64_t largest_tensor = sim::take_largest_result();
     auto& ledger = core_.rank().memory.ledger();
     const auto on_device = ledger.take_peak(Tier::Device);
@@ -142,8 +142,8 @@ class Recorder {
       record_.on_disk = ledger.holdings(Tier::Disk);
     }
     if (name != name_) { // The last phase's cache is not this one's.
-      core_.residency().shrink();
-      static_cast<void>(core_.residency().take_peak());
+      core_.cache_sizer().shrink();
+      static_cast<void>(core_.cache_sizer().take_peak());
       static_cast<void>(ledger.take_peak(Tier::Device));
     }
     name_ = name;
@@ -219,12 +219,12 @@ std::size_t core_count() {
 
 // These bounds were fitted to the real allocator's figures for the full-size runs, which `bench/run stand_in` checks.
 // Expandable segments could do with less, but only by waiting for the device and mapping pages anew in every block.
-std::int64_t PhaseRecord::fragmentation(const Venue& venue) const {
-  if (!venue.has_cuda()) {
+std::int64_t PhaseRecord::fragmentation(const HardwareBudget& hardware) const {
+  if (!hardware.has_cuda()) {
     return 0;
   }
   const std::int64_t activations = std::max<std::int64_t>(device_peak - total(on_device), 0);
-  if (!venue.fragments) {
+  if (!hardware.fragments) {
     return std::min(activations / 4, 2 * largest_tensor);
   }
   // A fixed segment is also rounded up, which counts where there is one for each bucket.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "dt/plan.h"
-#include "runtime/plan/venue.h"
+#include "runtime/plan/hardware_budget.h"
 
 namespace dt::runtime {
 
@@ -56,7 +56,7 @@ struct PhaseRecord {
   double seconds = 0;
 
   /// What LibTorch's CUDA allocator reserves beyond the peak, in gaps between tensors.
-  [[nodiscard]] std::int64_t fragmentation(const Venue& venue) const;
+  [[nodiscard]] std::int64_t fragmentation(const HardwareBudget& hardware) const;
 };
 
 /// Modelled seconds for which each part is at work.

@@ -1,4 +1,4 @@
-"""Tests dt on this machine's NVIDIA cards, and adds the results to a report to attach to a bug. See docs/gpu.md."""
+"""Tests dt on this machine's NVIDIA GPUs, and adds the results to a report to attach to a bug. See docs/gpu.md."""
 
 import argparse
 import math
@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SECONDS",
         help=f"for each check ({CHECK_SECONDS}; in a bundle, {BUNDLE_PART_SECONDS} for all the checks of a part)",
     )
-    parser.add_argument("--stand_in", action="store_true", help="rehearse on a stand-in card that computes nothing")
+    parser.add_argument("--stand_in", action="store_true", help="rehearse on a stand-in GPU that computes nothing")
     arguments = parser.parse_intermixed_args()
     for step in arguments.steps:
         if not parts_named(step):
@@ -49,8 +49,8 @@ def parse_arguments() -> argparse.Namespace:
 def stand_in_variables(build: Path) -> dict[str, str]:
     folder = build / "cuda_stand_in"
     if not (folder / "libcuda.so.1").exists():
-        raise machine.UnfitError(f"there is no stand-in card in {folder}; the step `build` makes it.")
-    # The card is an H100 unless the user has described another, so that every budget is rehearsed.
+        raise machine.UnfitError(f"there is no stand-in GPU in {folder}; the step `build` makes it.")
+    # The GPU is an H100 unless the user has described another, so that every budget is rehearsed.
     card = {"CUDA_STAND_IN_MEMORY_MIB": "81559", "CUDA_STAND_IN_CAPABILITY": "90"}
     return {name: os.environ.get(name, value) for name, value in card.items()} | {
         # LD_PRELOAD cannot hold a path with a space, so it names the library alone.

@@ -1,4 +1,4 @@
-"""What this machine has: its cards, its LibTorch, and the facts that a bug report needs."""
+"""What this machine has: its GPUs, its LibTorch, and the facts that a bug report needs."""
 
 import json
 import os
@@ -68,8 +68,8 @@ def visible_cards(variables: Mapping[str, str]) -> list[Card]:
     if not found:
         cause = "the driver lists none" if succeeded else answer
         cause += "" if chosen is None else f"; CUDA_VISIBLE_DEVICES is {chosen!r}"
-        raise UnfitError(f"no NVIDIA card was found ({cause}). Without one, --stand_in rehearses the checks.")
-    # CUDA ignores an entry that names no card, and all after it.
+        raise UnfitError(f"no NVIDIA GPU was found ({cause}). Without one, --stand_in rehearses the checks.")
+    # CUDA ignores an entry that names no GPU, and all after it.
     labels = map(str, range(len(found))) if chosen is None else map(str.strip, chosen.split(","))
     return [Card(label, **card) for label, card in zip(labels, found, strict=False)]
 

@@ -31,7 +31,7 @@ class Result:
     note: str = ""
     #: An excerpt.
     output: str = ""
-    #: Whether the check used the card, be it a real one or the stand-in.
+    #: Whether the check used the GPU, be it a real one or the stand-in.
     on_card: bool = False
 
 
@@ -71,7 +71,7 @@ def conclude(results: list[Result], stand_in: bool) -> tuple[int, str]:
     findings = [f"{verdict}: {named(verdict)}." for verdict in (Verdict.UNFINISHED, Verdict.FAILED) if named(verdict)]
     status = 1 if findings else 3
     if stand_in:
-        findings.insert(0, "No real GPU ran: the card was dt's stand-in, which computes nothing.")
+        findings.insert(0, "No real GPU ran: the GPU was dt's stand-in, which computes nothing.")
     elif not findings and not any(result.on_card for result in results):
         findings.append("Nothing failed, but no test ran on a GPU.")
     if skipped := named(Verdict.SKIPPED):

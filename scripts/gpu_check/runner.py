@@ -86,7 +86,7 @@ class Check:
 
 
 def check_refusals(log: Path) -> None:
-    """The stand-in logs each call that a real card would have refused."""
+    """The stand-in logs each call that a real GPU would have refused."""
     for event in map(json.loads, log.read_text().splitlines() if log.exists() else []):
         if event["event"] == "refused":
             raise CheckError(f"the stand-in refused a call: {json.dumps(event)}")

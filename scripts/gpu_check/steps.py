@@ -52,7 +52,7 @@ def python_or_skip(runner: Runner, step: str) -> Path | None:
     if machine.MANIFEST.exists():
         runner.skip(step, "needs a checkout")
     elif runner.stand_in:
-        runner.skip(step, "needs a card that computes")
+        runner.skip(step, "needs a GPU that computes")
     elif python := machine.python_with(REFERENCE_PACKAGES):
         return python
     else:

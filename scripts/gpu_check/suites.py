@@ -10,7 +10,7 @@ import machine
 from runner import Check, CheckError, Command, Runner, StatusError, mpirun
 
 ON_THE_CARD = "-*/cpu_*"
-# Two ranks on one card take turns on it, which makes each collective slow. So these are a few of the cases.
+# Two ranks on one GPU take turns on it, which makes each collective slow. So these are a few of the cases.
 PARITY_OVER_NCCL = "*/accelerator_stage3_hostoptimizer_hostweights_*:*/accelerator_stage?_bf16_accumulate2"
 PAGED = "--zero_stage 3 --offload_optimizer_device cpu --offload_param_device cpu --bucket_size 64KiB --weight_cache 0"
 # They are those of the Python tests. The weights' is relative to how far training moved them.
@@ -22,7 +22,7 @@ TOLERANCES = {
 
 @dataclass
 class Layout:
-    """How many ranks run, and on which cards."""
+    """How many ranks run, and on which GPUs."""
 
     name: str
     ranks: int
@@ -47,20 +47,20 @@ def alone(runner: Runner) -> Layout:
 
 
 def shared(runner: Runner) -> Layout:
-    return Layout("2 ranks on one card", 2, runner.cards[:1])
+    return Layout("2 ranks on one GPU", 2, runner.cards[:1])
 
 
 def apart(runner: Runner) -> Layout:
-    return Layout("a rank on each card", len(runner.cards), runner.cards, over_nccl=True)
+    return Layout("a rank on each GPU", len(runner.cards), runner.cards, over_nccl=True)
 
 
 def pair_over_nccl(runner: Runner) -> Layout:
-    """NCCL refuses two ranks on one card only if it takes them for one machine's, and NCCL_HOSTID decides that."""
+    """NCCL refuses two ranks on one GPU only if it takes them for one machine's, and NCCL_HOSTID decides that."""
     if len(runner.cards) > 1:
-        return Layout("2 cards", 2, runner.cards[:2], over_nccl=True)
+        return Layout("2 GPUs", 2, runner.cards[:2], over_nccl=True)
     sockets = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     own_host = ["sh", "-c", 'export NCCL_HOSTID="rank-$OMPI_COMM_WORLD_RANK"; exec "$@"', "sh"]
-    return Layout("one card as 2 hosts", 2, runner.cards, over_nccl=True, settings=sockets, wrapper=own_host)
+    return Layout("one GPU as 2 hosts", 2, runner.cards, over_nccl=True, settings=sockets, wrapper=own_host)
 
 
 def count_passes(check: Check, passed: set[str], proof: str) -> None:
@@ -94,7 +94,7 @@ def run_suite(runner: Runner, check: Check, layout: Layout, program: str, select
 
 def is_possible(runner: Runner, name: str, layout: Layout) -> bool:
     if layout.over_nccl and layout.ranks == 1:
-        runner.skip(name, "needs two cards; the step `nccl` needs only one")
+        runner.skip(name, "needs two GPUs; the step `nccl` needs only one")
         return False
     return True
 
@@ -135,7 +135,7 @@ def beside_accelerate(runner: Runner, precision: str) -> None:
             alone(runner).run(check, [*start, machine.PROGRAMS / "distil.py", file, precision], DT_PYTHON=str(python))
             records[contender] = json.loads(file.read_text())
             if records[contender]["device"] != "cuda":
-                raise CheckError(f"{contender} trained on {records[contender]['device']}, and not on the card")
+                raise CheckError(f"{contender} trained on {records[contender]['device']}, and not on the GPU")
         check.result.on_card = True
         if runner.stand_in:
             check.result.note = "both ran to their end; their values were not judged"

@@ -37,7 +37,7 @@ PEAK_CASES = {
     "--offload_optimizer_device none --offload_param_device none",
 }
 
-#: In GiB. None is the whole card.
+#: In GiB. None is the whole GPU.
 BUDGETS = {"card": None, "24GiB": 24, "12GiB": 12, "6GiB": 6}
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
 #: Enough for every budget's plan to keep all weights in host memory. Under the stand-in it is not really taken.
@@ -92,21 +92,21 @@ def check_it_fitted(check: Check) -> None:
 
 
 def peaks(runner: Runner) -> None:
-    # Where LibTorch sees a card, it allocates pinned memory through CUDA, even for the simulator.
-    no_card = Layout("no card", 1, [])
+    # Where LibTorch sees a GPU, it allocates pinned memory through CUDA, even for the simulator.
+    no_card = Layout("no GPU", 1, [])
     for name, case in PEAK_CASES.items():
         with runner.check(f"peaks, {name}") as check:
             flags = f"{PEAK_FLAGS} {FEW_PICTURES} {case}"
             # The last step counts, since the first one's peak includes the encoders'.
             sim = train(runner, check, no_card, "sim", flags)[-1]
             least, most = LEAST_PEAK_RATIO * sim.peak, int(MOST_PEAK_RATIO * sim.peak) + PEAK_ALLOWANCE
-            # A card's peak includes idle blocks, which the allocator gives back only when it reaches its budget.
+            # A GPU's peak includes idle blocks, which the allocator gives back only when it reaches its budget.
             card = train(runner, check, alone(runner), "cuda", f"{flags} --device_memory {most}")[-1]
             check.result.note = (
-                f"{card.peak / MIB:.0f} MiB on the card, {sim.peak / MIB:.0f} simulated, "
+                f"{card.peak / MIB:.0f} MiB on the GPU, {sim.peak / MIB:.0f} simulated, "
                 f"{least / MIB:.0f} to {most / MIB:.0f} allowed; "
             )
-            figures = f"loss {card.loss:.5f} and {sim.loss:.5f}; {card.seconds:.3f} s a step on the card"
+            figures = f"loss {card.loss:.5f} and {sim.loss:.5f}; {card.seconds:.3f} s a step on the GPU"
             check.result.note += "the loss was not judged" if runner.stand_in else figures
             check_it_fitted(check)
             if not least <= card.peak <= most:
@@ -168,9 +168,9 @@ def train_full_size(runner: Runner, check: Check, model: Path, budget: int | Non
 
 
 def full_size(runner: Runner, budget: int | None) -> None:
-    name = f"full_size, {f'{budget} GiB' if budget else 'the whole card'}"
+    name = f"full_size, {f'{budget} GiB' if budget else 'the whole GPU'}"
     if budget and budget * GIB > runner.cards[0].memory:
-        runner.skip(name, f"the card has only {runner.cards[0].memory / GIB:.1f} GiB")
+        runner.skip(name, f"the GPU has only {runner.cards[0].memory / GIB:.1f} GiB")
     elif not (python := machine.python_with(["torch", "numpy"])):
         runner.skip(name, "needs a Python with torch and numpy")
     else:

@@ -28,7 +28,7 @@ class Table {
       ++own_;
     }
     if (own_ == kMostProcesses || rows_ == MAP_FAILED || ::ftruncate(file_, sizeof(Rows)) != 0) {
-      std::perror("error: the CUDA stand-in cannot keep its cards beside CUDA_STAND_IN_LOG");
+      std::perror("error: the CUDA stand-in cannot keep its GPUs beside CUDA_STAND_IN_LOG");
       std::_Exit(2);
     }
     for (std::atomic<std::size_t>& bytes : rows_->at(own_)) {

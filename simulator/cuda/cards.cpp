@@ -22,7 +22,7 @@ std::atomic<bool> started;
 bool forked_after_start = false;
 std::array<std::atomic<bool>, kMostCards> contexts;
 
-/// A card's UUID is zeros but for its last byte, which is one more than its number.
+/// A GPU's UUID is zeros but for its last byte, which is one more than its number.
 bool names_card(const std::string& entry, int card) {
   std::array<char, 48> uuid{};
   std::snprintf(uuid.data(), uuid.size(), "GPU-00000000-0000-0000-0000-%012x", card + 1);

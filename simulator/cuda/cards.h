@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-// The cards that a process sees, and its contexts on them. A "device" is a place in visible_cards().
+// The GPUs that a process sees, and its contexts on them. A "device" is a place in visible_cards().
 namespace dt::stand_in {
 
 /// The machine's numbers of those that CUDA_VISIBLE_DEVICES leaves. As in CUDA, the first call settles it.

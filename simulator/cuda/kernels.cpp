@@ -40,7 +40,7 @@ class FatBinary {
   }
 
  private:
-  // Machine code runs on later cards of the same major version, and PTX on any later card.
+  // Machine code runs on later GPUs of the same major version, and PTX on any later GPU.
   [[nodiscard]] bool has_image_for(int capability) const {
     constexpr std::uint16_t kPtx = 1;
     const auto* header = field_at<const std::byte*>(wrapper_, 8);
@@ -71,7 +71,7 @@ Registry& registry() {
   return *only;
 }
 
-/// A kernel that NVRTC compiled is not registered, and is made for the card.
+/// A kernel that NVRTC compiled is not registered, and is made for the GPU.
 cudaError_t load(const char* call, const void* kernel) {
   if (const cudaError_t error = enter_context(call)) {
     return error;

@@ -21,12 +21,12 @@ enum class Count : std::uint8_t {
   Mallocs,
   /// Calls of cuMemMap.
   Maps,
-  /// Of either kind, those for which the card had no room.
+  /// Of either kind, those for which the GPU had no room.
   FailedAllocations,
   /// How often LibTorch's allocator ran out, even if its caller went on.
   OutOfMemoryErrors,
   FailedPins,
-  /// The most that the process held on its cards, without contexts.
+  /// The most that the process held on its GPUs, without contexts.
   PeakDeviceBytes,
   PeakPinnedBytes,
   LargestWorkspaceBytes,

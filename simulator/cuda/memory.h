@@ -25,7 +25,7 @@ using Values = std::optional<std::vector<std::byte>>;
 [[nodiscard]] void* reserve_addresses(std::size_t bytes);
 void free_addresses(void* start, std::size_t bytes);
 
-/// Takes memory from a device's card. Returns false if it has no room.
+/// Takes memory from a device's GPU. Returns false if it has no room.
 [[nodiscard]] bool commit(int device, std::size_t bytes);
 void release(int device, std::size_t bytes);
 [[nodiscard]] std::size_t committed_bytes();

@@ -75,7 +75,7 @@ ncclResult_t refuse_nccl(const char* call, const char* reason) {
 
 struct Greeting {
   int rank = 0;
-  /// Equal for two ranks that NCCL would find on one card.
+  /// Equal for two ranks that NCCL would find on one GPU.
   std::size_t place = 0;
 };
 
@@ -123,7 +123,7 @@ ncclResult_t meet(Communicator** made, int size, const ncclUniqueId& id, int ran
       return ncclRemoteError;
     }
     if (other.place == own.place) {
-      return refuse_nccl("ncclCommInitRank", "two ranks use one card");
+      return refuse_nccl("ncclCommInitRank", "two ranks use one GPU");
     }
     peers->at(other.rank) = std::move(socket);
   }

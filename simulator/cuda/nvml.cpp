@@ -1,4 +1,4 @@
-// The little of NVML that LibTorch uses. It sees every card of the machine, and does not start the driver.
+// The little of NVML that LibTorch uses. It sees every GPU of the machine, and does not start the driver.
 
 #include "simulator/cuda/log.h"
 #include "simulator/cuda/settings.h"

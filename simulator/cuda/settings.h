@@ -18,7 +18,7 @@ struct Settings {
   /// The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
   int driver;
   std::size_t memory_bytes;
-  /// What each process's context takes of a card.
+  /// What each process's context takes of a GPU.
   std::size_t context_bytes;
   /// The most host memory that a process may pin.
   std::size_t pinned_bytes;

@@ -9,7 +9,7 @@
 
 #include <fstream>
 
-#include "runtime/base/safetensors.h"
+#include "base/safetensors.h"
 
 namespace dt {
 namespace {

@@ -10,7 +10,7 @@
 namespace dt::comm {
 namespace {
 
-/// Collective. This rank's card, if every machine has enough of them.
+/// Collective. This rank's GPU, if every machine has enough of them.
 std::optional<at::Device> card(World& world, bool shared) {
   const int cards =
       c10::impl::hasDeviceGuardImpl(at::kCUDA) ? c10::impl::getDeviceGuardImpl(at::kCUDA)->deviceCount() : 0;

@@ -13,7 +13,7 @@ namespace dt::nccl_stand_in {
 
 enum class Fault : std::uint8_t {
   None,
-  /// Ranks 0 and 1 are on one card.
+  /// Ranks 0 and 1 are on one GPU.
   SharedCard,
   /// Kernels never end, unless NCCL_P2P_DISABLE was 1 at the process's first NCCL call.
   PeerAccessHangs,

@@ -252,7 +252,7 @@ TEST_F(Probe, OneThatCannotRunDoesNotRuleOutNccl) {
   EXPECT_THAT(description({(folder / "missing").string()}), says("cannot start"));
   EXPECT_THAT(description({"/bin/false"}), says("ended without a word"));
   if (!std::filesystem::exists("/dev/nvidiactl") && !std::filesystem::exists("/dev/dxg")) {
-    // The real one, which finds no card here.
+    // The real one, which finds no GPU here.
     EXPECT_THAT(description(nccl::cuda_platform()->probe_command()), AllOf(says("not probed"), Not(says("probe "))));
   }
 }

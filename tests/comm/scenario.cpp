@@ -43,7 +43,7 @@ const std::map<std::string, std::function<void()>> kBodies{
        world.abandon();
        throw dt::InputError("no such column");
      }},
-    {"out_of_memory", [] { TORCH_CHECK_WITH(OutOfMemoryError, false, "the card is full"); }},
+    {"out_of_memory", [] { TORCH_CHECK_WITH(OutOfMemoryError, false, "the GPU is full"); }},
     {"torch_error", [] { TORCH_CHECK(false, "shapes differ"); }},
     {"throw_number", [] { throw 7; }}, // NOLINT(bugprone-std-exception-baseclass)
     {"peer_failure", [] { throw dt::comm::PeerFailure("another rank failed"); }},

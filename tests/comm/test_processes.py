@@ -37,7 +37,7 @@ def errors(result):
     [
         ("succeed", 0, ""),
         ("bad_input", 2, "error: no such column\n"),
-        ("out_of_memory", 3, "error: the card is full\n"),
+        ("out_of_memory", 3, "error: the GPU is full\n"),
         ("torch_error", 1, "error: shapes differ\n"),
         ("throw_number", 1, "error: the program threw something that is not a std::exception\n"),
     ],
@@ -57,13 +57,13 @@ def test_one_process(part, status, stderr):
             2,
             ["ranks 0, 2 of 3: no such column", "rank 1 of 3: no such file"],
         ),
-        (["peer_failure", "out_of_memory"], 3, ["rank 1 of 2: the card is full"]),
+        (["peer_failure", "out_of_memory"], 3, ["rank 1 of 2: the GPU is full"]),
         (["wait_in_world", "succeed"], 1, ["rank 0 of 2: rank 1 left while others waited for it in barrier"]),
         (["peer_failure"] * 2, 1, ["another rank failed"]),
         (["succeed", "bad_input"], 2, ["rank 1 of 2: no such column"]),
         (["wait_in_world", "fail_in_world"], 1, ["rank 1 of 2: the disk is full"]),
         (["wait_in_world", "bad_input"], 2, ["rank 1 of 2: no such column"]),
-        (["out_of_memory", "busy", "peer_failure"], 3, ["rank 0 of 3: the card is full"]),
+        (["out_of_memory", "busy", "peer_failure"], 3, ["rank 0 of 3: the GPU is full"]),
     ],
 )
 def test_each_cause_is_printed_once_and_gives_the_status(parts, status, messages):

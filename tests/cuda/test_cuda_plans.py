@@ -18,7 +18,7 @@ def flux(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def crowded(train, flux):
-    """No budget is given, and weights and activations want more than the card has."""
+    """No budget is given, and weights and activations want more than the GPU has."""
     flags = f"{FLAGS} --train_batch_size 4 --num_validation_images 4"
     card = {"memory_mib": 2900, "thin_host": 1, "workspace_mib": 4096}
     return lambda **changes: train(flux, flags=flags, card=card | changes)

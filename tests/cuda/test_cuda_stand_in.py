@@ -1,4 +1,4 @@
-"""The stand-in itself: the other tests mean nothing unless it objects to what a card would."""
+"""The stand-in itself: the other tests mean nothing unless it objects to what a GPU would."""
 
 import signal
 import sys

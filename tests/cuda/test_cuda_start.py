@@ -1,4 +1,4 @@
-"""What dt makes of a machine's cards and driver before it trains."""
+"""What dt makes of a machine's GPUs and driver before it trains."""
 
 import pytest
 
@@ -21,7 +21,7 @@ def plan(train, tiny_sd1):
         ({"driver": 11080}, "--device cuda", 1, ["up to 11.8", "driver 580"]),
         ({"memory_mib": 100}, "", 1, ["cannot be opened", "--gpu_ids"]),
     ],
-    ids=["V100", "two GTX 1080", "too new", "old driver", "older driver", "full card"],
+    ids=["V100", "two GTX 1080", "too new", "old driver", "older driver", "full GPU"],
 )
 def test_a_gpu_that_cannot_work_is_refused_with_what_to_install(plan, card, flags, ranks, words):
     run = plan(flags, card=card, ranks=ranks, status=2)
@@ -46,7 +46,7 @@ def test_settings_that_cannot_hold_are_refused(plan, flags, variables, words):
 def test_a_card_that_is_too_small_is_not_told_to_raise_a_flag(plan):
     run = plan("--device_memory 24GiB", card={"memory_mib": 600}, status=3)
     assert "so the budget is 108 MiB" in run.stderr
-    assert "least that would do is a card with room for" in run.stderr
+    assert "least that would do is a GPU with room for" in run.stderr
 
 
 @pytest.mark.parametrize("size", [1536, 2048])
@@ -71,7 +71,7 @@ def test_ranks_divide_a_card_only_if_they_share_it(plan):
     shared = plan(ranks=2, card={"memory_mib": 8192})
     assert shared.plan["device_memory"] == ((8192 - 2 * CONTEXT) // 2 - OUTSIDE_ALLOCATOR) * MIB
 
-    # As under srun --gpus-per-task=1, each rank sees one card, and calls it number 0.
+    # As under srun --gpus-per-task=1, each rank sees one GPU, and calls it number 0.
     own_card = ["sh", "-c", 'CUDA_VISIBLE_DEVICES=$OMPI_COMM_WORLD_RANK exec "$@"', "sh"]
     apart = plan(ranks=2, card={"memory_mib": 8192, "cards": 2}, before=own_card)
     assert apart.plan["device_memory"] == (8192 - CONTEXT - OUTSIDE_ALLOCATOR) * MIB

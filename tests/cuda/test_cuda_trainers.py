@@ -38,7 +38,7 @@ def test_every_trainer_runs_as_planned(train, tiny, family, mode, set_up):
     assert run.steps == [1, 2]
     assert (run.output / "validation/step-2/sheet.png").exists()
     assert run.count("out_of_memory_errors") == [0] * ranks
-    assert all(run.count("kernels")), "a rank never used its card"
+    assert all(run.count("kernels")), "a rank never used its GPU"
     assert all(run.count("failed_pins")) == ("pinned_mib" in card)
     assert any(run.count("mallocs")) == ("virtual_memory" in card)
     assert run.stderr.count("expandable segments are off") == ("virtual_memory" in card)
@@ -67,7 +67,7 @@ def test_two_ranks_plan_validate_save_and_resume(train, tiny_flux):
         assert "This run fits" in run.stdout
         assert "Running 2 ranks on CUDA" in run.stdout
         assert all(run.count("collectives"))
-        # A rank and its probe of NCCL open one card each, and a rehearsal none.
+        # A rank and its probe of NCCL open one GPU each, and a rehearsal none.
         contexts = run.of("context")
         assert sorted(context["card"] for context in contexts) == [0, 0, 1, 1]
         assert len({context["pid"] for context in contexts}) == 4

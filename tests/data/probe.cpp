@@ -3,11 +3,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/text.h"
 #include "dt/run.h"
 #include "examples/data/check.h"
 #include "examples/data/dataset.h"
 #include "examples/data/encoding.h"
-#include "examples/text/text.h"
 #include "tests/support/probe.h"
 
 namespace dt::examples {

@@ -91,7 +91,7 @@ def test_the_train_split_of_a_folder(read, tmp_path, files, expected):
         ({"README.md": "---\nconfigs: [\n---\n"}, "README.md is wrong at line"),
         ({"train.parquet": shard("1")[:-9]}, "train.parquet: .*damaged or cut short"),
         ({"train.parquet": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
-        ({"train.parquet": parquet([{"picture": b"", "label": 1}])}, 'no column "image".*"label", "picture"'),
+        ({"train.parquet": parquet([{"picture": b"", "label": 1}])}, 'no column "image".*"label", "image"'),
     ],
 )
 def test_a_folder_that_will_not_do(read, tmp_path, files, message):

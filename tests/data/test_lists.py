@@ -81,7 +81,7 @@ def test_text_that_would_be_misread_is_refused(readers, tmp_path, contents, caus
         *(as_csv(ROWS, delimiter=separator) for separator in ";\t|"),
         as_csv(ROWS, quoting=csv.QUOTE_ALL).replace('","', '" , "'),
         "sep=;\n" + as_csv(ROWS, delimiter=";"),
-        "My pictures, March\n,,\n" + as_csv([{**row, "": ""} for row in ROWS]) + ",,,\n\n",
+        "My images, March\n,,\n" + as_csv([{**row, "": ""} for row in ROWS]) + ",,,\n\n",
         as_csv([{"": i, **{key.upper(): row[key] for key in row}} for i, row in enumerate(ROWS)]),
         as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]),
         as_csv(ROWS).replace("image", "File Name"),

@@ -16,7 +16,7 @@
 #include <thread>
 
 #include "offload/scratch_file.h"
-#include "runtime/plan/venue.h"
+#include "runtime/plan/hardware_budget.h"
 #include "runtime/spread.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
@@ -313,8 +313,8 @@ TEST_F(Disk, WhatLeavesMemoryIsSpreadEvenly) {
 class Rehearsal {
  public:
   Rehearsal() {
-    const runtime::Venue venue{.device = DeviceKind::Sim, .card = sim::Profile().name};
-    setenv(runtime::kRehearsalVariable, venue.text().c_str(), 1);
+    const runtime::HardwareBudget hardware{.device = DeviceKind::Sim, .card = sim::Profile().name};
+    setenv(runtime::kRehearsalVariable, hardware.text().c_str(), 1);
   }
   ~Rehearsal() {
     unsetenv(runtime::kRehearsalVariable);

@@ -76,7 +76,7 @@ TEST_F(Disk, Fp8FilesLoseNothingAndFp8WeightsTakeWrites) {
   }
 }
 
-/// A simulated card on which converting a bucket takes seven eighths as long as uploading one, and launches are free.
+/// A simulated GPU on which converting a bucket takes seven eighths as long as uploading one, and launches are free.
 class Conversions : public ::testing::Test {
  protected:
   static constexpr int kDepth = 24;

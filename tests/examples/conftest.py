@@ -73,7 +73,7 @@ def train(programs, tmp_path_factory, flags):
 
 @pytest.fixture(scope="session")
 def subject(tmp_path_factory):
-    """A folder of four pictures: square, wide and tall. Shared: copy it before changing it."""
+    """A folder of four images: square, wide and tall. Shared: copy it before changing it."""
     folder = tmp_path_factory.mktemp("subject")
     sizes = {"old_lace (1)": (32, 32), "old_lace (2)": (80, 40), "red_circle-3": (40, 72), "the_lazy_dog": (70, 36)}
     for i, (stem, size) in enumerate(sizes.items()):

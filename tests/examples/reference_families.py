@@ -78,7 +78,7 @@ def to_tensor(image):
 
 
 class Crop:
-    """Scales a picture to cover `size`, may mirror it, and cuts `size` out."""
+    """Scales an image to cover `size`, may mirror it, and cuts `size` out."""
 
     def __init__(self, original, size, flags, seed=None):
         self.original, self.size = original, size
@@ -254,7 +254,7 @@ class GrownTable(torch.nn.Module):
 
 
 class DreamBoothReference(Reference):
-    """`bucket` is the size of the subject's pictures, if they are not cropped to squares."""
+    """`bucket` is the size of the subject's images, if they are not cropped to squares."""
 
     def __init__(self, script, flags, bucket=None):
         super().__init__(script, flags)

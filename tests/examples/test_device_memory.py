@@ -1,4 +1,4 @@
-"""Planning, and a model much larger than the simulated card."""
+"""Planning, and a model much larger than the simulated GPU."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def plan_of(run):
 
 @pytest.fixture(scope="module")
 def large(tiny_flux, tmp_path_factory):
-    """The flags of a short run on a pipeline whose transformer alone is over four times the card."""
+    """The flags of a short run on a pipeline whose transformer alone is over four times the GPU."""
     folder = shutil.copytree(tiny_flux, tmp_path_factory.mktemp("large") / "flux")
     sizes = {"num_attention_heads": 8, "num_layers": 12, "num_single_layers": 28}
     randomize(diffusers.FluxTransformer2DModel(**{**TRANSFORMER, **sizes})).save_pretrained(folder / "transformer")
@@ -103,14 +103,14 @@ def test_validation_may_need_more_than_a_step(train, large, tmp_path):
     randomize(diffusers.AutoencoderKL(**{**VAE, "block_out_channels": (96, 96, 8, 8)})).save_pretrained(folder / "vae")
     changes = {"pretrained_model_name_or_path": folder, "max_train_steps": 3, "validation_steps": 2}
     run = train(**{**large, **changes}, device="sim", device_memory=CARD * 2)
-    assert run.metric("peak_device_bytes")[1] > 0.8 * CARD * 2  # The cache had filled the card.
+    assert run.metric("peak_device_bytes")[1] > 0.8 * CARD * 2  # The cache had filled the GPU.
     assert run.picture(2, "sheet").any()
     assert "ran out" not in run.stderr
 
-    # At this size the VAE alone is too much for the card.
+    # At this size the VAE alone is too much for the GPU.
     run = train(**{**large, **changes}, resolution=1024, device="sim", device_memory="1GiB", dry_run=True)
     assert plan_of(run)["choices"]["tradeoffs"]["decode_tile"] == 512
-    assert "decodes pictures in tiles of 512 pixels" in run.stdout
+    assert "decodes images in tiles of 512 pixels" in run.stdout
 
 
 def test_the_trace_shows_every_lane_of_every_rank(on_card):

@@ -90,7 +90,7 @@ def test_the_split_of_a_step_changes_nothing(dream, tiny_sdxl, tmp_path):
         "validation_inference_steps": 2,
     }
     one = dream(**everything)
-    assert "Pictures in each bucket: 1 of 24x40, 1 of 32x32, 2 of 40x24." in one.stdout
+    assert "Images in each bucket: 1 of 24x40, 1 of 32x32, 2 of 40x24." in one.stdout
     assert "Samples: 8." in one.stdout
     for split in ({"ranks": 2, "device": "sim"}, {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}):
         run = dream(**everything, train_batch_size=1, **split)
@@ -148,7 +148,7 @@ def test_captions_from_names_files_and_a_column_are_the_same(dream, subject, tmp
         assert dream(train_batch_size=4, **changes).metric("loss") == pytest.approx(expected, rel=1e-6), changes
 
     unread = dream(train_batch_size=4, instance_data_dir=folder)
-    assert "3 of 4 pictures have caption files" in unread.stdout
+    assert "3 of 4 images have caption files" in unread.stdout
     assert unread.metric("loss") != pytest.approx(expected, rel=1e-5)
     assert "the_lazy_dog.png has no caption" in dream(instance_data_dir=folder, instance_prompt=None, status=2).stderr
 

@@ -1,4 +1,4 @@
-"""Each family and mode trains as diffusers does, and diffusers opens the result and draws the same picture."""
+"""Each family and mode trains as diffusers does, and diffusers opens the result and draws the same image."""
 
 import io
 
@@ -64,7 +64,7 @@ FLUX = {"max_sequence_length": 24}
 
 @pytest.fixture(scope="module")
 def subject(tmp_path_factory):
-    """Three wide pictures with alpha and captions, and a mask for each in masks/."""
+    """Three wide images with alpha and captions, and a mask for each in masks/."""
     folder = tmp_path_factory.mktemp("subject")
     (folder / "pictures").mkdir()
     (folder / "masks").mkdir()
@@ -142,7 +142,7 @@ def assert_draws_alike(run, pipeline, sampler, **more):
     if not is_flux(pipeline):
         pipeline.scheduler = getattr(diffusers, sampler).from_config(pipeline.scheduler.config)
     expected = np.asarray(draw(pipeline, COMMON["validation_prompt"], COMMON["seed"], **more))
-    assert expected.std() > 10, "the picture shows nothing"
+    assert expected.std() > 10, "the image shows nothing"
     assert np.abs(run.picture(STEPS, "0-0") - expected).max() <= 2
 
 

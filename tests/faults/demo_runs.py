@@ -14,7 +14,7 @@ ENDLESS = {"max_train_steps": 10**6, "checkpointing_steps": 10**6}
 
 
 def write_pictures(folder, seed=0, caption="red"):
-    """Four pictures, and beside the folder a list of them as pairs."""
+    """Four images, and beside the folder a list of them as pairs."""
     folder.mkdir(exist_ok=True)
     source = random.Random(seed)
     for i in range(4):

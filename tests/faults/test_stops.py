@@ -42,7 +42,7 @@ def test_under_nohup_a_hang_up_changes_nothing(demo):
 
 
 def test_signals_are_answered_within_a_validation(demo):
-    # One picture, so a second rank has none and only waits. It takes a thousand steps.
+    # One image, so a second rank has none and only waits. It takes a thousand steps.
     flags = {"validation_steps": 2, "validation_prompt": "red", "validation_inference_steps": 1000}
     flags |= {"num_validation_images": 1, "resolution": 128}
     if demo.trainer == "train_controlnet":

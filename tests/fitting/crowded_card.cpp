@@ -1,6 +1,6 @@
 // usage: crowded_card OUTPUT_DIR WHEN KIB
 //
-// Plans and trains a small network, while something that the plan cannot know of takes KIB of the card: before step
+// Plans and trains a small network, while something that the plan cannot know of takes KIB of the GPU: before step
 // WHEN, or with 0 before the phases are tried. With -1 the rehearsal throws, and with -2 it aborts. Prints each step's
 // loss and norm.
 

@@ -1,4 +1,4 @@
-"""A card that has less memory than was planned."""
+"""A GPU that has less memory than was planned."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def alone(crowd):
 
 
 def spare_kib(plan):
-    """What a step leaves of the card, and what its cache takes."""
+    """What a step leaves of the GPU, and what its cache takes."""
     return CARD_KIB - plan["peak_device_bytes"] // 1024, plan["homes"]["device"]["cached weights"] // 1024
 
 

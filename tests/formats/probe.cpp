@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "base/safetensors.h"
 #include "examples/diffusion/component.h"
 #include "examples/diffusion/models/clip.h"
 #include "examples/diffusion/models/config_file.h"
@@ -14,7 +15,6 @@
 #include "examples/diffusion/models/vae.h"
 #include "examples/diffusion/tokenizers/tokenizer.h"
 #include "examples/services/services.h"
-#include "runtime/base/safetensors.h"
 #include "tests/support/probe.h"
 
 namespace {

@@ -42,19 +42,19 @@ dt_fuzz(images LIBRARIES dt_images
         PARSERS examples/images/*.cpp
         NEEDS dt_text PkgConfig::DT_FUZZED)
 dt_fuzz(lists LIBRARIES dt_trainers
-        PARSERS examples/text/*.cpp examples/data/*_rows.cpp examples/data/names.cpp examples/data/split.cpp
-                examples/support/files.cpp
+        PARSERS base/text.cpp examples/data/*_rows.cpp examples/data/names.cpp examples/data/split.cpp
+                base/files.cpp
         NEEDS PkgConfig::DT_FUZZED)
 dt_fuzz(tokenizers LIBRARIES dt_tokenizers dt_text
         PARSERS examples/diffusion/tokenizers/*.cpp
         NEEDS dt_files dt_text PkgConfig::DT_FUZZED)
 dt_fuzz(weights LIBRARIES dt_trainers
-        PARSERS runtime/base/safetensors.cpp runtime/base/weights.cpp runtime/checkpoint/manifest.cpp
+        PARSERS base/safetensors.cpp base/weights.cpp runtime/checkpoint/manifest.cpp
                 examples/diffusion/models/config_file.cpp examples/diffusion/files/single_file.cpp
                 examples/diffusion/files/original_keys.cpp
         NEEDS dt_trainers PkgConfig::DT_FUZZED)
 dt_fuzz(launcher LIBRARIES dt_launcher
         PARSERS launcher/accelerate.cpp launcher/choices.cpp launcher/command_line.cpp launcher/config*.cpp
                 launcher/deepspeed.cpp launcher/job.cpp launcher/programs.cpp launcher/reader.cpp
-                runtime/base/config.cpp runtime/base/spelling.cpp
+                base/config.cpp base/spelling.cpp
         NEEDS Boost::program_options dt_base dt_text PkgConfig::DT_FUZZED)

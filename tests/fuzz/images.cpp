@@ -14,7 +14,7 @@ void dt::fuzz::try_input(std::string_view input) {
       return;
     }
     const Image image = decode_image(input, "input", static_cast<Content>(input.size() % 3));
-    require(image.size() == size, "the header gives the picture's size");
+    require(image.size() == size, "the header gives the image's size");
     const auto filter = static_cast<Filter>(input.size() / 3 % filters_by_name().size());
     require(frame(image, centred(size, {5, 3}), filter).size() == Size{5, 3}, "a window has its size");
   });

@@ -25,7 +25,7 @@ po::options_description describe_flags() {
 } // namespace
 
 void try_input(std::string_view input) {
-  static const std::vector<examples::Program> programs = {
+  static const std::vector<dt::Program> programs = {
       {.name = "train", .script_names = {"train.py"}, .describe_flags = describe_flags}};
   Files files = files_in(input);
   std::vector<std::string> words;

@@ -1,9 +1,9 @@
 // An input is a text file. It reaches the decoding of text, CSV, JSON Lines, and the choice of a data set's files.
 
+#include "base/text.h"
 #include "examples/data/names.h"
 #include "examples/data/split.h"
 #include "examples/data/tables.h"
-#include "examples/text/text.h"
 #include "tests/fuzz/harness.h"
 
 void dt::fuzz::try_input(std::string_view input) {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "examples/diffusion/tokenizers/character_map.h"
 #include "examples/diffusion/tokenizers/tokenizer.h"
-#include "examples/text/text.h"
 #include "tests/fuzz/harness.h"
 
 void dt::fuzz::try_input(std::string_view input) {
@@ -13,7 +13,7 @@ void dt::fuzz::try_input(std::string_view input) {
   const std::string caption = files["caption"];
   accept_or_refuse([&] {
     if (files.contains("map")) {
-      static_cast<void>(diffusion::text::CharacterMap(files["map"], "map").apply(examples::decode_text(caption)));
+      static_cast<void>(diffusion::text::CharacterMap(files["map"], "map").apply(dt::decode_text(caption)));
       return;
     }
     const auto open = files.contains("clip") ? diffusion::open_clip_tokenizer : diffusion::open_t5_tokenizer;

@@ -5,10 +5,10 @@
 
 #include <sstream>
 
+#include "base/text.h"
 #include "dt/weights.h"
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/models/config_file.h"
-#include "examples/text/text.h"
 #include "runtime/checkpoint/manifest.h"
 #include "tests/fuzz/harness.h"
 
@@ -55,7 +55,7 @@ void add_tensors(const std::string& keys, Files& files) {
     for (const char digit : digits.substr(0, digits[0] == '-' ? 0 : 4)) {
       size *= shape.emplace_back(digit & 3);
     }
-    if (examples::is_utf8(key) && !header.contains(key)) {
+    if (dt::is_utf8(key) && !header.contains(key)) {
       header[key] = {{"dtype", "U8"}, {"shape", shape}, {"data_offsets", {end, end + size}}};
       end += size;
     }

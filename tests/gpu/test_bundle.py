@@ -1,4 +1,4 @@
-"""A real bundle, packed from the tests' own build and rehearsed in another folder on the stand-in card."""
+"""A real bundle, packed from the tests' own build and rehearsed in another folder on the stand-in GPU."""
 
 import importlib.metadata
 import json
@@ -30,7 +30,7 @@ def gpu_check(root, *words, status, tools=None, **variables):
 def packed(programs, tmp_path_factory):
     build = programs.parent
     if not (build / "cuda_stand_in").exists() or not (build / "python").exists():
-        pytest.skip("this build has no stand-in card, or no Python package")
+        pytest.skip("this build has no stand-in GPU, or no Python package")
     if not re.search(r"\) 4\.", subprocess.check_output(["mpirun", "--version"], text=True)):
         pytest.skip("a bundle takes Open MPI 4")
     # Everything is built already, so CMake has nothing to do.
@@ -55,7 +55,7 @@ def test_two_ranks_rehearse_over_nccl_with_the_bundles_own_libraries(bundle, tmp
     gpu_check(bundle, "--stand_in", "nccl", "models", status=3, **loader)
     report = (bundle / "build-gpu/report.md").read_text()
     assert "No real GPU ran" in report
-    assert report.count("one card as 2 hosts | rehearsed |") == 3
+    assert report.count("one GPU as 2 hosts | rehearsed |") == 3
     assert "| models | skipped | 0 | needs a checkout |" in report
 
     logs = [log.read_text() for log in tmp_path.glob("loaded.*")]

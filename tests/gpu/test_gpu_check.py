@@ -1,4 +1,4 @@
-"""scripts/gpu-check's verdicts and report, with fakes in place of the card and the programs."""
+"""scripts/gpu-check's verdicts and report, with fakes in place of the GPU and the programs."""
 
 import shutil
 import signal
@@ -35,7 +35,7 @@ def test_a_whole_run_passes_and_installs_nothing(project):
         "GPU0 X PHB",
         "NCCL_DEBUG=WARN",
         "1.13x",
-        "1100 MiB on the card, 1000 sim",
+        "1100 MiB on the GPU, 1000 sim",
     ):
         assert fact in project.report
     assert "\nPassed.\n" in project.report
@@ -57,16 +57,16 @@ def test_ranks_get_the_cards_that_the_user_chose(project):
 def test_what_the_machine_cannot_do_is_skipped_with_the_reason_and_is_no_pass(project):
     project.script(".venv/bin/python", "exit 1")
     output = project.run("comm", "models", "full_size:24GiB", status=3, CARD_GIB="16")
-    assert "Skipped, and so not passed: full_size, 24 GiB; comm, a rank on each card; models." in output
+    assert "Skipped, and so not passed: full_size, 24 GiB; comm, a rank on each GPU; models." in output
     assert project.verdicts["comm, 1 rank"] == "passed"
-    for reason in ("needs two cards", "the card has only 16.0 GiB", "requirements/test.txt"):
+    for reason in ("needs two GPUs", "the GPU has only 16.0 GiB", "requirements/test.txt"):
         assert reason in project.report
     assert "Passed" not in project.report
 
 
 def test_without_a_card_it_fails_at_once(project):
     output = project.run(status=1, CARDS="0", CUDA_VISIBLE_DEVICES="")
-    assert "no NVIDIA card was found (cuInit failed with CUDA error 100; CUDA_VISIBLE_DEVICES is '')" in output
+    assert "no NVIDIA GPU was found (cuInit failed with CUDA error 100; CUDA_VISIBLE_DEVICES is '')" in output
     assert not project.calls("cmake")
 
 

@@ -26,7 +26,7 @@ class CommandLineTest : public testing::Test {
 
   CommandLine parse(const Words& words) { return parse_command_line(words, programs_, Job()); }
 
-  std::vector<examples::Program> programs_ = probe_programs();
+  std::vector<dt::Program> programs_ = probe_programs();
 };
 
 TEST_F(CommandLineTest, TakesRuntimeFlagsOnEitherSideInEitherForm) {

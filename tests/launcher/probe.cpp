@@ -10,8 +10,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/settings.h"
 #include "launcher/cores.h"
-#include "runtime/base/settings.h"
 
 namespace dt::launcher {
 namespace {
@@ -83,7 +83,7 @@ void run(const po::variables_map& flags, const Config& config) {
 
 } // namespace
 
-std::vector<examples::Program> probe_programs() {
+std::vector<dt::Program> probe_programs() {
   return {{"probe", "Prints what it was given.", {"train_probe_flux.py"}, describe_flags, run}};
 }
 

@@ -2,11 +2,11 @@
 
 #include <vector>
 
-#include "examples/program.h"
+#include "base/program.h"
 
 namespace dt::launcher {
 
 /// One built-in program, "probe", which prints a line of JSON about what it was given and where it runs.
-[[nodiscard]] std::vector<examples::Program> probe_programs();
+[[nodiscard]] std::vector<dt::Program> probe_programs();
 
 } // namespace dt::launcher

@@ -88,7 +88,7 @@ def test_another_libtorch_is_refused_by_the_launcher_and_by_cmake(prefix, torch,
 
 def test_the_headers_know_nothing_of_mpi_nccl_or_cuda(prefix, torch):
     headers = sorted(prefix.glob("include/dt/*.h"))
-    assert [header.name for header in headers] == sorted(path.name for path in ROOT.glob("runtime/include/dt/*"))
+    assert [header.name for header in headers] == sorted(path.name for path in ROOT.glob("*/include/dt/*"))
     code = re.sub("//.*", "", "".join(header.read_text() for header in headers))
     assert re.findall(r"\bMPI_\w+|\bnccl\w+|\bcuda\w+|\bCU\w+", code) == []
     folders = [prefix / "include", torch / "include", torch / "include/torch/csrc/api/include"]

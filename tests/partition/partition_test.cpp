@@ -6,7 +6,7 @@
 #include <random>
 #include <thread>
 
-#include "partition/agenda.h"
+#include "partition/coordinator.h"
 #include "partition/layout.h"
 #include "partition/sequencer.h"
 
@@ -52,19 +52,19 @@ TEST(Layout, ABiasTravelsWithItsLargeWeight) {
   EXPECT_EQ(buckets[1].first_parameter, 2U);
 }
 
-class TwoRankAgenda : public ::testing::Test {
+class TwoRankCoordinator : public ::testing::Test {
  protected:
-  void hear(int rank, const Note& note) { agenda_.hear(rank, Note::decode(note.encode()), now_); }
+  void hear(int rank, const Note& note) { coordinator_.hear(rank, Note::decode(note.encode()), now_); }
   std::optional<Kind> next() {
-    const auto note = agenda_.next(now_);
+    const auto note = coordinator_.next(now_);
     return note ? std::optional(note->kind) : std::nullopt;
   }
 
-  Agenda agenda_{2, 10ms};
-  Agenda::Clock::time_point now_;
+  Coordinator coordinator_{2, 10ms};
+  Coordinator::Clock::time_point now_;
 };
 
-TEST_F(TwoRankAgenda, AGatherWaitsForAllAndALateWishIsAnsweredByIt) {
+TEST_F(TwoRankCoordinator, AGatherWaitsForAllAndALateWishIsAnsweredByIt) {
   hear(0, {Kind::Want, 7, 0});
   now_ += 1h;
   EXPECT_EQ(next(), std::nullopt);
@@ -81,7 +81,7 @@ TEST_F(TwoRankAgenda, AGatherWaitsForAllAndALateWishIsAnsweredByIt) {
   EXPECT_EQ(next(), Kind::RunKeyed);
 }
 
-TEST_F(TwoRankAgenda, AParkedRankServesAtOnceUntilItsJointTaskRuns) {
+TEST_F(TwoRankCoordinator, AParkedRankServesAtOnceUntilItsJointTaskRuns) {
   hear(1, {.kind = Kind::Join, .text = "a barrier"});
   hear(1, {.kind = Kind::Parked, .count = 1});
   hear(0, {Kind::Want, 1, 0});
@@ -92,7 +92,7 @@ TEST_F(TwoRankAgenda, AParkedRankServesAtOnceUntilItsJointTaskRuns) {
   EXPECT_EQ(next(), std::nullopt);
 }
 
-TEST_F(TwoRankAgenda, AWithdrawnWishNeverRuns) {
+TEST_F(TwoRankCoordinator, AWithdrawnWishNeverRuns) {
   hear(0, {Kind::Want, 1, 0});
   hear(0, {Kind::Withdraw, 1, 0});
   hear(1, {Kind::Want, 1, 0});

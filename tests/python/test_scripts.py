@@ -10,11 +10,11 @@ import pytest
 from safetensors.numpy import load_file
 
 SCRIPTS = Path(__file__).with_name("scripts")
-# Relative for losses and norms; for weights, relative to how far training moved them; levels of 255 for pictures.
+# Relative for losses and norms; for weights, relative to how far training moved them; levels of 255 for images.
 TOLERANCES = {
     "no": {"loss": 1e-5, "norm": 1e-4, "weights": 1e-4, "picture": 2},
     "fp16": {"loss": 1e-3, "norm": 1e-2, "weights": 2e-2, "picture": 6},
-    # The picture is sampled with guidance, which magnifies bf16's rounding. The fp32 cases check it tightly.
+    # The image is sampled with guidance, which magnifies bf16's rounding. The fp32 cases check it tightly.
     "bf16": {"loss": 5e-3, "norm": 2e-2, "weights": 5e-2, "picture": 40},
 }
 SMALL_CARD = 14 << 20

@@ -1,4 +1,4 @@
-#include "runtime/forecast.h"
+#include "runtime/paging/forecast.h"
 
 #include <gtest/gtest.h>
 

@@ -25,7 +25,7 @@ std::int64_t heap_bytes() {
   return static_cast<std::int64_t>(heap.uordblks + heap.hblkhd);
 }
 
-/// The engine's host memory is outside the heap, in mappings that a fork does not copy. So is a card's driver's, which
+/// The engine's host memory is outside the heap, in mappings that a fork does not copy. So is a GPU's driver's, which
 /// grows as it sees fit, but that is mapped from files in /dev.
 std::int64_t unforked_bytes() {
   std::ifstream mappings("/proc/self/smaps");
@@ -160,7 +160,7 @@ TEST(Memory, DestroyingAnEngineFreesAllThatItTook) {
   const auto files_before = entries_in("/proc/self/fd");
   use_engines();
   EXPECT_EQ(device_bytes(device), device_before);
-  // Each engine draws other streams from LibTorch's pool, for which a card's driver allocates on first use.
+  // Each engine draws other streams from LibTorch's pool, for which a GPU's driver allocates on first use.
   EXPECT_LT(heap_bytes() - heap_before, device.is_cuda() ? 16 * kMiB : kMiB);
   EXPECT_EQ(unforked_bytes(), unforked_before);
   EXPECT_EQ(entries_in("/proc/self/task"), threads_before);

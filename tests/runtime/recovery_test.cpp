@@ -21,7 +21,7 @@ TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
       Stack model(8);
       engine.manage(frozen);
       Optimizer optimizer = engine.prepare(model, {});
-      // The budget is the whole device: on a card, cuBLAS's workspaces alone can fill a small one.
+      // The budget is the whole device: on a GPU, cuBLAS's workspaces alone can fill a small one.
       const std::int64_t too_many = 2 * engine.config().device_memory.value_or(0);
       const auto exhaust = [&](const at::Tensor& like) { at::empty({too_many}, like.options().dtype(at::kByte)); };
       const auto step = [&](Failure how) {

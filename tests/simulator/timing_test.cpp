@@ -16,7 +16,7 @@ using testing::Pair;
 constexpr double kClose = 1e-9;
 constexpr std::int64_t kFloats = 250'000'000; // 1 GB: a second up, two seconds down.
 
-/// A card with round rates. Memory is so fast, and launching so cheap, that only what a test looks at takes time.
+/// A GPU with round rates. Memory is so fast, and launching so cheap, that only what a test looks at takes time.
 class Timing : public DeviceTest {
  protected:
   Timing() { use(profile); }

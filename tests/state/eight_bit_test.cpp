@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "runtime/access.h"
-#include "runtime/core.h"
+#include "runtime/engine_impl.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 #include "tests/kernels/coded_reference.h"
@@ -259,7 +259,7 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
   sim::install({.shapes_only = true});
   {
     Engine engine(placed(Offload::Cpu, Offload::Cpu));
-    const runtime::Rank& parts = runtime::Access::core(engine)->rank();
+    const runtime::RankContext& parts = runtime::Access::core(engine)->rank();
     const_cast<offload::Backend&>(parts.device.backend()).hollow = true;
     const std::int64_t before = host_bytes();
     torch::nn::Module model;

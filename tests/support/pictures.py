@@ -1,4 +1,4 @@
-"""Small pictures of noise."""
+"""Small images of noise."""
 
 import io
 

@@ -29,7 +29,7 @@ def main() -> None:
     accelerator = accelerate.Accelerator(mixed_precision=flags["mixed_precision"], cpu=flags["device"] == "cpu")
     device, dtype = accelerator.device, torch.bfloat16
     if device.type != flags["device"]:  # accelerate falls back to the CPU without a word.
-        sys.exit("This Python's torch cannot use the card. Install one that suits the driver.")
+        sys.exit("This Python's torch cannot use the GPU. Install one that suits the driver.")
     pipeline = library.FluxPipeline.from_pretrained(flags["pretrained_model_name_or_path"], torch_dtype=dtype)
     pipeline.to(device)
     transformer, vae, scheduler = pipeline.transformer.requires_grad_(False), pipeline.vae, pipeline.scheduler

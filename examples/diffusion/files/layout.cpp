@@ -4,9 +4,9 @@
 #include <charconv>
 #include <map>
 
+#include "base/files.h"
+#include "base/text.h"
 #include "dt/errors.h"
-#include "examples/support/files.h"
-#include "examples/text/text.h"
 
 namespace dt::examples {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/files.h"
+#include "base/shell.h"
 #include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
-#include "examples/support/files.h"
-#include "examples/support/shell.h"
 
 namespace dt::examples {
 namespace {

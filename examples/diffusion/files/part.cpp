@@ -4,13 +4,13 @@
 
 #include <algorithm>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/files/source.h"
 #include "examples/diffusion/models/config_file.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 namespace {

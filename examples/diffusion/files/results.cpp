@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/models/config_file.h"
-#include "examples/support/files.h"
 
 namespace dt::examples {
 namespace {
@@ -56,7 +56,7 @@ void copy_tokenizer(const fs::path& from, const fs::path& to) {
   }
 }
 
-/// Stable Diffusion's filter for pictures, which training does not use. False if the source has none to give.
+/// Stable Diffusion's filter for images, which training does not use. False if the source has none to give.
 bool copy_safety_checker(const fs::path& from, const fs::path& to) {
   const fs::path extractor = "feature_extractor/preprocessor_config.json";
   const fs::path checker = "safety_checker";

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "base/files.h"
+#include "base/git_lfs.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/diffusion/files/layout.h"
@@ -13,8 +15,6 @@
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/tokenizers/tokenizer.h"
-#include "examples/support/files.h"
-#include "examples/text/git_lfs.h"
 
 namespace dt::examples {
 namespace {

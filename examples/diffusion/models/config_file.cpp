@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/text.h"
 #include "dt/errors.h"
-#include "examples/text/text.h"
 
 namespace dt::diffusion {
 namespace {
@@ -81,7 +81,7 @@ json read_json_object(const std::filesystem::path& path) {
   };
   // Python writes DPM-Solver's default as -Infinity, which JSON lacks. Left out, the field has that default.
   constexpr std::string_view kNoLimit = R"("lambda_min_clipped": -Infinity)";
-  std::string text = examples::read_text(path, kMaxBytes);
+  std::string text = dt::read_text(path, kMaxBytes);
   const std::size_t unlimited = text.find(kNoLimit);
   if (unlimited != std::string::npos) {
     text.replace(unlimited, kNoLimit.size(), R"("lambda_min_clipped": null)");

@@ -7,8 +7,8 @@
 #include <optional>
 #include <set>
 
+#include "base/files.h"
 #include "dt/errors.h"
-#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
@@ -147,7 +147,7 @@ void save_folder(const Format& format, const Weights& weights, const fs::path& f
       fs::remove(wanted); // The libraries would prefer an earlier save's index to the new file.
     }
   }
-  examples::write_file(folder / "config.json", format.config);
+  dt::write_file(folder / "config.json", format.config);
 }
 
 } // namespace dt::diffusion

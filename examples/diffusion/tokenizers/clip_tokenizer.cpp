@@ -7,19 +7,19 @@
 #include <array>
 #include <sstream>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "examples/diffusion/tokenizers/byte_pairs.h"
 #include "examples/diffusion/tokenizers/files.h"
 #include "examples/diffusion/tokenizers/pipeline.h"
 #include "examples/diffusion/tokenizers/text.h"
-#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
-using examples::is_file;
-using examples::write_file;
+using dt::is_file;
+using dt::write_file;
 using nlohmann::json;
 using text::Ids;
 using text::Vocabulary;

@@ -5,9 +5,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "base/files.h"
+#include "base/git_lfs.h"
 #include "dt/errors.h"
-#include "examples/support/files.h"
-#include "examples/text/git_lfs.h"
 
 namespace dt::diffusion::text {
 
@@ -17,12 +17,12 @@ void reject(const std::filesystem::path& path, const std::string& problem) {
 
 std::string read_file(const std::filesystem::path& path) {
   const std::ifstream file(path, std::ios::binary);
-  if (!file || !examples::is_file(path)) {
+  if (!file || !dt::is_file(path)) {
     reject(path, "cannot be read");
   }
   std::ostringstream contents;
   contents << file.rdbuf();
-  if (examples::is_git_lfs_pointer(contents.view())) {
+  if (dt::is_git_lfs_pointer(contents.view())) {
     throw InputError(path.string() + " is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder.");
   }
   return std::move(contents).str();

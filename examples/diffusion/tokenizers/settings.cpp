@@ -6,9 +6,9 @@
 #include <array>
 #include <cstdint>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "examples/diffusion/tokenizers/files.h"
-#include "examples/support/files.h"
 
 namespace dt::diffusion::text {
 namespace {
@@ -119,7 +119,7 @@ Settings read_settings(const fs::path& folder, const std::string& class_name,
                        std::map<std::string, AddedToken> defaults) {
   Findings findings = {.settings = {.special = std::move(defaults)}};
   const auto read_if_needed = [&](const char* name, const std::function<void(const json&)>& read) {
-    if (!findings.complete && examples::is_file(folder / name)) {
+    if (!findings.complete && dt::is_file(folder / name)) {
       read_json(folder / name, read);
     }
   };

@@ -4,19 +4,19 @@
 #include <limits>
 #include <set>
 
+#include "base/files.h"
 #include "examples/diffusion/tokenizers/character_map.h"
 #include "examples/diffusion/tokenizers/files.h"
 #include "examples/diffusion/tokenizers/pipeline.h"
 #include "examples/diffusion/tokenizers/text.h"
 #include "examples/diffusion/tokenizers/unigram_model.h"
-#include "examples/support/files.h"
 
 namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
-using examples::is_file;
-using examples::write_file;
+using dt::is_file;
+using dt::write_file;
 using nlohmann::json;
 using text::Ids;
 

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "base/files.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/diffusion/models/config_file.h"
-#include "examples/support/files.h"
 #include "examples/train_controlnet/demo/base_files.h"
 #include "examples/train_controlnet/demo/shapes.h"
 

@@ -23,7 +23,7 @@ constexpr std::string_view kRealCommand = R"(That was a demo. To train on a real
 /// ZeRO-3 with both offloads, wherever the user has not chosen.
 [[nodiscard]] Config configure(Config config);
 
-/// Collective. Writes the model and the pictures under `<output_dir>/demo`, and makes them the flags' defaults.
+/// Collective. Writes the model and the images under `<output_dir>/demo`, and makes them the flags' defaults.
 void prepare(Flags& flags, Engine& engine);
 
 } // namespace dt::examples::demo

@@ -27,7 +27,7 @@ from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer, T5Config,
 TEXT_TOKENS = 4  # The demo's --max_sequence_length.
 TEXT_WIDTH = 32
 LATENT_CHANNELS = 4
-SHIFT = 4.0  # So small a picture is plain to see through mild noise, so most of the steps go to strong noise.
+SHIFT = 4.0  # So small an image is plain to see through mild noise, so most of the steps go to strong noise.
 
 
 def untrained_pipeline(captions: list[str]) -> FluxPipeline:

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/files.h"
 #include "examples/images/image.h"
-#include "examples/support/files.h"
 #include "examples/support/random.h"
 
 namespace dt::examples::demo {

@@ -13,7 +13,7 @@ namespace dt {
 namespace runtime {
 struct Access;
 class Core;
-class TrainedSet;
+class ShardedOptimizer;
 } // namespace runtime
 
 /// How AdamW's state is stored.
@@ -76,12 +76,12 @@ class Optimizer {
  private:
   friend class Engine;
   friend struct runtime::Access;
-  Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::TrainedSet> set);
+  Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::ShardedOptimizer> set);
   [[nodiscard]] std::shared_ptr<runtime::Core> core() const;
-  [[nodiscard]] runtime::TrainedSet& set() const;
+  [[nodiscard]] runtime::ShardedOptimizer& set() const;
 
   std::weak_ptr<runtime::Core> core_;
-  std::weak_ptr<runtime::TrainedSet> set_; // The core owns it.
+  std::weak_ptr<runtime::ShardedOptimizer> set_; // The core owns it.
 };
 
 } // namespace dt

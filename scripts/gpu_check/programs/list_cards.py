@@ -1,4 +1,4 @@
-"""Prints the visible cards as JSON. It asks the driver itself, so that it sees whatever library dt would be given."""
+"""Prints the visible GPUs as JSON. It asks the driver itself, so that it sees whatever library dt would be given."""
 
 import ctypes
 import json

@@ -7,7 +7,7 @@
 
 namespace dt::nccl_stand_in {
 
-/// Makes the library as new, and returns the platform that goes with it. `rank` picks this process's card.
+/// Makes the library as new, and returns the platform that goes with it. `rank` picks this process's GPU.
 [[nodiscard]] std::shared_ptr<const comm::nccl::Platform> load(Wire& wire, int rank, const Options& options);
 
 } // namespace dt::nccl_stand_in

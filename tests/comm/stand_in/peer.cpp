@@ -13,7 +13,7 @@ namespace dt::nccl_stand_in {
 namespace {
 
 constexpr std::array kNames{"ncclAllGather", "ncclSend", "ncclRecv"};
-constexpr std::size_t kNoteHeader = 3;      // Round, number of ranks, card.
+constexpr std::size_t kNoteHeader = 3;      // Round, number of ranks, GPU.
 constexpr std::size_t kOperationHeader = 3; // Kind, count, type.
 
 std::size_t bytes_of(std::size_t count, ncclDataType_t type) {
@@ -225,7 +225,7 @@ void Peer::accept(int peer, const Words& note) {
 void Peer::enqueue() const {
   for (const Operation& operation : operations_) {
     const c10::StreamGuard guard(operation.stream);
-    // Sends overlap receives, which take the time of the link that cards without peer access share.
+    // Sends overlap receives, which take the time of the link that GPUs without peer access share.
     const std::size_t peers = operation.kind == Operation::AllGather ? size_ - 1 : 1;
     const auto received = static_cast<double>(operation.kind == Operation::Send ? 0 : peers * bytes_of(operation));
     try {

@@ -1,0 +1,1 @@
+target_sources(dt PRIVATE autograd_link.cpp gradient_flow.cpp host_activations.cpp loss_scale.cpp recompute.cpp)

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "runtime/autograd/autograd_link.h"
+#include "runtime/optim/trained_bucket.h"
+#include "runtime/rank_context.h"
+#include "runtime/reducer.h"
+
+namespace dt::runtime {
+
+/// Runs backward, and hands each bucket's gradients to the reducer as soon as they are complete.
+///
+/// Note [One order of reductions]
+/// Before backward each rank reads from its graph which gradients will come and when, and the ranks agree on one order
+/// of the buckets that any of them uses. Each then submits in that order, with zeros for what it lacks, so the rank
+/// that is furthest behind can always go on. A gradient that the graph did not foretell gets a second reduction
+/// afterwards. Timing decides none of this, so it cannot change a sum.
+class GradientFlow {
+ public:
+  GradientFlow(const RankContext& rank, Reducer& reducer) : rank_(rank), reducer_(reducer) {}
+
+  void add(TrainedBucket& trained);
+  void remove(const TrainedBucket& trained);
+
+  /// Collective. `loss` is already multiplied by `loss_scale`.
+  void backward(const at::Tensor& loss, double loss_scale);
+
+ private:
+  struct Lane {
+    explicit Lane(TrainedBucket& bucket) : trained(bucket) {}
+
+    TrainedBucket& trained;
+    std::deque<GradientTap> taps;
+    // The rest describes the backward in progress.
+    /// For each parameter still to come, the node that delivers it.
+    std::vector<std::optional<std::uint64_t>> due;
+    std::size_t outstanding = 0;
+    std::vector<Gradient> held;
+  };
+
+  void plan(const at::Tensor& loss);
+  void arrive(Lane& lane, std::size_t parameter, at::Tensor gradient);
+  void spill();
+  void submit(Lane& lane);
+  void finish();
+  void abandon();
+
+  RankContext rank_;
+  Reducer& reducer_;
+  /// Taps point at their lanes, so those never move.
+  std::list<Lane> owned_lanes_;
+  std::vector<Lane*> lanes_;
+  std::int64_t largest_bucket_bytes_ = 0;
+
+  std::mutex mutex_; // Backward may run on several threads.
+  bool running_ = false;
+  std::int64_t backwards_ = 0;
+  double loss_scale_ = 1;
+  std::deque<Lane*> order_;
+  std::optional<std::uint64_t> last_node_;
+  std::int64_t held_on_device_ = 0;
+};
+
+} // namespace dt::runtime

@@ -1,0 +1,373 @@
+#include "runtime/engine_impl.h"
+
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <exception>
+#include <optional>
+#include <unordered_set>
+#include <utility>
+
+#include "dt/errors.h"
+#include "dt/run.h"
+#include "runtime/job/memory_note.h"
+#include "runtime/optim/disk_state.h"
+#include "runtime/paging/module_tensors.h"
+#include "runtime/setup.h"
+
+namespace dt::runtime {
+
+Core::Core(const Config& config)
+    : exceptions_at_start_(std::uncaught_exceptions()),
+      asked_(config),
+      world_(open_world()),
+      device_(open_backend(config, world_)),
+      config_(resolve(config, device_.backend())),
+      policy_(policy_for(config_, world_.size())),
+      memory_(device_, memory_options(config_, world_)),
+      communicator_(comm::connect(world_, device_.id())),
+      timeline_(device_),
+      worker_(device_.clock()),
+      rank_{world_,
+            *communicator_,
+            sequencer_.emplace(world_,
+                               partition::Sequencer::Callbacks{[this](std::int64_t key) { fetcher_.serve(key); },
+                                                               [this] { communicator_->check(); }},
+                               std::chrono::seconds(config_.stall_timeout)),
+            device_,
+            memory_,
+            worker_,
+            timeline_},
+      fetcher_(rank_, policy_.bucket_size),
+      pager_(rank_, fetcher_, policy_.bucket_size),
+      cache_sizer_(rank_, pager_, config_.weight_cache),
+      reducer_(rank_, config_.gradient_accumulation_steps),
+      flow_(rank_, reducer_),
+      loss_scale_(config_.mixed_precision == Precision::Fp16),
+      trace_(rank_, config_.trace),
+      activations_(rank_, config_.offload_activation_device) {
+  // A new thread's device is the first GPU, where LibTorch would open a context for every rank.
+  const auto adopt_device = [this] { device_.make_current(); };
+  worker_.post(adopt_device);
+  rank_.sequencer.together(fmt::format("starting an engine on {} with stage {}, optimizer offload {}, weight offload "
+                                       "{}, type {}, {} accumulation steps "
+                                       "and buckets of {} bytes",
+                                       c10::DeviceTypeName(device_.id().type(), true), config_.zero_stage.value_or(0),
+                                       policy_.update_on_host, policy_.frozen.on_host, toString(dtype()),
+                                       config_.gradient_accumulation_steps, policy_.bucket_size),
+                           adopt_device);
+  if (world_.size() > 1 && device_.id().is_cuda()) { // Only there can it be a slower fallback.
+    say_once(world_, "the ranks communicate over " + communicator_->description());
+  }
+}
+
+// The threads stop first and the device second; only then may the memory that they use go.
+Core::~Core() {
+  const auto attempt = [](const auto& action) {
+    try {
+      action();
+      return true;
+    } catch (...) {
+      return false; // Whoever waits on the failed part reports it; a destructor cannot.
+    }
+  };
+  const bool orderly = std::uncaught_exceptions() == exceptions_at_start_ && attempt([&] {
+                         trace_.finish();
+                         pager_.evict_all();
+                         sequencer_->finish();
+                       });
+  sequencer_.reset();
+  if (!orderly) {
+    attempt([&] { memory_note() = models_.empty() ? "" : memory_.explain(offload::Tier::Device); });
+    communicator_.reset(); // Aborts what waits on the device for a rank that will never come.
+  }
+  attempt([&] { worker_.finish_all(); });
+  attempt([&] { device_.synchronize(); });
+}
+
+at::ScalarType Core::dtype() const {
+  switch (config_.mixed_precision) {
+    case Precision::Bf16:
+      return at::kBFloat16;
+    case Precision::Fp16:
+      return at::kHalf;
+    default:
+      return at::kFloat;
+  }
+}
+
+void Core::come_to_rest() {
+  settle_writes("changing its models");
+  pager_.evict_all();
+  rank_.sequencer.together("changing its models");
+  worker_.finish_all();
+  cache_sizer_.shrink();
+}
+
+void Core::resize_buffers() {
+  cache_sizer_.forget();
+  cache_sizer_.shrink();
+  fetcher_.reserve();
+  cache_sizer_.refit();
+}
+
+ShardedOptimizer* Core::take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups) {
+  for (const ParameterGroup& group : groups) {
+    check(group.options);
+  }
+  ModelInventory found = survey(models, groups, dtype());
+  found.alone = found.alone && world_.size() > 1;
+  if (found.alone) {
+    manage_alone(std::move(found));
+    return nullptr;
+  }
+  come_to_rest();
+  std::int64_t frozen_before = 0;
+  for (const Model& other : models_) {
+    frozen_before += other.frozen_on_host();
+  }
+  Model& model = models_.emplace_back(rank_, std::move(found), policy_, next_bucket_id_, frozen_before);
+  next_bucket_id_ += static_cast<int>(model.buckets().size());
+  ShardedOptimizer* set = nullptr;
+  try {
+    set = groups.empty() ? nullptr : &train(model, groups);
+  } catch (...) { // It does not fit. The module is still as it was, and may be offered again.
+    models_.pop_back();
+    throw;
+  }
+  for (Bucket& bucket : model.buckets()) {
+    fetcher_.add(bucket);
+    pager_.add(bucket);
+  }
+  model.load(pager_);
+  if (set != nullptr) {
+    set->remember(models);
+    for (TrainedBucket& trained : set->buckets()) {
+      flow_.add(trained);
+    }
+  }
+  resize_buffers();
+  return set;
+}
+
+void Core::manage_alone(ModelInventory survey) {
+  cache_sizer_.shrink();
+  Model& model = models_.emplace_back(rank_, std::move(survey), policy_, next_lone_bucket_id_, 0);
+  next_lone_bucket_id_ += static_cast<int>(model.buckets().size());
+  for (Bucket& bucket : model.buckets()) {
+    pager_.add(bucket);
+  }
+  model.load(pager_);
+  cache_sizer_.shrink();
+  cache_sizer_.refit();
+}
+
+ShardedOptimizer& Core::train(Model& model, const std::vector<ParameterGroup>& groups) {
+  StateOptions options{.accumulates = config_.gradient_accumulation_steps > 1, .type = groups.front().options.state};
+  for (const Bucket& bucket : model.buckets()) {
+    if (!model.groups_of(bucket).empty()) {
+      options.largest_share = std::max(options.largest_share, bucket.share.size());
+      options.largest_share_bytes = std::max(options.largest_share_bytes, bucket.share_bytes());
+    }
+  }
+  std::vector<AdamW> settings;
+  settings.reserve(groups.size());
+  for (const ParameterGroup& group : groups) {
+    settings.push_back(group.options);
+  }
+  const auto disk = policy_.uses_disk ? std::optional(DiskState(rank_, policy_)) : std::nullopt;
+  std::list<ShardedOptimizer> pending;
+  ShardedOptimizer& set = pending.emplace_back(
+      rank_, pager_, reducer_, std::move(settings),
+      disk ? disk->tier(options) : (policy_.update_on_host ? host_tier : device_tier)(rank_, options));
+  for (Bucket& bucket : model.buckets()) {
+    if (const auto members = model.groups_of(bucket); !members.empty()) {
+      set.add(bucket, members, policy_.accumulate_locally);
+    }
+  }
+  if (disk) {
+    disk->take_room(model.buckets());
+  }
+  sets_.splice(sets_.end(), pending);
+  return set;
+}
+
+void Core::release(const torch::nn::Module& module) {
+  std::unordered_set<const c10::TensorImpl*> own;
+  for (const NamedTensor& parameter : parameters_of(module)) {
+    own.insert(parameter.tensor.unsafeGetTensorImpl());
+  }
+  // The newest first: an older one may still list parameters whose data was replaced since.
+  const auto found = std::find_if(models_.rbegin(), models_.rend(), [&](Model& candidate) {
+    return !candidate.buckets().empty() && std::ranges::all_of(candidate.buckets(), [&](const Bucket& bucket) {
+      return std::ranges::all_of(bucket.parameters, [&](const Parameter& parameter) {
+        return own.contains(parameter.tensor.unsafeGetTensorImpl());
+      });
+    });
+  });
+  if (found == models_.rend()) {
+    throw InputError(
+        "Engine::release takes a module with all that one call of this engine's manage() or prepare() was given, "
+        "once.");
+  }
+  const auto model = std::prev(found.base());
+  const bool alone = model->alone();
+  if (!alone) {
+    come_to_rest();
+  }
+  for (Bucket& bucket : model->buckets()) {
+    pager_.remove(bucket);
+    if (!alone) {
+      fetcher_.remove(bucket);
+    }
+  }
+  cache_sizer_.shrink();
+  end_training(*model);
+  models_.erase(model);
+  if (alone) {
+    cache_sizer_.refit();
+  } else {
+    resize_buffers();
+  }
+}
+
+void Core::end_training(Model& model) {
+  const auto set = std::ranges::find_if(sets_, [&](ShardedOptimizer& candidate) {
+    return candidate.buckets().front().bucket.id >= model.buckets().front().id &&
+           candidate.buckets().front().bucket.id <= model.buckets().back().id;
+  });
+  if (set != sets_.end()) {
+    for (const TrainedBucket& trained : set->buckets()) {
+      flow_.remove(trained);
+    }
+    sets_.erase(set);
+  }
+}
+
+void Core::backward(const at::Tensor& loss) {
+  if (sets_.empty()) {
+    throw InputError("Engine::backward has nothing to train. Call Engine::prepare first.");
+  }
+  if (!loss.defined() || loss.numel() != 1) {
+    throw InputError("Engine::backward takes a loss of one element. Take its mean first.");
+  }
+  if (config_.deterministic && device_.id().is_cuda() && at::globalContext().benchmarkCuDNN()) {
+    throw InputError(
+        "the program has set torch.backends.cudnn.benchmark, which picks kernels by timing them, so --deterministic "
+        "cannot hold. Leave one of the two out.");
+  }
+  settle_writes("backward");
+  cache_sizer_.before_backward();
+  trace_.before_backward();
+  // The last update reads the gradients that this backward overwrites. Forward has waited for nearly all of it.
+  worker_.finish(last_update_);
+  const c10::AutoGradMode with_gradients(true);
+  flow_.backward(loss.to(at::kFloat).mul(loss_scale_.value() / config_.gradient_accumulation_steps),
+                 loss_scale_.value());
+}
+
+std::optional<StepResult> Core::step(ShardedOptimizer& set, int least_micro_batches) {
+  if (set.window().micro_batches < least_micro_batches) {
+    set.window().resting = true;
+    attempts_at_rest_ = attempts();
+    return std::nullopt;
+  }
+  settle_writes("the optimizer's step");
+  const double scale = set.window().loss_scale;
+  const StepResult result = set.step();
+  last_update_ = worker_.last_posted();
+  loss_scale_.observe(!result.skipped, scale, set.hopeless_steps());
+  cache_sizer_.after_step();
+  trace_.after_step();
+  return result;
+}
+
+double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+  std::unordered_set<const c10::TensorImpl*> given;
+  for (const at::Tensor& parameter : parameters) {
+    given.insert(parameter.unsafeGetTensorImpl());
+  }
+  const auto is_given = [&](const Parameter& member) { return given.contains(member.tensor.unsafeGetTensorImpl()); };
+  std::vector<TrainedBucket*> clipped;
+  std::array<double, 1> total{};
+  for (ShardedOptimizer& set : sets_) {
+    std::vector<TrainedBucket*> chosen;
+    for (TrainedBucket& trained : set.buckets()) {
+      if (std::ranges::all_of(trained.bucket.parameters, is_given)) {
+        chosen.push_back(&trained);
+      } else if (std::ranges::any_of(trained.bucket.parameters, is_given)) {
+        throw InputError(fmt::format(
+            "gradients are clipped by whole models, but only some of the trained parameters from {} on were given. "
+            "Pass all of that model's, or none.",
+            trained.bucket.name));
+      }
+    }
+    total[0] += set.own_sum_of_squares(chosen) / (set.window().loss_scale * set.window().loss_scale);
+    clipped.insert(clipped.end(), chosen.begin(), chosen.end());
+  }
+  rank_.sequencer.together("clipping gradients", [&] { world_.all_reduce(total, comm::Combine::Sum); });
+  const double norm = std::sqrt(total[0]);
+  for (TrainedBucket* trained : clipped) {
+    trained->clip *= std::isfinite(norm) ? clip_factor(norm, max_norm) : 1;
+  }
+  return norm;
+}
+
+void Core::zero_grad(ShardedOptimizer& set) {
+  if (set.window().resting) {
+    return;
+  }
+  if (set.window().micro_batches > 0) {
+    reducer_.drain();
+    worker_.finish_all(); // It may still be reading gradients that the next backward overwrites.
+  }
+  set.zero_grad(); // A backward that failed may have marked parameters before it was counted.
+}
+
+std::int64_t Core::attempts() const {
+  return pager_.uses() + memory_.refusals();
+}
+
+// Work that began after a resting step() and ends in trim() has been given up, and its window with it. With several
+// ranks that cannot be known alike on all.
+void Core::give_up_work() {
+  if (world_.size() == 1 && attempts() != attempts_at_rest_) {
+    for (ShardedOptimizer& set : sets_) {
+      set.window().resting = false;
+    }
+  }
+}
+
+at::Tensor Core::values(const at::Tensor& tensor, at::ScalarType dtype) {
+  report_progress();
+  const c10::NoGradGuard no_grad;
+  const PagedStorage* storage = PagedStorage::of(tensor);
+  const bool managed = storage != nullptr && storage->source == &pager_;
+  if (memory_.hollow()) {
+    // What a real read holds on the way: the tensor as its home has it, and its bucket where ranks gather that.
+    const Bucket* bucket = managed ? storage->bucket : nullptr;
+    const at::ScalarType home_type = managed && bucket->masters != nullptr ? at::kFloat : tensor.scalar_type();
+    const std::int64_t elements =
+        (home_type != dtype ? tensor.numel() : 0) + (managed && bucket->sliced() ? bucket->paged_numel : 0);
+    const auto passing = memory_.ledger().add(offload::Tier::Host, "weights being saved",
+                                              elements * static_cast<std::int64_t>(c10::elementSize(home_type)));
+    return memory_.on_host("weights being saved", tensor.numel(), dtype, offload::Pinned::No).view(tensor.sizes());
+  }
+  if (!managed) {
+    return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
+  }
+  Bucket& bucket = *storage->bucket;
+  const at::Tensor& written = storage->stands_for();
+  if (written.defined() && bucket.masters == nullptr) {
+    return written.view(tensor.sizes()).to(dtype, /*non_blocking=*/false, /*copy=*/true);
+  }
+  const at::Tensor stored = fetcher_.values(bucket, storage->parameter);
+  return (written.defined() ? with_masters(written, stored, bucket.dtype) : stored).view(tensor.sizes()).to(dtype);
+}
+
+} // namespace dt::runtime

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "dt/engine.h"
+#include "runtime/autograd/gradient_flow.h"
+#include "runtime/autograd/host_activations.h"
+#include "runtime/autograd/loss_scale.h"
+#include "runtime/job/trace_file.h"
+#include "runtime/optim/sharded_optimizer.h"
+#include "runtime/paging/model.h"
+#include "runtime/paging/pager.h"
+#include "runtime/paging/weight_cache_sizer.h"
+#include "runtime/paging/weight_fetcher.h"
+#include "runtime/policy.h"
+#include "runtime/rank_context.h"
+#include "runtime/reducer.h"
+
+namespace dt::runtime {
+
+/// Owns the parts of one rank's engine, and calls them in the right order.
+class Core {
+ public:
+  explicit Core(const Config& config);
+  ~Core();
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  /// As it was given, before dt's choices were filled in.
+  [[nodiscard]] const Config& asked() const { return asked_; }
+  [[nodiscard]] std::list<Model>& models() { return models_; }
+  [[nodiscard]] const RankContext& rank() const { return rank_; }
+  [[nodiscard]] at::ScalarType dtype() const;
+  [[nodiscard]] WeightCacheSizer& cache_sizer() { return cache_sizer_; }
+  [[nodiscard]] std::list<ShardedOptimizer>& sets() { return sets_; }
+  [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
+  [[nodiscard]] TraceFile& trace() { return trace_; }
+
+  /// Returns the set that trains `groups`, or null if there are none.
+  ShardedOptimizer* take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups);
+  void release(const torch::nn::Module& module);
+
+  void backward(const at::Tensor& loss);
+  [[nodiscard]] std::optional<StepResult> step(ShardedOptimizer& set, int least_micro_batches);
+  [[nodiscard]] double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
+  void zero_grad(ShardedOptimizer& set);
+  /// Lets zero_grad() discard a window that a failed micro-batch has left unfinished.
+  void give_up_work();
+
+  /// Collective. Afterwards no rank's transfer or update is in flight here, and none will start before the next joint
+  /// task.
+  void come_to_rest();
+  /// Collective. See Note [Writes].
+  void settle_writes(const char* occasion, bool holds_back = false) { pager_.settle_writes(occasion, holds_back); }
+
+  /// A CPU copy of a parameter or buffer, as `dtype`.
+  [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
+
+ private:
+  ShardedOptimizer& train(Model& model, const std::vector<ParameterGroup>& groups);
+  void resize_buffers();
+  void manage_alone(ModelInventory survey);
+  void end_training(Model& model);
+  /// Grows whenever a managed weight is used or memory is refused.
+  [[nodiscard]] std::int64_t attempts() const;
+
+  int exceptions_at_start_;
+  Config asked_;
+  comm::World world_;
+  offload::Device device_;
+  Config config_;
+  Policy policy_;
+  offload::Memory memory_;
+  std::unique_ptr<comm::Communicator> communicator_;
+  offload::Timeline timeline_;
+  offload::HostWorker worker_;
+  std::optional<partition::Sequencer> sequencer_;
+  RankContext rank_;
+
+  std::list<Model> models_;
+  int next_bucket_id_ = 0;
+  /// Apart from the others, on whose numbers the ranks agree.
+  int next_lone_bucket_id_ = 1 << 28;
+  WeightFetcher fetcher_;
+  Pager pager_;
+  WeightCacheSizer cache_sizer_;
+  Reducer reducer_;
+  std::list<ShardedOptimizer> sets_;
+  GradientFlow flow_;
+  LossScale loss_scale_;
+  TraceFile trace_;
+  HostActivations activations_;
+  offload::HostWorker::Job last_update_ = 0;
+  std::int64_t attempts_at_rest_ = 0;
+};
+
+} // namespace dt::runtime

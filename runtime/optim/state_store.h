@@ -1,0 +1,58 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "runtime/optim/optimizer_state.h"
+
+namespace dt::runtime {
+
+/// A part of a bucket's state, while it is in host memory.
+struct StateWindow {
+  /// Elements of the bucket. It begins and ends at a block.
+  Range range;
+  /// Flat CPU tensors, one for each of the store's arrays, with the entries for `range`.
+  std::vector<at::Tensor> arrays;
+};
+
+/// Where the arrays of one bucket's share lie between updates on the host. They start as zeros. Gradients are not
+/// among them.
+class StateStore {
+ public:
+  enum class Use : std::uint8_t {
+    Read,
+    /// Reads and writes.
+    Change,
+    /// The same, for the update that expect_update() announced.
+    Update
+  };
+  using Visitor = std::function<void(const StateWindow&)>;
+
+  StateStore() = default;
+  virtual ~StateStore() = default;
+  StateStore(const StateStore&) = delete;
+  StateStore& operator=(const StateStore&) = delete;
+
+  /// Called on the training thread. The host worker will visit the whole share once, and the stores in this order.
+  /// Until then the arrays may be read by others, but do not change.
+  virtual void expect_update() {}
+
+  /// Shows windows that do not overlap and together cover `range`, which they may exceed. Any thread may call it.
+  /// Array i may be undefined unless bit i of `wanted` is set. On a hollow device the visitor leaves the memory alone.
+  virtual void visit(Range range, Use use, const Visitor& visitor, std::uint32_t wanted) = 0;
+};
+
+/// The arrays are those of moment_arrays(); then the masters' rest, if any; then the weights, if the bucket has no
+/// `host`.
+using StoreMaker = std::function<std::unique_ptr<StateStore>(const Bucket&, const std::vector<StateArray>&)>;
+
+/// A tier that updates on the host, with each bucket's arrays in the store that `make_store` gives it. The tier keeps
+/// that function, and what it captures, for longer than the stores.
+[[nodiscard]] std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptions& options,
+                                                     StoreMaker make_store);
+
+} // namespace dt::runtime

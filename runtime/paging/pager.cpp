@@ -1,0 +1,332 @@
+#include "runtime/paging/pager.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "dt/errors.h"
+#include "dt/run.h"
+
+namespace dt::runtime {
+namespace {
+
+constexpr int kStepMark = -1;
+constexpr std::int64_t kAnyTime = -2;
+/// For the buckets that are about to be used, which nothing but a fault displaces.
+constexpr std::int64_t kRightAway = -1;
+constexpr std::size_t kLongestLookahead = 64;
+/// Further, since only a few of the buckets may be on a disk.
+constexpr std::size_t kLongestReadAhead = 256;
+/// Beyond any forecast. Such buckets leave first, the least recently wanted before the others.
+constexpr std::int64_t kNotForeseen = std::int64_t{1} << 40;
+
+/// The room that a bucket takes in a slab: up to a 64th more than its size, so that buckets that differ only by a bias
+/// fit each other's places.
+std::int64_t footprint(const Bucket& bucket) {
+  const auto step = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bucket.paged_bytes())) / 64);
+  return (bucket.paged_bytes() + step - 1) / step * step;
+}
+
+} // namespace
+
+Pager::Pager(const RankContext& rank, WeightFetcher& fetcher, std::int64_t bucket_size)
+    : rank_(rank), fetcher_(fetcher), bucket_size_(bucket_size) {}
+
+void Pager::add(Bucket& bucket) {
+  const std::scoped_lock lock(mutex_);
+  residences_[bucket.id].bucket = &bucket;
+}
+
+void Pager::remove(Bucket& bucket) {
+  const std::scoped_lock lock(mutex_);
+  evict(residences_.at(bucket.id));
+  residences_.erase(bucket.id);
+}
+
+void Pager::acquire(Bucket& bucket) {
+  report_progress();
+  const std::scoped_lock lock(mutex_);
+  Residence& residence = residences_.at(bucket.id);
+  ++uses_;
+  // An operator's nested calls repeat its buckets, and say nothing new about the order.
+  const bool news = residence.holders == 0 && std::exchange(last_recorded_, bucket.id) != bucket.id;
+  if (news) {
+    computing_.reset();
+    forecast_.record(bucket.id);
+    ++tick_;
+  }
+  if (residence.holders == 0) {
+    bring(residence, news);
+  }
+  const c10::Stream stream = rank_.device.current();
+  if (std::ranges::find(residence.readers, stream) == residence.readers.end()) {
+    residence.ready.hold(stream);
+    residence.readers.push_back(stream);
+  }
+  if (news) {
+    computing_ = rank_.timeline.span(offload::Lane::Compute, bucket.name, stream);
+  }
+  ++residence.holders;
+}
+
+void Pager::bring(Residence& residence, bool news) {
+  const Bucket& bucket = *residence.bucket;
+  if (residence.written) {
+    evict(residence);
+  }
+  const auto waiting =
+      residence.state == State::Present ? nullptr : rank_.timeline.span(offload::Lane::HostWait, bucket.name);
+  residence.last_wanted = tick_;
+  if (residence.state == State::Absent && !place(residence, kAnyTime)) {
+    add_slab("paged weights", footprint(bucket)); // One operator needs more buckets at once than there is room for.
+    const bool placed = place(residence, kAnyTime);
+    TORCH_INTERNAL_ASSERT(placed, "a new slab has no room");
+  }
+  if (residence.state == State::Placed) {
+    if (bucket.backing) { // The launch may have to wait for the disk, which then has more to go on with.
+      read_ahead(residence);
+    }
+    launch(residence);
+  }
+  if (news) {
+    prefetch(bucket.id);
+    read_ahead(residence);
+  }
+  if (residence.state == State::Arriving) {
+    arrive(residence);
+  }
+}
+
+void Pager::release(Bucket& bucket) noexcept {
+  const std::scoped_lock lock(mutex_);
+  --residences_.find(bucket.id)->second.holders;
+}
+
+bool Pager::place(Residence& residence, std::int64_t displaces_after) {
+  const Bucket& bucket = *residence.bucket;
+  if (bucket.permanent.defined()) {
+    residence.whole = bucket.permanent;
+    residence.state = State::Placed;
+    return true;
+  }
+  const auto may_leave = [&](int id) {
+    const Residence& tenant = residences_.at(id);
+    const std::int64_t when = needed_in(tenant);
+    return tenant.holders == 0 && when > displaces_after ? std::optional(when) : std::nullopt;
+  };
+  offload::Slab* slab = nullptr;
+  offload::Slab::Window window;
+  for (offload::Slab& candidate : slabs_) {
+    auto found = candidate.best_window(footprint(bucket), may_leave);
+    if (found && (slab == nullptr || found->needed_in > window.needed_in)) {
+      slab = &candidate;
+      window = std::move(*found);
+    }
+  }
+  if (slab == nullptr) {
+    return false;
+  }
+  for (const int tenant : window.tenants) {
+    evict(residences_.at(tenant));
+  }
+  residence.slab = slab;
+  residence.offset = window.offset;
+  residence.guards = slab->take(bucket.id, window.offset, footprint(bucket));
+  residence.whole = slab->bytes(window.offset, bucket.paged_bytes()).view(bucket.paged_type);
+  residence.state = State::Placed;
+  return true;
+}
+
+std::int64_t Pager::needed_in(const Residence& residence) const {
+  if (residence.last_wanted == tick_) {
+    return kRightAway;
+  }
+  return forecast_.distance(residence.bucket->id).value_or(kNotForeseen + tick_ - residence.last_wanted);
+}
+
+void Pager::launch(Residence& residence) {
+  residence.ticket = fetcher_.fetch(*residence.bucket, residence.whole, residence.guards, residence.ready);
+  residence.state = State::Arriving;
+}
+
+void Pager::arrive(Residence& residence) {
+  rank_.sequencer.wait(residence.ticket);
+  auto* base = static_cast<std::byte*>(residence.whole.data_ptr());
+  for (const Parameter& parameter : residence.bucket->parameters) {
+    parameter.storage->point_at(base + (parameter.place.begin * residence.whole.element_size()));
+  }
+  residence.state = State::Present;
+}
+
+void Pager::evict(Residence& residence) {
+  if (residence.state == State::Absent) {
+    return;
+  }
+  if (residence.holders > 0) {
+    throw InputError("a dt::ResidentGuard is still alive. End it before stepping the optimizer or changing models.");
+  }
+  offload::Fences last_uses;
+  if (residence.state == State::Present) {
+    for (const c10::Stream& stream : residence.readers) {
+      last_uses.emplace_back(stream);
+    }
+    for (const Parameter& parameter : residence.bucket->parameters) {
+      parameter.storage->point_at(nullptr);
+    }
+  } else if (residence.state == State::Placed || rank_.sequencer.withdraw(residence.ticket)) {
+    last_uses = residence.guards;
+  } else {
+    rank_.sequencer.wait(residence.ticket);
+    last_uses = {residence.ready};
+  }
+  if (residence.slab != nullptr) {
+    residence.slab->give_back(residence.offset, std::exchange(last_uses, {}));
+  }
+  residence = {.bucket = residence.bucket, .guards = std::move(last_uses), .last_wanted = residence.last_wanted};
+}
+
+void Pager::evict(Bucket& bucket) {
+  const std::scoped_lock lock(mutex_);
+  evict(residences_.at(bucket.id));
+}
+
+void Pager::evict_all() {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [id, residence] : residences_) {
+    evict(residence);
+  }
+}
+
+void Pager::mark_step() {
+  const std::scoped_lock lock(mutex_);
+  computing_.reset();
+  forecast_.record(kStepMark);
+  last_recorded_ = kStepMark;
+}
+
+template <typename Visit>
+void Pager::foresee(int current, std::size_t events, const Visit& visit) {
+  bool past_step = false;
+  const std::span<const int> future = forecast_.future();
+  // Without a forecast, the best guess is the order of registration.
+  for (std::size_t ahead = 0; ahead < events && (future.empty() || ahead < future.size()); ++ahead) {
+    const int id = future.empty() ? current + 1 + static_cast<int>(ahead) : future[ahead];
+    past_step = past_step || id == kStepMark;
+    const auto found = residences_.find(id);
+    const bool wanted = found != residences_.end() && !(past_step && found->second.bucket->masters != nullptr);
+    if (wanted && !visit(found->second, ahead)) {
+      return;
+    }
+  }
+}
+
+// The next `lookahead_bytes_` are fetched whatever has to leave. Beyond them the link is kept busy only where that
+// displaces buckets needed later than the fetched one's use after next: so it is in forward and backward, which undo
+// each other's order. In a loop that only runs forward, it would turn every hit into a miss.
+// A bucket that backward does not need may displace what those before it may, or it would hold all later ones up.
+std::vector<Pager::Expected> Pager::upcoming(int current) {
+  std::vector<Expected> result;
+  std::int64_t bytes = 0;
+  std::int64_t first_return = kNotForeseen;
+  foresee(current, kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
+    const int id = residence.bucket->id;
+    const std::int64_t again = forecast_.distance(id, ahead + 1).value_or(kNotForeseen);
+    // One that keeps recurring, as a LoRA's does, says nothing about a turn of direction.
+    if (std::cmp_equal(forecast_.distance(id).value_or(0), ahead) && std::cmp_greater_equal(again, kLongestLookahead)) {
+      first_return = std::min(first_return, again);
+    }
+    if (residence.last_wanted == tick_) {
+      return true;
+    }
+    bytes += residence.bucket->paged_bytes();
+    if (bytes <= lookahead_bytes_ || result.empty()) {
+      residence.last_wanted = tick_;
+      result.push_back({&residence, kRightAway});
+    } else if (!forecast_.future().empty()) {
+      result.push_back({&residence, std::min(again, first_return)});
+    }
+    return true;
+  });
+  return result;
+}
+
+// Places are chosen without regard to how far an update has got, so that ranks that run the same code evict alike.
+void Pager::prefetch(int current) {
+  for (const auto& [residence, displaces_after] : upcoming(current)) {
+    if (residence->state == State::Absent && !place(*residence, displaces_after)) {
+      break;
+    }
+    const Bucket& bucket = *residence->bucket;
+    if (residence->state == State::Placed &&
+        (bucket.backing ? fetcher_.disk_prefetcher().is_ready(bucket)
+                        : bucket.sliced() || bucket.gate.is_open(rank_.device.clock().now()))) {
+      launch(*residence);
+    }
+  }
+}
+
+void Pager::read_ahead(const Residence& current) {
+  DiskPrefetcher& disk_prefetcher = fetcher_.disk_prefetcher();
+  std::int64_t room = disk_prefetcher.capacity();
+  if (room == 0) {
+    return;
+  }
+  std::vector<DiskPrefetcher::Wish> wishes;
+  const auto wish = [&](const Residence& residence, std::size_t /*ahead*/) {
+    const Bucket* bucket = residence.bucket;
+    if (bucket->backing && residence.state != State::Present &&
+        std::ranges::find(wishes, bucket, &DiskPrefetcher::Wish::bucket) == wishes.end()) {
+      wishes.push_back({bucket, residence.state == State::Arriving});
+      room -= residence.state == State::Arriving ? 0 : bucket->share_bytes();
+    }
+    return room > 0;
+  };
+  wish(current, 0);
+  foresee(current.bucket->id, kLongestReadAhead, wish);
+  disk_prefetcher.expect(wishes);
+}
+
+std::int64_t Pager::paged_bytes() const {
+  std::int64_t total = 0;
+  for (const auto& [id, residence] : residences_) {
+    total += residence.bucket->permanent.defined() ? 0 : footprint(*residence.bucket);
+  }
+  return total;
+}
+
+void Pager::shrink() {
+  const std::scoped_lock lock(mutex_);
+  std::int64_t largest = 0;
+  for (auto& [id, residence] : residences_) {
+    if (!residence.bucket->permanent.defined()) {
+      evict(residence);
+    }
+    largest = std::max(largest, footprint(*residence.bucket));
+  }
+  rank_.device.synchronize();
+  slabs_.clear();
+  rank_.device.empty_cache();
+  // The largest bucket finds a place on one side of whichever is in use, and smaller ones queue up behind it.
+  const std::int64_t least = (2 * largest) + (4 * std::min(largest, bucket_size_));
+  lookahead_bytes_ = least / 2;
+  add_slab("paged weights", std::min(least, paged_bytes()));
+}
+
+void Pager::grow(std::int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  std::int64_t room = 0;
+  for (const offload::Slab& slab : slabs_) {
+    room += slab.size();
+  }
+  // With room for everything the first slab counts for nothing: its free pieces may be too small to use.
+  add_slab("cached weights", room < paged_bytes() ? std::min(bytes, paged_bytes()) : 0);
+}
+
+void Pager::add_slab(const char* name, std::int64_t bytes) {
+  if (bytes > 0) {
+    at::Tensor block = rank_.memory.on_device(name, bytes, at::kByte);
+    slabs_.emplace_back(std::move(block), offload::Fence(rank_.device.current()));
+  }
+}
+
+} // namespace dt::runtime

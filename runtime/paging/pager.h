@@ -1,0 +1,124 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "offload/slab.h"
+#include "runtime/bucket.h"
+#include "runtime/paging/forecast.h"
+#include "runtime/paging/weight_fetcher.h"
+#include "runtime/rank_context.h"
+
+namespace dt::runtime {
+
+/// Decides which buckets are on the device. It fetches ahead of the forecast, and evicts what is needed latest; a wrong
+/// forecast only costs time.
+class Pager final : public PageSource {
+ public:
+  Pager(const RankContext& rank, WeightFetcher& fetcher, std::int64_t bucket_size);
+
+  void add(Bucket& bucket);
+  void remove(Bucket& bucket);
+
+  void acquire(Bucket& bucket) override;
+  void release(Bucket& bucket) noexcept override;
+  void before_write(Bucket& bucket, std::size_t parameter) override;
+  void write_back(Bucket& bucket, std::size_t parameter) override;
+  /// Collective, as part of the call that `occasion` names. Makes every rank's writes everyone's, except that a rank
+  /// that `holds_back` keeps its own for the next time. See Note [Writes].
+  void settle_writes(const char* occasion, bool holds_back);
+
+  /// Drops the bucket's copy on the device, and any request for one.
+  void evict(Bucket& bucket);
+  void evict_all();
+  /// Notes that an optimizer steps here. Trained weights are not fetched across such a point.
+  void mark_step();
+  /// Counts the calls of acquire().
+  [[nodiscard]] std::int64_t uses() const { return uses_; }
+
+  /// Goes back to the least room in which transfers still overlap arithmetic. Waits for the device.
+  void shrink();
+  /// Takes up to `bytes` more, to keep weights between their uses.
+  void grow(std::int64_t bytes);
+
+ private:
+  enum class State : std::uint8_t {
+    Absent,
+    /// It has its place, but an update is still changing its home, or it is still being read from a disk.
+    Placed,
+    Arriving,
+    Present,
+  };
+  struct Residence {
+    Bucket* bucket = nullptr;
+    State state = State::Absent;
+    offload::Slab* slab = nullptr;
+    std::int64_t offset = 0;
+    at::Tensor whole;
+    /// What a write to its place must wait for.
+    offload::Fences guards;
+    partition::Sequencer::Ticket ticket;
+    offload::Fence ready;
+    /// The streams that have waited for `ready`, and so may be reading.
+    std::vector<c10::Stream> readers;
+    int holders = 0;
+    /// An operator wrote to this copy, which may so differ from what the ranks' homes hold.
+    bool written = false;
+    std::int64_t last_wanted = 0;
+  };
+  /// A bucket that the forecast expects.
+  struct Expected {
+    Residence* residence;
+    /// Only buckets needed later than this may leave for it.
+    std::int64_t displaces_after;
+  };
+
+  [[nodiscard]] bool place(Residence& residence, std::int64_t displaces_after);
+  [[nodiscard]] std::int64_t needed_in(const Residence& residence) const;
+  void bring(Residence& residence, bool news);
+  void launch(Residence& residence);
+  void arrive(Residence& residence);
+  void evict(Residence& residence);
+  /// Shows the buckets of the next `events`, with their places among them, until `visit` returns false.
+  template <typename Visit>
+  void foresee(int current, std::size_t events, const Visit& visit);
+  [[nodiscard]] std::vector<Expected> upcoming(int current);
+  void prefetch(int current);
+  void read_ahead(const Residence& current);
+  /// Flat, in an acquired bucket.
+  [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
+  /// The device must be done with the home. `masters` are this rank's from before the write, if the home no longer has
+  /// them.
+  void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
+             const at::Tensor& masters = {}) const;
+  void add_slab(const char* name, std::int64_t bytes);
+  [[nodiscard]] std::int64_t paged_bytes() const;
+
+  RankContext rank_;
+  WeightFetcher& fetcher_;
+  std::int64_t bucket_size_;
+
+  std::mutex mutex_; // Backward may run on several threads.
+  std::map<int, Residence> residences_;
+  std::deque<offload::Slab> slabs_;
+  std::int64_t lookahead_bytes_ = 0;
+  Forecast forecast_;
+  int last_recorded_ = -1;
+  std::int64_t tick_ = 0;
+  /// While an operator writes to weights that are in place.
+  std::map<const Parameter*, at::Tensor> masters_before_write_;
+  std::atomic<bool> unsettled_ = false;
+  std::atomic<std::int64_t> uses_ = 0;
+  /// From the first operator on one bucket to the first on the next.
+  offload::Timeline::Span computing_;
+};
+
+/// Written `weights` of type `dtype` in fp32, where those that the write left alone keep their masters' low bits.
+[[nodiscard]] at::Tensor with_masters(const at::Tensor& weights, const at::Tensor& masters, at::ScalarType dtype);
+
+} // namespace dt::runtime
