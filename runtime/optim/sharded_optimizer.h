@@ -50,7 +50,7 @@ class ShardedOptimizer {
   [[nodiscard]] StepResult step();
   void zero_grad();
 
-  [[nodiscard]] Window& window() { return window_; }
+  [[nodiscard]] AccumulationWindow& window() { return window_; }
   /// Steps in a row that were skipped although the loss scale could fall no further.
   [[nodiscard]] int& hopeless_steps() { return hopeless_steps_; }
   [[nodiscard]] std::deque<TrainedBucket>& buckets() { return buckets_; }
@@ -69,7 +69,7 @@ class ShardedOptimizer {
   std::vector<NamedModel> models_;
   std::optional<double> max_grad_norm_;
   std::shared_future<void> saving_;
-  Window window_;
+  AccumulationWindow window_;
   int hopeless_steps_ = 0;
   std::unique_ptr<StateTier> tier_;
   std::deque<TrainedBucket> buckets_;

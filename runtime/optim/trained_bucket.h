@@ -14,7 +14,7 @@
 namespace dt::runtime {
 
 /// What an optimizer has gathered since its last step. It is the same on every rank.
-struct Window {
+struct AccumulationWindow {
   int micro_batches = 0;
   /// The loss scale that the gathered gradients carry.
   double loss_scale = 1;
@@ -51,7 +51,7 @@ struct TrainedBucket {
   };
 
   Bucket& bucket;
-  Window& window;
+  AccumulationWindow& window;
   std::unique_ptr<OptimizerState> state;
   /// One for each of the bucket's parameters.
   std::vector<Member> members;
