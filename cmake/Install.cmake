@@ -1,4 +1,4 @@
-# What `cmake --install`, CPack and the wheel hold; docs/installing.md shows the layout. The programs find each other
+# What `cmake --install`, CPack and the wheel hold; docs/launcher.md shows the layout. The programs find each other
 # by it, so it is the same on every system. The target dt_package builds all of it.
 
 include(CMakePackageConfigHelpers)

@@ -7,7 +7,7 @@
 
 namespace dt::sim {
 
-/// The rates of a GPU and its host, per second. The defaults are an A100 80 GB; docs/simulator.md says what kind of
+/// The rates of a GPU and its host, per second. The defaults are an A100 80 GB; docs/benchmarks.md says what kind of
 /// figure each is.
 struct Profile {
   std::string name = "a100-80gb";

@@ -61,7 +61,7 @@ def tiny_sdxl(tiny) -> Path:
 
 @pytest.fixture(scope="session")
 def published() -> Path:
-    """The published models' configs, weight indexes and vocabularies, laid out as docs/models.md says."""
+    """The published models' configs, weight indexes and vocabularies, laid out as docs/contributing.md says."""
     if not os.environ.get("DT_PUBLISHED_MODELS"):
         pytest.skip("DT_PUBLISHED_MODELS does not name a folder with the published configs and vocabularies")
     return Path(os.environ["DT_PUBLISHED_MODELS"]).resolve()

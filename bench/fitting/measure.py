@@ -1,4 +1,4 @@
-"""Measures the planner. docs/fitting.md has the results.
+"""Measures the planner. docs/benchmarks.md has the results.
 
 table      plans full-size runs for small GPUs, from configs alone
 accuracy   trains mid-size models on the simulated GPU, and compares their peaks with the plan's

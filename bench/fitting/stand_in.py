@@ -1,7 +1,7 @@
 """Takes each planned full-size run to its end on the stand-in GPU, under LibTorch's real allocator.
 
 It fails if an allocation does, or if a plan with expandable segments, for a GPU of up to 24 GiB, is more than 5% from
-what was reserved. A larger GPU keeps its activations, which the rehearsal overcounts; docs/fitting.md says why.
+what was reserved. A larger GPU keeps its activations, which the rehearsal overcounts; see docs/benchmarks.md.
 """
 
 import argparse

@@ -34,7 +34,7 @@ std::string hear() {
 
 void probe_main(const std::shared_ptr<const Platform>& platform, std::span<char* const> arguments) {
   if (arguments.size() != 3) {
-    std::fputs("dt starts this program itself, to find out whether NCCL works. See docs/communication.md.\n", stderr);
+    std::fputs("dt starts this program itself, to find out whether NCCL works. See docs/gpu.md.\n", stderr);
     std::_Exit(2);
   }
   prctl(PR_SET_PDEATHSIG, SIGKILL); // A stuck kernel must not outlive a job that is killed.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The stored format, which docs/checkpoints.md describes.
+// The stored format, which docs/files.md describes.
 
 #include <c10/core/ScalarType.h>
 

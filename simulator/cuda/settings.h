@@ -4,7 +4,7 @@
 #include <string>
 
 /// A stand-in for NVIDIA's libraries, on which LibTorch's own CUDA back end runs without a GPU. It computes nothing.
-/// docs/simulator.md describes it.
+/// docs/contributing.md describes it.
 namespace dt::stand_in {
 
 inline constexpr std::size_t kMiB = std::size_t{1} << 20;

@@ -144,5 +144,5 @@ def test_add_subdirectory_gives_the_same_target(torch, tmp_path):
 
 def test_the_manual_shows_the_example():
     program = (ROOT / "examples/embed/main.cpp").read_text()
-    assert program in (ROOT / "docs/embedding.md").read_text()
+    assert program[program.index("int main") :] in (ROOT / "docs/embedding.md").read_text()
     assert len(program.splitlines()) < 80

@@ -64,7 +64,7 @@ struct Plan {
   std::int64_t trained_elements = 0;
   /// For a person: a table of what lives where, and of each phase's peak. If nothing fits, what would.
   std::string summary;
-  /// For a program; docs/fitting.md has the fields.
+  /// For a program; docs/files.md has the fields.
   std::string json;
 };
 
