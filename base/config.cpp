@@ -3,16 +3,15 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/settings.h"
 #include "base/spelling.h"
+#include "base/text.h"
 
 namespace dt {
 namespace {
@@ -49,18 +48,6 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"trace", "FILE", "Writes a timeline of the first ten steps, which Perfetto opens."},
 });
 
-std::string upper_case(std::string_view text) {
-  std::string result(text);
-  std::ranges::transform(result, result.begin(), [](unsigned char letter) { return std::toupper(letter); });
-  return result;
-}
-
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
-
 [[noreturn]] void refuse(std::string_view name, std::string_view value, std::string_view expected) {
   throw InputError(fmt::format("--{} cannot be \"{}\": pass {}.", name, value, expected));
 }
@@ -94,7 +81,7 @@ int parse_count(std::string_view name, std::string_view value) {
   return count;
 }
 
-/// G and GiB are powers of 1024, GB is a power of 1000. Zero for text that is no unit.
+/// G and GiB are powers of 1024, GB is a power of 1000. Text that is no unit gives zero.
 double bytes_in(const std::string& unit) {
   if (unit.empty() || unit == "B") {
     return 1;
@@ -124,7 +111,7 @@ std::optional<std::int64_t> parse_budget(std::string_view name, std::string_view
   return upper_case(value) == "AUTO" ? std::nullopt : std::optional(parse_size(name, value));
 }
 
-/// A budget that may be nothing at all.
+/// An allowance is a budget that may be zero.
 std::optional<std::int64_t> parse_allowance(std::string_view name, std::string_view value) {
   return value == "0" ? 0 : parse_budget(name, value);
 }
@@ -166,12 +153,10 @@ Config Config::from_environment() {
   Config config;
   for (const Setting& setting : kSettings) {
     const std::string variable = setting.variable();
-    const char* value = std::getenv(variable.c_str());
-    if (value == nullptr || *value == '\0') {
-      continue;
-    }
     try {
-      config.set(setting.name, value);
+      if (is_set(variable.c_str())) {
+        config.set(setting.name, environment_variable(variable.c_str()));
+      }
     } catch (const InputError& error) {
       throw InputError(fmt::format("{} The value comes from {} in the environment.", error.what(), variable));
     }

@@ -2,11 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
 #include <random>
 #include <system_error>
 
@@ -14,77 +13,143 @@
 #include "dt/errors.h"
 
 namespace dt {
+namespace {
 
 namespace fs = std::filesystem;
 
-namespace {
-
-std::string unreadable(const fs::path& path, std::error_code cause) {
-  return "cannot read " + printable(path.string()) + ": " + cause.message() + ".";
+[[noreturn]] void fail(const char* action, const fs::path& path) {
+  const int code = errno;
+  throw std::system_error(code, std::generic_category(), std::string("cannot ") + action + " " + path.string());
 }
 
 } // namespace
 
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+InputFile::InputFile(fs::path path)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat status{};
+  if (!descriptor_.is_open() || ::fstat(descriptor(), &status) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    throw InputError("cannot read " + printable(path_.string()) + ": " + cause + ".");
+  }
+  if (!S_ISREG(status.st_mode)) {
+    throw InputError(printable(path_.string()) + (S_ISDIR(status.st_mode) ? " is a folder: name a file in it."
+                                                                          : " is not a regular file: copy it to one."));
+  }
+  size_ = status.st_size;
+  modified_ = status.st_mtim;
+}
+
+// The time of the last change of status would not do: renaming or removing the file moves that too.
+void InputFile::check_unchanged() const {
+  struct stat status{};
+  if (::fstat(descriptor(), &status) != 0) {
+    fail("read", path_);
+  }
+  if (status.st_size != size_ || status.st_mtim.tv_sec != modified_.tv_sec ||
+      status.st_mtim.tv_nsec != modified_.tv_nsec) {
+    throw InputError(printable(path_.string()) + (status.st_size < size_ ? " was truncated" : " was changed") +
+                     " while in use. Restore it, leave it alone during the run, and start again.");
+  }
+}
+
+void InputFile::check_range(std::int64_t offset, std::int64_t bytes) const {
+  if (offset < 0 || bytes < 0 || bytes > size_ - offset) {
+    throw InputError(printable(path_.string()) + " has been cut short. Remove it or fetch it anew, and start again.");
+  }
+}
+
+void InputFile::read(std::int64_t offset, std::int64_t bytes, void* into) const {
+  check_range(offset, bytes);
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        TEMP_FAILURE_RETRY(::pread(descriptor(), static_cast<char*>(into) + done, bytes - done, offset + done));
+    if (count <= 0) {
+      errno = count == 0 ? EIO : errno;
+      check_unchanged();
+      fail("read", path_);
+    }
+    done += count;
+  }
+  check_unchanged();
+}
+
+std::string InputFile::read(std::int64_t offset, std::int64_t bytes) const {
+  check_range(offset, bytes);
+  std::string text(bytes, '\0');
+  read(offset, bytes, text.data());
+  return text;
+}
+
+std::string InputFile::head(std::int64_t most_bytes) const {
+  return read(0, std::min(size_, most_bytes));
+}
+
+std::shared_ptr<void> InputFile::map(std::int64_t offset, std::int64_t bytes, bool sparse) const {
+  // A page past the end of the file would raise SIGBUS when touched.
+  check_range(offset, bytes);
+  check_unchanged();
+  const std::int64_t lead = offset % ::sysconf(_SC_PAGESIZE);
+  const std::int64_t length = lead + bytes;
+  void* pages = ::mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE, descriptor(), offset - lead);
+  if (pages == MAP_FAILED && errno == ENOMEM) {
+    fail("map", path_);
+  }
+  if (pages == MAP_FAILED) { // Some file systems map nothing, and none maps an empty range.
+    const auto copy = std::make_shared<std::string>(read(offset, bytes));
+    return {copy, copy->data()};
+  }
+  if (sparse) {
+    ::madvise(pages, length, MADV_RANDOM);
+  }
+  return {static_cast<char*>(pages) + lead, [pages, length](void*) { ::munmap(pages, length); }};
+}
+
+OutputFile::OutputFile(fs::path path, fs::path temporary)
+    : path_(std::move(path)),
+      temporary_(temporary.empty() ? fs::path(path_) += ".partial" : std::move(temporary)),
+      descriptor_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  if (!descriptor_.is_open()) {
+    fail("write", path_);
+  }
+}
+
+OutputFile::~OutputFile() {
+  descriptor_ = Descriptor(); // NFS keeps a file that is removed while it is open, under another name.
+  if (!temporary_.empty()) {
+    ::unlink(temporary_.c_str());
+  }
+}
+
+void OutputFile::write(std::int64_t offset, std::int64_t bytes, const void* from) {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count = TEMP_FAILURE_RETRY(
+        ::pwrite(descriptor_.number(), static_cast<const char*>(from) + done, bytes - done, offset + done));
+    if (count < 0) {
+      fail("write", path_);
+    }
+    done += count;
+  }
+}
+
+void OutputFile::close() {
+  // A file system that has nothing to flush answers EINVAL, as some mounted buckets do.
+  if ((::fdatasync(descriptor_.number()) != 0 && errno != EINVAL) || ::close(descriptor_.release()) != 0) {
+    fail("write", path_);
+  }
+}
+
+void OutputFile::publish() {
+  if (descriptor_.is_open() && ::close(descriptor_.release()) != 0) {
+    fail("write", path_);
+  }
+  fs::rename(temporary_, path_);
+  temporary_.clear();
+}
+
 std::string read_file(const fs::path& path) {
-  std::error_code error;
-  const auto size = fs::file_size(path, error);
-  if (!error) {
-    std::string bytes(size, '\0');
-    errno = EIO;
-    if (std::ifstream(path, std::ios::binary).read(bytes.data(), static_cast<std::streamsize>(size))) {
-      return bytes;
-    }
-    error.assign(errno, std::generic_category());
-  }
-  throw InputError(unreadable(path, error));
-}
-
-FilePart::FilePart(const fs::path& path, std::uint64_t offset, std::optional<std::uint64_t> size) {
-  std::error_code error;
-  const std::uint64_t whole = fs::file_size(path, error);
-  if (error) {
-    throw InputError(unreadable(path, error));
-  }
-  if (offset > whole || size.value_or(0) > whole - offset) {
-    throw InputError(printable(path.string()) + " has been cut short. Remove it, and start again.");
-  }
-  offset_ = offset;
-  size_ = size.value_or(whole - offset);
-  path_ = path;
-  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor_ < 0) {
-    throw InputError(unreadable(path, {errno, std::generic_category()}));
-  }
-}
-
-FilePart::~FilePart() {
-  if (mapping_ != nullptr) {
-    munmap(mapping_, offset_ + size_);
-  }
-  close(descriptor_);
-}
-
-std::string FilePart::read(std::uint64_t most_bytes) const {
-  std::string bytes(std::min(size_, most_bytes), '\0');
-  for (std::size_t done = 0; done < bytes.size();) {
-    const ssize_t got = pread(descriptor_, &bytes[done], bytes.size() - done, static_cast<off_t>(offset_ + done));
-    if (got == 0 || (got < 0 && errno != EINTR)) {
-      throw InputError(unreadable(path_, {got == 0 ? EIO : errno, std::generic_category()}));
-    }
-    done += std::max<ssize_t>(got, 0);
-  }
-  return bytes;
-}
-
-std::string_view FilePart::view() {
-  if (mapping_ == nullptr && size_ > 0) {
-    void* mapped = mmap(nullptr, offset_ + size_, PROT_READ, MAP_PRIVATE, descriptor_, 0);
-    if (mapped == MAP_FAILED) { // Some file systems map nothing.
-      return copy_ = read(size_);
-    }
-    madvise(mapping_ = mapped, offset_ + size_, MADV_RANDOM);
-  }
-  return size_ == 0 ? std::string_view() : std::string_view(static_cast<const char*>(mapping_) + offset_, size_);
+  const InputFile file(path);
+  return file.read(0, file.size());
 }
 
 fs::path partial_name(const fs::path& path) {
@@ -94,17 +159,9 @@ fs::path partial_name(const fs::path& path) {
 
 void write_file(const fs::path& path, std::string_view bytes) {
   fs::create_directories(fs::absolute(path).parent_path());
-  const fs::path partial = partial_name(path);
-  std::ofstream file(partial, std::ios::binary);
-  file.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-  file.close();
-  if (!file) {
-    const std::error_code cause(errno, std::generic_category());
-    std::error_code ignored;
-    fs::remove(partial, ignored);
-    throw std::system_error(cause, "cannot write " + path.string());
-  }
-  fs::rename(partial, path);
+  OutputFile file(path, partial_name(path));
+  file.write(0, std::ssize(bytes), bytes.data());
+  file.publish();
 }
 
 void make_writable_folder(const fs::path& folder, std::string_view flag) {

@@ -1,21 +1,15 @@
 #include "base/interpreters.h"
 
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include <system_error>
 
-#include <array>
-#include <cerrno>
-
-#include "base/posix.h"
-#include "base/shell.h"
+#include "base/environment.h"
+#include "base/process.h"
 
 namespace dt {
 namespace {
 
-/// Imports nothing of the package, which for torch would take seconds. The zero sets the answer apart from whatever
-/// the interpreter prints as it starts.
+/// This script imports nothing of the package, which for torch would take seconds. The zero sets the answer apart from
+/// whatever the interpreter prints as it starts.
 constexpr const char* kQuestion = R"(
 import sys
 sys.path = [folder for folder in sys.path if folder]
@@ -42,26 +36,16 @@ std::vector<std::string> interpreters() {
 }
 
 std::optional<std::string> find_package(const std::string& python, const std::string& package) {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) {
+  try {
+    const auto [status, output] =
+        run_and_capture({.command = {python, "-c", kQuestion, package},
+                         .descriptors = {{STDIN_FILENO, Process::kNull}, {STDERR_FILENO, Process::kNull}}},
+                        STDOUT_FILENO);
+    const std::size_t mark = output.rfind('\0');
+    return mark == std::string::npos ? std::nullopt : std::optional(output.substr(mark + 1));
+  } catch (const std::system_error&) {
     return std::nullopt;
   }
-  const Descriptor reading(ends[0]);
-  posix_spawn_file_actions_t files;
-  ::posix_spawn_file_actions_init(&files);
-  ::posix_spawn_file_actions_adddup2(&files, ends[1], STDOUT_FILENO);
-  ::posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  ::posix_spawn_file_actions_addopen(&files, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
-  std::vector<std::string> words = {python, "-c", kQuestion, package};
-  pid_t child = 0;
-  const bool started = ::posix_spawnp(&child, python.c_str(), &files, nullptr, pointers_to(words).data(), environ) == 0;
-  ::posix_spawn_file_actions_destroy(&files);
-  ::close(ends[1]);
-  const std::string output = read_to_end(reading);
-  while (started && ::waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
-  }
-  const std::size_t mark = output.rfind('\0');
-  return mark == std::string::npos ? std::nullopt : std::optional(output.substr(mark + 1));
 }
 
 } // namespace dt

@@ -12,8 +12,9 @@
 #include <array>
 #include <bit>
 
-#include "base/file.h"
-#include "base/json_depth.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/text.h"
 
 namespace dt {
 
@@ -51,7 +52,6 @@ constexpr std::int64_t kLengthBytes = 8;
 /// The format's own limit for a header, applied to an index too.
 constexpr std::int64_t kMaxJsonBytes = 100'000'000;
 constexpr std::size_t kMaxDimensions = 64;
-constexpr std::int64_t kMaxNesting = 64;
 constexpr const char* kMetadataKey = "__metadata__";
 
 struct TypeName {
@@ -102,7 +102,7 @@ std::int64_t width_of(at::ScalarType dtype) {
 
 /// Names what a failed download or a mix-up tends to leave in a model's place.
 void refuse_lookalikes(const InputFile& file) {
-  const std::string start = file.read(0, std::min<std::int64_t>(file.size(), 64));
+  const std::string start = file.head(64);
   // A header's length can begin like any of these, but it ends in zeros and is followed by a brace.
   if (start.size() > kLengthBytes && start[kLengthBytes - 1] == '\0' && start[kLengthBytes] == '{') {
     return;
@@ -121,11 +121,13 @@ void refuse_lookalikes(const InputFile& file) {
 }
 
 Json parse_object(const InputFile& file, std::int64_t offset, std::int64_t bytes, std::string_view what) {
-  const std::string text = file.read(offset, bytes);
-  if (nests_deeper_than(kMaxNesting, text)) {
-    refuse_damaged(file, fmt::format("its {} is nested more than {} deep", what, kMaxNesting));
+  Json parsed;
+  try {
+    parsed = parse_json(file.read(offset, bytes));
+  } catch (const Json::exception& error) {
+    refuse_damaged(file, fmt::format("its {} is not a JSON object ({})", what,
+                                     printable(std::string(error.what()).substr(0, 200))));
   }
-  Json parsed = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!parsed.is_object()) {
     refuse_damaged(file, fmt::format("its {} is not a JSON object", what));
   }
@@ -191,7 +193,7 @@ std::int64_t read_header_bytes(const InputFile& file) {
   return static_cast<std::int64_t>(length);
 }
 
-/// `entries` are sorted.
+/// Expects `entries` in the order of their offsets.
 void check_coverage(const InputFile& file, std::span<const Entry> entries, std::int64_t data_start) {
   std::int64_t covered = 0;
   for (const Entry& entry : entries) {
@@ -319,6 +321,9 @@ void write(OutputFile& file, std::span<const NamedTensor> tensors, const std::ma
                     tensor.sizes().equals(stored.shape),
                 "\"", name, "\" was not read as the contiguous CPU tensor that its StoredTensor describes");
     file.write(kLengthBytes + header_bytes + offsets[i], bytes_of(stored), tensor.const_data_ptr());
+    if (const FileRange* source = file_range_of(stored)) {
+      source->file->check_unchanged();
+    }
   }
 }
 

@@ -24,7 +24,7 @@ std::optional<SharedFile> SharedFile::create(std::int64_t bytes) {
     return std::nullopt;
   }
   SharedFile file(memfd_create("dt", MFD_CLOEXEC));
-  if (file.descriptor_ < 0 || ftruncate(file.descriptor_, bytes) != 0) {
+  if (!file.descriptor_.is_open() || ftruncate(file.descriptor(), bytes) != 0) {
     return std::nullopt;
   }
   return file;
@@ -40,22 +40,16 @@ std::optional<SharedFile> SharedFile::open(const std::string& address) {
     return std::nullopt;
   }
   SharedFile file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-  if (file.descriptor_ < 0) {
+  if (!file.descriptor_.is_open()) {
     return std::nullopt;
   }
   return file;
 }
 
-SharedFile::~SharedFile() {
-  if (descriptor_ >= 0) {
-    close(descriptor_);
-  }
-}
-
 std::string SharedFile::address() const {
   struct stat status{};
-  fstat(descriptor_, &status);
-  return "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(descriptor_) + " " + identity(status);
+  fstat(descriptor(), &status);
+  return "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(descriptor()) + " " + identity(status);
 }
 
 } // namespace dt

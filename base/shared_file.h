@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
+
+#include "base/descriptor.h"
 
 namespace dt {
 
@@ -15,20 +16,13 @@ class SharedFile {
   /// Opens what another process created and still holds. Fails where /proc does not show that process.
   [[nodiscard]] static std::optional<SharedFile> open(const std::string& address);
 
-  SharedFile(SharedFile&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  SharedFile& operator=(SharedFile&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~SharedFile();
-
   [[nodiscard]] std::string address() const;
-  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.number(); }
 
  private:
   explicit SharedFile(int descriptor) : descriptor_(descriptor) {}
 
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 } // namespace dt

@@ -1,18 +1,17 @@
 #include "base/spelling.h"
 
 #include <algorithm>
-#include <cctype>
 #include <numeric>
 #include <vector>
+
+#include "base/text.h"
 
 namespace dt {
 namespace {
 
 std::string folded(std::string_view word) {
-  std::string result(word);
-  for (char& letter : result) {
-    letter = letter == '-' ? '_' : static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
+  std::string result = lower_case(word);
+  std::ranges::replace(result, '-', '_');
   return result;
 }
 

@@ -7,7 +7,7 @@
 
 namespace dt {
 
-/// The candidate that `word` most likely misspells or abbreviates, if any is close.
+/// Returns the candidate that `word` most likely misspells or abbreviates, if any is close.
 [[nodiscard]] std::optional<std::string> nearest(std::string_view word, std::span<const std::string> candidates);
 
 } // namespace dt

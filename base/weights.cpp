@@ -8,7 +8,7 @@
 #include <list>
 #include <set>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "base/safetensors.h"
 
 namespace dt {

@@ -19,9 +19,9 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/thread_pool.h"
 #include "offload/kernels/host_kernels.h"
 #include "offload/kernels/moment_codes.h"
-#include "offload/kernels/thread_pool.h"
 
 namespace dt::offload {
 namespace {
@@ -75,7 +75,7 @@ void read_modify_write(const std::uint16_t* __restrict gradient, std::uint16_t* 
   }
 }
 
-void plain_loop(const AdamWRun& run, ThreadPool& pool, int threads) {
+void plain_loop(const AdamWRun& run, dt::ThreadPool& pool, int threads) {
   const volatile std::uint16_t zero = 0;
   const std::int64_t share = ((run.master.count / threads / 64) + 1) * 64;
   pool.for_each(threads, [&](std::int64_t thread) {
@@ -145,7 +145,7 @@ void measure(const Options& options) {
   AdamWRun without_masters = coded;
   without_masters.master.rest = nullptr;
   HostKernels kernels(threads);
-  ThreadPool pool(threads);
+  dt::ThreadPool pool(threads - 1);
   const auto contenders = std::to_array<Contender>({
       {"a plain loop", [&] { plain_loop(run, pool, threads); }},
       {"dt", [&] { kernels.adamw({&run, 1}); }},

@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "base/environment.h"
 #include "comm/backoff.h"
 
 namespace dt::comm {
@@ -19,24 +20,16 @@ constexpr int kExitTag = 0;
 constexpr int kUnknownSize = 0;
 constexpr const char* kFinalized = "the program has called MPI_Finalize, and MPI cannot start twice. Call it last.";
 
-/// The number of processes that the launcher says it started.
+/// Returns the number of processes that the launcher says it started.
 int launched_size() {
   // SLURM_NTASKS would not do: a batch script has it too, and that is one process.
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const char* value = std::getenv(name)) {
-      return static_cast<int>(std::strtol(value, nullptr, 10));
-    }
-  }
-  return std::getenv("PMIX_RANK") != nullptr || std::getenv("PMI_RANK") != nullptr ? kUnknownSize : 1;
+  return environment_number({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"})
+      .value_or(is_set("PMIX_RANK") || is_set("PMI_RANK") ? kUnknownSize : 1);
 }
 
-bool has_variable(std::initializer_list<const char*> names) {
-  return std::ranges::any_of(names, [](const char* name) { return std::getenv(name) != nullptr; });
-}
-
-/// Where MPI_Init would abort with advice on how to build MPI, or start each process as a job of its own.
+/// Throws where MPI_Init would abort with advice on how to build MPI, or start each process as a job of its own.
 void check_launcher(int launched) {
-  if (has_variable({"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_SIZE"})) {
+  if (environment_number({"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_SIZE"})) {
     return;
   }
   if (launched > 1) {
@@ -45,8 +38,8 @@ void check_launcher(int launched) {
         "(srun --mpi=list shows what it has), or run mpirun in the allocation.",
         launched));
   }
-  const char* workers = std::getenv("WORLD_SIZE");
-  if (has_variable({"TORCHELASTIC_RUN_ID"}) && workers != nullptr && std::strtol(workers, nullptr, 10) > 1) {
+  if (const int workers = environment_number({"WORLD_SIZE"}).value_or(1);
+      workers > 1 && is_set("TORCHELASTIC_RUN_ID")) {
     throw std::runtime_error(
         fmt::format("torchrun or accelerate started {0} processes, which MPI cannot join, so each would train alone. "
                     "Use dt_launch --num_processes {0} in its place, or mpirun.",

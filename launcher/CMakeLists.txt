@@ -7,7 +7,7 @@ add_library(dt_launcher STATIC
   accelerate.cpp choices.cpp command_line.cpp config_file.cpp configure.cpp cores.cpp deepspeed.cpp help.cpp job.cpp
   launch.cpp programs.cpp python.cpp reader.cpp supervisor.cpp)
 target_link_libraries(dt_launcher PUBLIC dt_base Boost::program_options
-                      PRIVATE dt_interpreters dt_offload dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
+                      PRIVATE dt_offload dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
                               PkgConfig::YAML_CPP)
 dt_target(dt_launcher GLUE)
 dt_merge_sources(dt_launcher)
@@ -20,7 +20,7 @@ dt_target(dt_launch GLUE)
 list(JOIN DT_LIBRARIES_WITH_TORCH ":" with_torch)
 list(JOIN DT_LIBRARIES_APART ":" apart)
 add_executable(dt_starter starter.cpp)
-target_link_libraries(dt_starter PRIVATE dt_interpreters)
+target_link_libraries(dt_starter PRIVATE dt_system)
 target_compile_definitions(dt_starter PRIVATE DT_TORCH_VERSION="${DT_TORCH_VERSION}" DT_TORCH_ROOT="${DT_TORCH_ROOT}"
                            DT_LIBRARIES_WITH_TORCH="${with_torch}" DT_LIBRARIES_APART="${apart}")
 dt_target_without_torch(dt_starter)

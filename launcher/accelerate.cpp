@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 
-#include "base/shell.h"
+#include "base/environment.h"
 #include "base/text.h"
 #include "launcher/deepspeed.h"
-#include "launcher/job.h"
 #include "launcher/reader.h"
 
 namespace dt::launcher {
@@ -248,9 +246,9 @@ void add_accelerate_flags(boost::program_options::options_description& flags) {
 std::filesystem::path default_config_path() {
   std::filesystem::path home = "~/.cache/huggingface";
   if (is_set("HF_HOME")) {
-    home = std::getenv("HF_HOME");
+    home = environment_variable("HF_HOME");
   } else if (is_set("XDG_CACHE_HOME")) {
-    home = std::filesystem::path(std::getenv("XDG_CACHE_HOME")) / "huggingface";
+    home = std::filesystem::path(environment_variable("XDG_CACHE_HOME")) / "huggingface";
   }
   return expand_home(home / "accelerate" / "default_config.yaml");
 }

@@ -218,6 +218,9 @@ po::options_description describe_launcher_flags() {
   add("config_file", po::value<std::string>()->value_name("FILE"),
       "accelerate's YAML; /dev/null for none. Default: accelerate's default config, if there is one.");
   add("deepspeed_config_file", po::value<std::string>()->value_name("FILE"), "DeepSpeed's JSON.");
+  add("text_encoding", po::value<std::string>()->value_name("NAME"),
+      "The encoding of captions, lists and config files that have no byte order mark, such as shift_jis or "
+      "windows-1250. Default: utf-8.");
   add("use_deepspeed", "Not needed; accepted so that accelerate's command lines work.");
   add("help", "Show this text.");
   return flags;

@@ -8,13 +8,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
-#include <iterator>
 #include <set>
 #include <sstream>
 #include <utility>
 
-#include "base/text.h"
+#include "base/files.h"
+#include "base/text_encoding.h"
 
 namespace dt::launcher {
 namespace {
@@ -31,7 +30,7 @@ constexpr std::size_t kMostEntries = 4096;
   throw InputError(path.string() + " " + fault);
 }
 
-std::string read_text(const fs::path& path) {
+std::string read_config(const fs::path& path) {
   std::error_code error;
   if (!fs::exists(path, error)) {
     refuse(path, "does not exist. Check the path; a relative one starts at " + fs::current_path(error).string() + ".");
@@ -42,13 +41,12 @@ std::string read_text(const fs::path& path) {
   if (fs::file_size(path, error) > kMostBytes) {
     refuse(path, "is over 1 MiB, so it is no config file. Check the path.");
   }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) {
+  if (::access(path.c_str(), R_OK) != 0) {
     refuse(path, "cannot be read. Check its permissions.");
   }
   std::string text;
   try {
-    text = decode_text(std::string(std::istreambuf_iterator<char>(file), {}));
+    text = decode_text(read_file(path));
   } catch (const InputError& cause) {
     refuse(path, std::string("cannot be read: ") + cause.what() + ".");
   }
@@ -159,7 +157,7 @@ std::vector<YAML::Node> load_documents(const std::string& text) {
 Entries read_yaml(const fs::path& path) {
   std::vector<YAML::Node> documents;
   try {
-    documents = load_documents(read_text(path));
+    documents = load_documents(read_config(path));
   } catch (const YAML::Exception& error) {
     refuse(path, "is not valid YAML at line " + std::to_string(error.mark.line + 1) + ": " + error.msg +
                      ". Check the quotes, and indent with spaces.");
@@ -193,7 +191,7 @@ Entries read_json(const fs::path& path) {
   };
   Json root;
   try {
-    root = Json::parse(read_text(path), check, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    root = Json::parse(read_config(path), check, /*allow_exceptions=*/true, /*ignore_comments=*/true);
   } catch (const Json::exception& error) {
     const std::string message = error.what();
     refuse(path, "is not valid JSON:" + message.substr(message.find(']') + 1) +

@@ -11,9 +11,10 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "base/environment.h"
 #include "base/settings.h"
-#include "base/shell.h"
 #include "base/text.h"
+#include "base/text_encoding.h"
 #include "launcher/accelerate.h"
 #include "launcher/deepspeed.h"
 #include "launcher/reader.h"
@@ -30,7 +31,7 @@ constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 /// Offers that are neither a setting's nor a trainer's.
 constexpr std::string_view kOfLauncher =
     "distributed_type num_processes num_machines hostfile num_cpu_threads_per_process gpu_ids config_file "
-    "deepspeed_config_file dry_run";
+    "deepspeed_config_file dry_run text_encoding";
 
 void read_flags(const Entries& flags, Choices& choices) {
   Entries foreign;
@@ -51,7 +52,7 @@ void read_flags(const Entries& flags, Choices& choices) {
 void read_environment(const Job& job, Choices& choices) {
   for (const Setting& setting : settings()) {
     if (const std::string variable = setting.variable(); is_set(variable.c_str())) {
-      choices.offer({Source::Environment, std::string(setting.name), std::getenv(variable.c_str()), variable});
+      choices.offer({Source::Environment, std::string(setting.name), environment_variable(variable.c_str()), variable});
     }
   }
   if (const char* devices = std::getenv(kVisibleDevices)) {
@@ -60,6 +61,18 @@ void read_environment(const Job& job, Choices& choices) {
   if (job.launched && job.size) {
     choices.offer({Source::Environment, "num_processes", std::to_string(*job.size), "mpirun's -np"});
   }
+}
+
+/// The config files are the first to need the encoding, so it is exported before the other flags.
+void export_text_encoding(const Choices& choices, CommandLine& line) {
+  if (const auto offer = choices.find("text_encoding")) {
+    ::setenv(kTextEncodingVariable, offer->value.c_str(), 1);
+    if (line.built_in == nullptr) {
+      line.notes.emplace_back(
+          "--text_encoding applies to the config files alone, since the program reads its own data.");
+    }
+  }
+  std::ignore = text_encoding(); // An unknown name is refused even if no file is read.
 }
 
 /// Returns the file that was read, or an empty path.
@@ -248,6 +261,7 @@ void configure(CommandLine& line, const Entries& flags, Choices choices, const J
                     line.python ? "a Python trainer" : line.command.front()));
   }
   read_environment(job, choices);
+  export_text_encoding(choices, line);
   const fs::path accelerate_config = read_accelerate_config(flags, job, line, choices);
   if (const auto type = choices.find("distributed_type"); type && type->value == "fsdp") {
     choices.offer({Source::Implied, "zero_stage", "3", type->key});

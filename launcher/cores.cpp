@@ -6,11 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <fstream>
 #include <limits>
 #include <memory>
 #include <string>
+
+#include "base/environment.h"
 
 namespace dt::launcher {
 namespace {
@@ -118,8 +119,8 @@ Share find_share(const Job& job) {
     share.threads = std::min(share.threads, static_cast<int>(cores_of(own).size()));
   }
   // Where Slurm does not bind its tasks, each sees all of the machine's cores.
-  if (const char* granted = std::getenv("SLURM_CPUS_PER_TASK"); job.by_slurm && granted != nullptr) {
-    share.threads = std::min(share.threads, static_cast<int>(std::strtol(granted, nullptr, 10)));
+  if (const auto granted = environment_number({"SLURM_CPUS_PER_TASK"}); job.by_slurm && granted) {
+    share.threads = std::min(share.threads, *granted);
   }
   share.threads = std::max(1, std::min(share.threads, core_quota() / ranks));
   return share;

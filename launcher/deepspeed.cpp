@@ -3,7 +3,7 @@
 #include <array>
 #include <cmath>
 
-#include "base/shell.h"
+#include "base/environment.h"
 #include "base/text.h"
 #include "launcher/reader.h"
 

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
-#include <cstring>
 #include <string>
+
+#include "base/environment.h"
+#include "base/text.h"
 
 namespace dt::launcher {
 namespace {
@@ -14,17 +15,6 @@ namespace {
 constexpr const char* kBequeathedSize = "DT_LAUNCH_RANKS";
 constexpr const char* kBequeathedLocalSize = "DT_LAUNCH_LOCAL_RANKS";
 
-std::optional<int> first_number(std::initializer_list<const char*> variables) {
-  for (const char* variable : variables) {
-    const char* text = std::getenv(variable);
-    int number = 0;
-    if (text != nullptr && std::from_chars(text, text + std::strlen(text), number).ec == std::errc()) {
-      return number;
-    }
-  }
-  return std::nullopt;
-}
-
 bool is_binding_chosen() {
   constexpr std::array kBindings{
       "OMPI_MCA_hwloc_base_binding_policy",   "OMPI_MCA_hwloc_base_cpu_set",        "OMPI_MCA_hwloc_base_cpu_list",
@@ -32,27 +22,22 @@ bool is_binding_chosen() {
       "OMPI_MCA_rmaps_base_cpus_per_rank",    "OMPI_MCA_rmaps_rank_file_path",      "OMPI_MCA_orte_rankfile",
       "PRTE_MCA_hwloc_default_binding_policy"};
   // A mapping binds only if it gives a number of cores, as slot:PE=4 does.
-  const char* mapping = std::getenv("OMPI_MCA_rmaps_base_mapping_policy");
-  return std::ranges::any_of(kBindings, is_set) || (mapping != nullptr && ::strcasestr(mapping, "pe=") != nullptr);
+  const std::string mapping = lower_case(environment_variable("OMPI_MCA_rmaps_base_mapping_policy"));
+  return std::ranges::any_of(kBindings, is_set) || mapping.find("pe=") != std::string::npos;
 }
 
 } // namespace
 
-bool is_set(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value != nullptr && *value != '\0';
-}
-
 Job Job::from_environment() {
-  const auto rank = first_number({"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"});
-  const auto size = first_number({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
+  const auto rank = environment_number({"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"});
+  const auto size = environment_number({"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"});
   // A Slurm step of one task is most often an interactive shell, which may start ranks of its own.
   return {.launched = is_set("OMPI_COMM_WORLD_RANK") || (size ? *size > 1 : is_set("PMIX_RANK")),
           .by_slurm = !is_set("OMPI_COMM_WORLD_RANK") && is_set("SLURM_STEP_NUM_TASKS"),
           .rank = rank.value_or(0),
           .size = size,
-          .local_rank = first_number({"OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0),
-          .local_size = first_number({"OMPI_COMM_WORLD_LOCAL_SIZE"}),
+          .local_rank = environment_number({"OMPI_COMM_WORLD_LOCAL_RANK"}).value_or(0),
+          .local_size = environment_number({"OMPI_COMM_WORLD_LOCAL_SIZE"}),
           .binding_chosen = is_binding_chosen()};
 }
 
@@ -68,7 +53,7 @@ void Job::bequeath() const {
 
 Job Job::inherited() {
   const auto known = [](const char* variable) {
-    const auto number = first_number({variable});
+    const auto number = environment_number({variable});
     return number == 0 ? std::nullopt : number;
   };
   return {

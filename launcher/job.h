@@ -27,7 +27,4 @@ struct Job {
   [[nodiscard]] static Job inherited();
 };
 
-/// The variable is set, and not empty.
-[[nodiscard]] bool is_set(const char* variable);
-
 } // namespace dt::launcher

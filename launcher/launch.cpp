@@ -8,13 +8,14 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
 #include <utility>
 
+#include "base/environment.h"
+#include "base/process.h"
 #include "base/settings.h"
 #include "launcher/command_line.h"
 #include "launcher/cores.h"
@@ -56,16 +57,8 @@ std::string own_path() {
   return std::filesystem::read_symlink("/proc/self/exe");
 }
 
-/// Replaces this process. A name without a slash is looked up in PATH.
-[[noreturn]] void become(Words command, const std::string& remedy) {
-  std::vector<char*> words;
-  for (std::string& word : command) {
-    words.push_back(word.data());
-  }
-  words.push_back(nullptr);
-  ::execvp(words.front(), words.data());
-  const std::string cause = std::generic_category().message(errno);
-  throw InputError("cannot run " + command.front() + ": " + cause + ". " + remedy);
+[[noreturn]] void become(const Words& command, const std::string& remedy) {
+  throw InputError("cannot run " + command.front() + ": " + replace_process(command) + ". " + remedy);
 }
 
 [[noreturn]] void start_ranks(int count, const Words& arguments, const Job& job) {

@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "base/environment.h"
+
 namespace dt::launcher {
 
 /// Holds the user's own LD_LIBRARY_PATH, while that has LibTorch's folders in front.
@@ -10,8 +12,7 @@ inline constexpr const char* kUsersLibraryPath = "DT_LAUNCH_LIBRARY_PATH";
 
 /// `folders` is a list with colons.
 inline void extend_library_path(const std::string& folders) {
-  const char* value = std::getenv("LD_LIBRARY_PATH");
-  const std::string users = value == nullptr ? "" : value;
+  const std::string users = environment_variable("LD_LIBRARY_PATH");
   ::setenv(kUsersLibraryPath, users.c_str(), 1);
   ::setenv("LD_LIBRARY_PATH", (users.empty() ? folders : folders + ':' + users).c_str(), 1);
 }

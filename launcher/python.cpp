@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/environment.h"
 #include "base/interpreters.h"
-#include "launcher/job.h"
 
 namespace dt::launcher {
 namespace {
@@ -48,7 +48,7 @@ std::vector<std::string> prepare_python() {
   const std::string python = choose_interpreter(!path.empty());
   if (!path.empty()) {
     if (is_set("PYTHONPATH")) {
-      path = path + ':' + std::getenv("PYTHONPATH");
+      path = path + ':' + environment_variable("PYTHONPATH");
     }
     ::setenv("PYTHONPATH", path.c_str(), 1);
   }

@@ -75,8 +75,7 @@ bool is_among(std::string_view word, std::string_view spaced_words) {
 Reader::Reader(Source source, Entries entries, Choices& choices)
     : source_(source), entries_(std::move(entries)), choices_(choices) {
   for (Entry& entry : entries_) {
-    entry.value.erase(entry.value.find_last_not_of(' ') + 1);
-    entry.value.erase(0, entry.value.find_first_not_of(' '));
+    entry.value = std::string(trimmed(entry.value));
   }
 }
 

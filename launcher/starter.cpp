@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/interpreters.h"
 #include "launcher/library_path.h"
 
@@ -26,11 +27,6 @@ class Unsuitable : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 bool is_there(const fs::path& path) {
   return ::access(path.c_str(), F_OK) == 0;
@@ -102,7 +98,7 @@ std::string find_libtorch() {
     }
   };
   std::string folders;
-  if (const std::string named = variable("DT_TORCH_DIR"); !named.empty()) {
+  if (const std::string named = environment_variable("DT_TORCH_DIR"); !named.empty()) {
     folders = attempt(named);
   } else {
     for (const std::string& python : dt::interpreters()) {
@@ -125,7 +121,7 @@ std::string find_libtorch() {
 
 [[noreturn]] void start(char** arguments) {
   const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
-  if (variable("DT_PYTHON").empty() && is_there(prefix / "bin/python") &&
+  if (!is_set("DT_PYTHON") && is_there(prefix / "bin/python") &&
       (is_there(prefix / "pyvenv.cfg") || is_there(prefix / "conda-meta"))) {
     ::setenv("DT_PYTHON", (prefix / "bin/python").c_str(), 1);
   }

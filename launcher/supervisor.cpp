@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -20,6 +18,8 @@
 #include <tuple>
 #include <vector>
 
+#include "base/process.h"
+
 namespace dt::launcher {
 namespace {
 
@@ -27,7 +27,6 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr int kSignalled = 128;
 constexpr int kPollMilliseconds = 250;
 /// Tools such as timeout signal a process and then its group, which is one request and not two.
 constexpr auto kEcho = 200ms;
@@ -75,26 +74,22 @@ bool is_rank(const fs::path& process) {
 
 class Supervisor {
  public:
-  explicit Supervisor(pid_t mpirun) : mpirun_(mpirun) {}
+  explicit Supervisor(Process& mpirun) : mpirun_(mpirun) {}
 
   int wait() {
-    int status = 0;
-    while (::waitpid(mpirun_, &status, WNOHANG) == 0) {
+    while (!mpirun_.poll()) {
       const int signal = next_signal();
       if (signal == SIGUSR1 || signal == SIGUSR2) {
-        ::kill(mpirun_, signal); // It passes these on.
+        ::kill(mpirun_.id(), signal); // It passes these on.
       } else if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP) {
         stop(signal);
       } else if (ended_by_ != 0 && !signal_ranks(SIGKILL)) {
-        ::kill(mpirun_, kEndsMpirun);
+        ::kill(mpirun_.id(), kEndsMpirun);
       } else if (const int held = asked_at_ ? 0 : held_by_mpirun(); held != 0) {
         stop(held);
       }
     }
-    if (ended_by_ != 0) {
-      return kSignalled + ended_by_;
-    }
-    return WIFEXITED(status) ? WEXITSTATUS(status) : kSignalled + WTERMSIG(status);
+    return ended_by_ != 0 ? Process::kSignalled + ended_by_ : mpirun_.wait();
   }
 
  private:
@@ -113,7 +108,7 @@ class Supervisor {
 
   /// A signal that was sent to mpirun itself, and that it cannot see.
   [[nodiscard]] int held_by_mpirun() const {
-    const std::string mask = status_field("/proc/" + std::to_string(mpirun_), "ShdPnd:");
+    const std::string mask = status_field("/proc/" + std::to_string(mpirun_.id()), "ShdPnd:");
     const auto pending = std::strtoull(mask.c_str(), nullptr, 16);
     for (const int signal : {SIGTERM, SIGINT}) {
       if (((pending >> (signal - 1)) & 1) != 0) {
@@ -129,7 +124,7 @@ class Supervisor {
     std::error_code ignored;
     for (const fs::directory_entry& entry : fs::directory_iterator("/proc", ignored)) {
       const auto process = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
-      if (process > 0 && status_field(entry, "PPid:") == std::to_string(mpirun_) && is_rank(entry)) {
+      if (process > 0 && status_field(entry, "PPid:") == std::to_string(mpirun_.id()) && is_rank(entry)) {
         ranks.push_back(process);
       }
     }
@@ -139,7 +134,7 @@ class Supervisor {
     return !ranks.empty();
   }
 
-  pid_t mpirun_;
+  Process& mpirun_;
   std::optional<Clock::time_point> asked_at_;
   int ended_by_ = 0; // The signal for which the job was ended by force.
 };
@@ -170,21 +165,10 @@ int supervise(const std::function<void()>& become_mpirun) {
     ::sigaddset(&hidden, signal);
   }
   ::pthread_sigmask(SIG_BLOCK, &hidden, &before);
-  const pid_t parent = ::getpid();
-  const pid_t child = ::fork();
-  if (child < 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot start mpirun");
-  }
-  if (child == 0) {
-    ::prctl(PR_SET_PDEATHSIG, kEndsMpirun);
-    if (::getppid() == parent) {
-      become_mpirun();
-    }
-    std::_Exit(EXIT_FAILURE);
-  }
+  Process mpirun(become_mpirun, kEndsMpirun);
   std::signal(SIGPIPE, SIG_IGN);
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return Supervisor(child).wait();
+  return Supervisor(mpirun).wait();
 }
 
 } // namespace dt::launcher

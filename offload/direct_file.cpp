@@ -15,12 +15,12 @@ DirectFile::DirectFile(int descriptor, std::string name) : DirectFile(descriptor
 
 DirectFile::DirectFile(int descriptor, std::string name, bool direct)
     : descriptor_(descriptor), name_(std::move(name)) {
-  if (descriptor_ < 0) {
+  if (!descriptor_.is_open()) {
     const int code = errno;
     throw std::system_error(code, std::generic_category(), "cannot open " + name_);
   }
   if (direct) {
-    fcntl(descriptor_, F_SETFL, O_DIRECT);
+    fcntl(descriptor, F_SETFL, O_DIRECT);
   }
 }
 
@@ -30,15 +30,11 @@ DirectFile DirectFile::reopen(int descriptor, std::string name) {
   return {again >= 0 ? again : fcntl(descriptor, F_DUPFD_CLOEXEC, 0), std::move(name), again >= 0};
 }
 
-DirectFile::~DirectFile() {
-  close(descriptor_);
-}
-
 // Some file systems accept the flag and then refuse the transfer, or want larger blocks.
 void DirectFile::recover(const char* action, bool& buffered) const {
   const int code = errno;
   if ((code == EINVAL || code == EFAULT) && !std::exchange(buffered, true)) {
-    fcntl(descriptor_, F_SETFL, 0);
+    fcntl(descriptor(), F_SETFL, 0);
   } else if (code != EINTR) {
     throw std::system_error(code, std::generic_category(), std::string("cannot ") + action + " " + name_);
   }
@@ -49,7 +45,7 @@ std::byte* DirectFile::read(std::int64_t offset, std::int64_t bytes, std::byte* 
   const std::int64_t end = block_ceiling(offset + bytes);
   bool buffered = false;
   for (std::int64_t at = begin; at < offset + bytes;) { // The file may end within the last block.
-    const ssize_t count = pread(descriptor_, blocks + (at - begin), end - at, at);
+    const ssize_t count = pread(descriptor(), blocks + (at - begin), end - at, at);
     if (count == 0) {
       return nullptr;
     }
@@ -67,7 +63,7 @@ void DirectFile::write(std::int64_t offset, std::int64_t bytes, const std::byte*
   const std::int64_t end = block_ceiling(offset + bytes);
   bool buffered = false;
   for (std::int64_t at = begin; at < end;) {
-    const ssize_t count = pwrite(descriptor_, blocks + (at - begin), end - at, at);
+    const ssize_t count = pwrite(descriptor(), blocks + (at - begin), end - at, at);
     if (count < 0) {
       recover("write", buffered);
     } else {

@@ -4,21 +4,20 @@
 #include <cstdint>
 #include <string>
 
+#include "base/descriptor.h"
+
 namespace dt::offload {
 
 /// An open file whose bytes bypass the page cache, so that they neither take memory nor push other files out. Where
-/// the file system refuses that, they go through the cache. Thread-safe; failures are std::system_error.
+/// the file system refuses that, they go through the cache. Any thread may call it. A failure is a std::system_error.
 class DirectFile {
  public:
   /// Takes over `descriptor`, and changes its flags. `name` is for messages.
   DirectFile(int descriptor, std::string name);
   /// Opens again, to read, the file that `descriptor` has open, even if its name has gone since.
   [[nodiscard]] static DirectFile reopen(int descriptor, std::string name);
-  ~DirectFile();
-  DirectFile(const DirectFile&) = delete;
-  DirectFile& operator=(const DirectFile&) = delete;
 
-  [[nodiscard]] int descriptor() const { return descriptor_; }
+  [[nodiscard]] int descriptor() const { return descriptor_.number(); }
   [[nodiscard]] const std::string& name() const { return name_; }
 
   /// Reads the blocks that hold a range into `blocks`, which is aligned. Returns where the range starts among them, or
@@ -29,10 +28,10 @@ class DirectFile {
 
  private:
   DirectFile(int descriptor, std::string name, bool direct);
-  /// After a failed call: returns if it is worth repeating.
+  /// Call it after a transfer has failed. It returns if that is worth repeating, and throws otherwise.
   void recover(const char* action, bool& buffered) const;
 
-  int descriptor_;
+  Descriptor descriptor_;
   std::string name_;
 };
 

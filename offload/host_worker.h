@@ -3,12 +3,11 @@
 #include <array>
 #include <condition_variable>
 #include <cstdint>
-#include <deque>
 #include <exception>
 #include <functional>
 #include <mutex>
-#include <thread>
 
+#include "base/thread_pool.h"
 #include "offload/backend.h"
 
 namespace dt::offload {
@@ -19,7 +18,7 @@ class HostWorker {
   /// Jobs count from 1; job 0 is always done.
   using Job = std::uint64_t;
 
-  explicit HostWorker(const HostClock& clock);
+  explicit HostWorker(const HostClock& clock) : clock_(clock) {}
   /// Finishes the jobs that are left.
   ~HostWorker();
   HostWorker(const HostWorker&) = delete;
@@ -32,19 +31,17 @@ class HostWorker {
   void finish_all() { finish(last_posted()); }
 
  private:
-  void loop();
+  void run(std::function<void()>& work, double posted_at);
 
   const HostClock& clock_;
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> queue_;
+  std::condition_variable job_finished_;
   Job posted_ = 0;
   Job finished_ = 0;
-  /// When the latest jobs ended. An older one ended too long ago to delay anyone.
+  /// These are the times at which the latest jobs ended. An older one ended too long ago to delay anyone.
   std::array<double, 16> end_times_{};
   std::exception_ptr failure_;
-  bool stopping_ = false;
-  std::thread thread_;
+  ThreadPool thread_{1};
 };
 
 } // namespace dt::offload

@@ -8,16 +8,6 @@
 
 namespace dt::offload {
 
-std::string format_bytes(std::int64_t bytes) {
-  constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB", "TiB"};
-  auto value = static_cast<double>(bytes);
-  std::size_t unit = 0;
-  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) {
-    value /= 1024;
-  }
-  return fmt::format("{:.{}f} {}", value, unit == 0 || value >= 100 ? 0 : 1, kUnits.at(unit));
-}
-
 Ledger::Entry Ledger::add(Tier tier, const std::string& name, std::int64_t bytes) {
   const auto change = [book = book_, tier, name](std::int64_t by) {
     const std::scoped_lock lock(book->mutex);

@@ -7,12 +7,13 @@
 #include <mutex>
 #include <string>
 
+#include "base/text.h"
+
 namespace dt::offload {
 
 enum class Tier : std::uint8_t { Device, Host, Disk };
 
-/// As in "648 MiB" or "19.6 GiB".
-[[nodiscard]] std::string format_bytes(std::int64_t bytes);
+using dt::format_bytes;
 
 /// What is held on each tier, by name. It feeds both the memory report and the out-of-memory message. Thread-safe.
 class Ledger {

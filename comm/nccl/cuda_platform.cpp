@@ -2,8 +2,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 
-#include <cstdlib>
-
+#include "base/environment.h"
 #include "comm/nccl/locations.h"
 #include "comm/nccl/platform.h"
 
@@ -18,9 +17,8 @@ class CudaPlatform final : public Platform {
     cudaDeviceProp properties{};
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device.index()));
     // NCCL takes ranks whose NCCL_HOSTID differs for ranks of different machines, and lets those share a GPU.
-    const char* host = std::getenv("NCCL_HOSTID");
     return std::string(std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)) +
-           (host == nullptr ? "" : host);
+           environment_variable("NCCL_HOSTID");
   }
 
   [[nodiscard]] void* handle(c10::Stream stream) const override { return c10::cuda::CUDAStream(stream).stream(); }

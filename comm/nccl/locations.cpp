@@ -1,12 +1,14 @@
 #include "comm/nccl/locations.h"
 
 #include <dlfcn.h>
+#include <fmt/ranges.h>
 #include <link.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <vector>
+
+#include "base/environment.h"
 
 namespace dt::comm::nccl {
 namespace {
@@ -54,14 +56,10 @@ const char* probe_path() {
 std::string child_library_path() {
   std::vector<std::string> folders;
   ::dl_iterate_phdr(add_folder, &folders);
-  if (const char* users = std::getenv("LD_LIBRARY_PATH"); users != nullptr && *users != '\0') {
-    folders.emplace_back(users);
+  if (is_set("LD_LIBRARY_PATH")) {
+    folders.push_back(environment_variable("LD_LIBRARY_PATH"));
   }
-  std::string path;
-  for (const std::string& folder : folders) {
-    path += (path.empty() ? "" : ":") + folder;
-  }
-  return path;
+  return fmt::to_string(fmt::join(folders, ":"));
 }
 
 } // namespace dt::comm::nccl

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "base/text_encoding.h"
 #include "dt/errors.h"
 #include "examples/data/names.h"
 #include "examples/data/parquet.h"
@@ -104,7 +105,7 @@ class TableReader {
   }
 
   void read_list(const fs::path& table) {
-    if (FilePart(table).read(4) == "PK\x03\x04") {
+    if (InputFile(table).head(4) == "PK\x03\x04") {
       throw InputError(name_ + " is a workbook or an archive. Save it as CSV or JSON Lines.");
     }
     const std::string text = read_text(table, kLargestList);
@@ -282,9 +283,9 @@ std::vector<Record> read_bare_images(const fs::path& root, const Split& split, c
 }
 
 std::string card_in(const fs::path& folder) {
-  std::string bytes = is_file(folder / kCard) ? FilePart(folder / kCard).read(kLargestCard) : "";
+  std::string bytes = is_file(folder / kCard) ? InputFile(folder / kCard).head(kLargestCard) : "";
   try {
-    return decode_text(bytes);
+    return decode_text(bytes, kUtf8);
   } catch (const InputError&) {
     return bytes; // Only the YAML at its top matters.
   }

@@ -14,9 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kLargestReadWhole = 16 << 20;
-constexpr std::uint64_t kSamples = 128;
-constexpr std::uint64_t kSampleBytes = 16 << 10;
+constexpr std::int64_t kLargestReadWhole = 16 << 20;
+constexpr std::int64_t kSamples = 128;
+constexpr std::int64_t kSampleBytes = 16 << 10;
 
 } // namespace
 
@@ -37,13 +37,13 @@ Digest digest_of_file(const fs::path& path) {
   if (rehearsing()) {
     return digest_of(path.string());
   }
-  const std::uint64_t size = FilePart(path).size();
-  if (size <= kLargestReadWhole) {
-    return digest_of(read_file(path));
+  const InputFile file(path);
+  if (file.size() <= kLargestReadWhole) {
+    return digest_of(file.read(0, file.size()));
   }
   std::string known = stamp_of(path);
-  for (std::uint64_t i = 0; i < kSamples; ++i) {
-    known += FilePart(path, (size - kSampleBytes) * i / (kSamples - 1)).read(kSampleBytes);
+  for (std::int64_t i = 0; i < kSamples; ++i) {
+    known += file.read((file.size() - kSampleBytes) * i / (kSamples - 1), kSampleBytes);
   }
   return digest_of(known);
 }

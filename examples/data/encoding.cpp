@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "base/files.h"
+#include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/data/ranks.h"

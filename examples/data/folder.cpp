@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "base/text_encoding.h"
 #include "dt/errors.h"
 #include "examples/data/dataset.h"
 #include "examples/data/names.h"
@@ -49,7 +50,7 @@ bool is_image(const fs::path& file) {
     return false;
   }
   try {
-    return starts_like_an_image(FilePart(file).read(kSignatureBytes));
+    return starts_like_an_image(InputFile(file).head(kSignatureBytes));
   } catch (const InputError&) {
     return false;
   }
@@ -98,14 +99,14 @@ std::string joined_words(std::string_view text) {
 
 void caption_from_names(const std::vector<std::string>& names, std::vector<Record>& records, Problems& problems) {
   for (std::size_t i = 0; i < names.size(); ++i) {
-    std::string stem = stem_of(names[i]);
-    std::erase_if(stem, [](char c) { return (c >= '0' && c <= '9') || c == '(' || c == ')' || c == '-'; });
-    std::ranges::replace(stem, '_', ' ');
     try {
-      records[i].captions = {joined_words(decode_text(stem))};
+      std::string stem = decode_text(stem_of(names[i]));
+      std::erase_if(stem, [](char c) { return (c >= '0' && c <= '9') || c == '(' || c == ')' || c == '-'; });
+      std::ranges::replace(stem, '_', ' ');
+      records[i].captions = {joined_words(stem)};
     } catch (const InputError&) {
-      problems.push_back("the name of " + records[i].images[0].name() +
-                         " is not UTF-8, so it is no caption. Rename it.");
+      problems.push_back("the name of " + records[i].images[0].name() + " is not " + text_encoding() +
+                         ", so it is no caption. Rename it, or pass its --text_encoding.");
     }
   }
 }

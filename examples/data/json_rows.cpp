@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/json.h"
 #include "base/text.h"
 #include "dt/errors.h"
 #include "examples/data/tables.h"
@@ -12,31 +13,12 @@ namespace {
 using nlohmann::json;
 
 constexpr std::size_t kLongestLine = 16 << 20;
-constexpr int kDeepestNesting = 64;
-
-/// Looked at before parsing, which takes many bytes of memory for each bracket.
-bool nests_too_deeply(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size() && depth >= 0 && depth <= kDeepestNesting; ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      i += c == '\\' ? 1 : 0;
-    } else {
-      depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
-    }
-  }
-  return depth > kDeepestNesting;
-}
 
 json parse(std::string_view text, std::string_view remedy) {
-  if (nests_too_deeply(text)) {
-    throw InputError("the JSON is nested more than 64 levels deep. Leave that column out.");
-  }
   try {
-    return json::parse(text);
+    return parse_json(text);
+  } catch (const JsonTooDeep& error) {
+    throw InputError(std::string(error.what()) + ". Leave that column out.");
   } catch (const json::parse_error& error) {
     const std::string_view before = text.substr(0, error.byte);
     const auto line = std::ranges::count(before, '\n') + 1;
@@ -67,7 +49,7 @@ Cell cell_of(const json& value) {
   }
   const auto is_count = [&](const char* key) { return value.contains(key) && value[key].is_number_unsigned(); };
   if (is_count("offset") && is_count("size")) {
-    cell.embedded = {value["offset"].get<std::uint64_t>(), value["size"].get<std::uint64_t>()};
+    cell.embedded = {value["offset"].get<std::int64_t>(), value["size"].get<std::int64_t>()};
     cell.kind = "an image";
   }
   return cell;

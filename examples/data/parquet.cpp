@@ -1,18 +1,14 @@
 #include "examples/data/parquet.h"
 
 #include <fcntl.h>
-#include <spawn.h>
 #include <sys/file.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <system_error>
 
 #include "base/files.h"
-#include "base/git_lfs.h"
-#include "base/posix.h"
+#include "base/process.h"
 #include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
@@ -23,7 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// dt_parquet's status when the fault is the cache's, not the file's.
+// dt_parquet ends with this status when the fault is the cache's and not the file's.
 constexpr int kCannotWrite = 3;
 
 fs::path find_unpacker() {
@@ -36,39 +32,8 @@ fs::path find_unpacker() {
   return program;
 }
 
-struct Outcome {
-  /// -1 after a signal.
-  int status = -1;
-  std::string complaint;
-};
-
-Outcome run_to_end(std::vector<std::string> words) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot start " + words[0]);
-  }
-  const Descriptor reading(ends[0]);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDERR_FILENO);
-  pid_t child = 0;
-  const int error = posix_spawn(&child, words[0].c_str(), &actions, nullptr, pointers_to(words).data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  close(ends[1]);
-  if (error != 0) {
-    throw std::system_error(error, std::generic_category(), "cannot start " + words[0]);
-  }
-
-  Outcome outcome{.complaint = read_to_end(reading)};
-  int status = -1;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  outcome.status = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  return outcome;
-}
-
 std::string fault_of_start(const fs::path& file) {
-  const std::string start = FilePart(file).read(32);
+  const std::string start = InputFile(file).head(32);
   if (is_git_lfs_pointer(start)) {
     return "it is a Git LFS pointer, whose file `git lfs pull` fetches.";
   }
@@ -82,7 +47,7 @@ void unpack(const fs::path& file, const std::vector<std::string>& columns, bool 
   const fs::path images = partial(result.images);
   std::vector<std::string> words = {find_unpacker(), file, rows, images};
   words.insert(words.end(), columns.begin(), columns.end());
-  const auto [status, complaint] = run_to_end(std::move(words));
+  const auto [status, complaint] = run_and_capture({.command = std::move(words)}, STDERR_FILENO);
   if (status == 0) {
     fs::rename(images, result.images);
     fs::rename(rows, result.rows);
@@ -95,13 +60,13 @@ void unpack(const fs::path& file, const std::vector<std::string>& columns, bool 
   if (status == kCannotWrite) {
     throw InputError("cannot unpack " + printable(file.string()) + ": " + cause + ". Choose another --cache_dir.");
   }
-  if (status == 127) { // The loader's.
+  if (status == 127) { // The loader gives this status when a library is missing.
     throw InputError("dt_parquet does not start: " + cause + ". Run scripts/setup again.");
   }
   result.fault = "the parquet data is damaged or cut short (" + cause + "). Fetch it again, or leave it out.";
 }
 
-/// Not by the file's contents, so that a start, and a rehearsal, find the copy without reading them.
+/// The stem does not depend on the file's contents, so that a start or a rehearsal finds the copy without reading them.
 std::string cached_stem_of(const fs::path& file, const std::vector<std::string>& columns) {
   std::string recipe = fs::canonical(file).string() + ' ' + stamp_of(file);
   for (const std::string& column : columns) {
@@ -123,7 +88,7 @@ std::vector<Unpacked> unpack_parquet(const std::vector<fs::path>& files, const s
   const auto is_done = [](const Unpacked& result) {
     return !result.fault.empty() || (is_file(result.rows) && is_file(result.images));
   };
-  // First the files that nobody else is at, then a wait for the rest.
+  // The first round takes the files that no other process is unpacking, and the second waits for the rest.
   for (const int mode : {LOCK_EX | LOCK_NB, LOCK_EX}) {
     for (std::size_t i = 0; i < files.size() && !rehearsing(); ++i) {
       if (is_done(results[i])) {
@@ -131,10 +96,7 @@ std::vector<Unpacked> unpack_parquet(const std::vector<fs::path>& files, const s
       }
       make_writable_folder(folder, "--cache_dir");
       const Descriptor lock(open((results[i].rows.string() + ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-      int error = 0;
-      do {
-        error = flock(lock.number(), mode) == 0 ? 0 : errno;
-      } while (error == EINTR);
+      const int error = TEMP_FAILURE_RETRY(flock(lock.number(), mode)) == 0 ? 0 : errno;
       if (error != EWOULDBLOCK && !is_done(results[i])) {
         unpack(files[i], columns, /*locked=*/error == 0, results[i]);
       }

@@ -20,21 +20,25 @@ std::string ImageRef::name() const {
   return extent_ ? name_ : printable(file_);
 }
 
-FilePart ImageRef::open() const {
-  return extent_ ? FilePart(file_, extent_->offset, extent_->size) : FilePart(file_);
+Extent ImageRef::extent_in(const InputFile& file) const {
+  return extent_.value_or(Extent{0, file.size()});
 }
 
 std::string ImageRef::bytes() const {
-  constexpr std::uint64_t kMostBytes = 1 << 30;
-  const FilePart file = open();
-  if (file.size() > kMostBytes) {
+  constexpr std::int64_t kMostBytes = 1 << 30;
+  const InputFile file(file_);
+  const auto [offset, size] = extent_in(file);
+  if (size > kMostBytes) {
     throw InputError("the image " + name() + " is larger than the limit of 1 GiB. Scale it down, or leave it out.");
   }
-  return file.read(kMostBytes);
+  return file.read(offset, size);
 }
 
 Size ImageRef::read_size() const {
-  return image_size(open().view(), name());
+  const InputFile file(file_);
+  const auto [offset, size] = extent_in(file);
+  const std::shared_ptr<void> mapping = file.map(offset, size, /*sparse=*/true);
+  return image_size(std::string_view(static_cast<const char*>(mapping.get()), size), name());
 }
 
 Digest ImageRef::key(const Framing& framing, Filter filter) const {

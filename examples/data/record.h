@@ -15,8 +15,8 @@ namespace dt::examples {
 
 /// A range of a file's bytes.
 struct Extent {
-  std::uint64_t offset = 0;
-  std::uint64_t size = 0;
+  std::int64_t offset = 0;
+  std::int64_t size = 0;
 };
 
 /// Where an image is: a file, or a cell of a table. It holds no pixels, and may be read from several threads.
@@ -48,7 +48,7 @@ class ImageRef {
   void set_checked(Digest digest, Size size);
 
  private:
-  [[nodiscard]] FilePart open() const;
+  [[nodiscard]] Extent extent_in(const InputFile& file) const;
 
   std::string file_;
   std::optional<Extent> extent_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/git_lfs.h"
+#include "base/files.h"
 #include "base/text.h"
 #include "dt/errors.h"
 #include "examples/images/codecs.h"

@@ -1,18 +1,13 @@
 #include "examples/services/helper.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
-#include <spawn.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <optional>
@@ -20,9 +15,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/interpreters.h"
-#include "base/posix.h"
-#include "base/shell.h"
 #include "base/text.h"
 #include "dt/run.h"
 
@@ -33,79 +27,42 @@ using nlohmann::json;
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-/// Tens of thousands of steps.
+/// This is enough for the metrics of tens of thousands of steps.
 constexpr std::size_t kMostUnsent = 8 << 20;
 constexpr int kScriptDescriptor = 3;
 
-[[noreturn]] void fail(const std::string& action, int code) {
-  throw ServiceError(fmt::format("cannot {}: {}", action, std::generic_category().message(code)));
-}
-
-/// Moves a descriptor to a number above those that the child's are moved to, so that no move overwrites another.
-Descriptor moved_up(int opened) {
-  const Descriptor original(opened);
-  const int number = opened < 0 ? opened : fcntl(opened, F_DUPFD_CLOEXEC, kScriptDescriptor + 1);
-  if (number < 0) {
-    fail("start Python", errno);
+/// The client talks on `channel`. It is detached, so that Ctrl-C is the program's to answer.
+Process start_client(const char* module, const Descriptor& channel, bool shows_progress) {
+  const Descriptor script = memory_file();
+  if (write(script.number(), client_script().data(), client_script().size()) != std::ssize(client_script())) {
+    throw std::system_error(errno, std::generic_category(), "cannot write its client");
   }
-  return Descriptor(number);
-}
-
-/// With MPI's variables, a library in the child would take itself for a rank of this job.
-std::vector<std::string> environment() {
-  std::vector<std::string> entries = {"PYTHONSAFEPATH=1"};
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    if (std::ranges::none_of(std::array{"OMPI_", "PMIX_", "PMI_", "OPAL_", "ORTE_", "PRTE_"},
-                             [&](const char* start) { return text.starts_with(start); })) {
-      entries.emplace_back(text);
+  Process::Options options{.variables = {{"PYTHONSAFEPATH", "1"}},
+                           .dropped_variables = mpi_variable_prefixes(),
+                           .descriptors = {{STDIN_FILENO, channel.number()},
+                                           {STDOUT_FILENO, Process::kNull},
+                                           {kScriptDescriptor, script.number()}},
+                           .detached = true};
+  if (!shows_progress) {
+    options.descriptors[STDERR_FILENO] = Process::kNull;
+  }
+  // The client gets the remaining Pythons as arguments, and moves on to the first that has the package.
+  const std::vector<std::string> pythons = interpreters();
+  std::string cause;
+  for (auto python = pythons.begin(); python != pythons.end(); ++python) {
+    options.command = {*python, fmt::format("/proc/self/fd/{}", kScriptDescriptor), module};
+    options.command.insert(options.command.end(), python + 1, pythons.end());
+    try {
+      return Process(options);
+    } catch (const std::system_error& error) {
+      cause = error.code().message();
     }
   }
-  return entries;
+  throw ServiceError(
+      fmt::format("cannot start {} ({}); set DT_PYTHON to a Python that has {}", pythons.front(), cause, module));
 }
 
-/// The child leads a process group, so that Ctrl-C is the program's to answer and one signal ends all that it started.
-pid_t start(const char* module, int channel, int script, bool shows_progress) {
-  std::vector<std::string> variables = environment();
-  std::vector<std::string> pythons = interpreters(); // The first that has the package is used.
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, channel, STDIN_FILENO);
-  posix_spawn_file_actions_adddup2(&files, script, kScriptDescriptor);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  if (!shows_progress) {
-    posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  }
-#if __GLIBC_PREREQ(2, 34)
-  posix_spawn_file_actions_addclosefrom_np(&files, kScriptDescriptor + 1);
-#endif
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  // Outside the terminal's own group, writing to it could otherwise stop the process.
-  sigset_t blocked;
-  sigemptyset(&blocked);
-  sigaddset(&blocked, SIGTTOU);
-  posix_spawnattr_setsigmask(&attributes, &blocked);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-
-  pid_t process = -1;
-  int code = ENOENT;
-  for (auto python = pythons.begin(); python != pythons.end() && code != 0; ++python) {
-    std::vector<std::string> words = {*python, fmt::format("/proc/self/fd/{}", kScriptDescriptor), module};
-    words.insert(words.end(), python + 1, pythons.end());
-    code = posix_spawnp(&process, python->c_str(), &files, &attributes, pointers_to(words).data(),
-                        pointers_to(variables).data());
-  }
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (code != 0) {
-    throw ServiceError(fmt::format("cannot start {} ({}); set DT_PYTHON to a Python that has {}", pythons.front(),
-                                   std::generic_category().message(code), module));
-  }
-  return process;
-}
-
-/// How much the process has read from files and written to them, where the system tells.
+/// Returns how much the process has read from files and written to them, where the system tells.
 std::optional<std::int64_t> bytes_moved(pid_t process) {
   std::ifstream counts(fmt::format("/proc/{}/io", process));
   std::string label;
@@ -129,26 +86,14 @@ bool hub_is_offline() {
 }
 
 Helper::Helper(const char* module, const json& request, bool shows_progress) {
+  try {
+    auto [ours, theirs] = socket_pair(SOCK_STREAM);
+    process_.emplace(start_client(module, theirs, shows_progress));
+    socket_ = std::move(ours);
+  } catch (const std::system_error& error) {
+    throw ServiceError("cannot start Python: " + error.code().message());
+  }
   send(request);
-  const Descriptor script = moved_up(memfd_create("client.py", MFD_CLOEXEC));
-  const std::string_view text = client_script();
-  std::array<int, 2> ends{};
-  if (write(script.number(), text.data(), text.size()) != std::ssize(text) ||
-      socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    fail("start Python", errno);
-  }
-  Descriptor ours = moved_up(ends[0]);
-  const Descriptor theirs = moved_up(ends[1]);
-  process_ = start(module, theirs.number(), script.number(), shows_progress);
-  socket_ = ours.release();
-  flush();
-}
-
-Helper::~Helper() {
-  kill(-process_, SIGKILL);
-  while (waitpid(process_, nullptr, 0) < 0 && errno == EINTR) {
-  }
-  close(socket_);
 }
 
 void Helper::send(const json& message) {
@@ -156,18 +101,17 @@ void Helper::send(const json& message) {
     throw ServiceError("its client has stopped taking data");
   }
   unsent_ += message.dump(-1, ' ', false, json::error_handler_t::replace) + '\n';
-  if (socket_ >= 0) {
-    flush();
-  }
+  flush();
 }
 
 void Helper::flush() {
   // A client that has gone is noticed by reading, which also finds its last words.
-  if (const ssize_t count = ::send(socket_, unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL); count > 0) {
+  if (const ssize_t count = ::send(socket_.number(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+      count > 0) {
     unsent_.erase(0, count);
   }
   if (closing_ && unsent_.empty()) {
-    shutdown(socket_, SHUT_WR);
+    shutdown(socket_.number(), SHUT_WR);
   }
 }
 
@@ -175,7 +119,7 @@ json Helper::poll() {
   flush();
   while (received_.find('\n') == std::string::npos) {
     std::array<char, 1 << 14> buffer{};
-    const ssize_t count = recv(socket_, buffer.data(), buffer.size(), MSG_DONTWAIT);
+    const ssize_t count = recv(socket_.number(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) {
       return nullptr;
     }
@@ -197,7 +141,7 @@ json Helper::poll_for(Seconds limit) {
   const auto started = Clock::now();
   json reply = poll();
   while (reply.is_null() && Clock::now() - started < limit) {
-    pollfd events{.fd = socket_, .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT)};
+    pollfd events{.fd = socket_.number(), .events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT)};
     ::poll(&events, 1, 100);
     report_progress(); // The limits here decide whether the client has stalled.
     reply = poll();
@@ -221,7 +165,7 @@ json Helper::wait_for_transfer() {
     if (json reply = poll_for(limit); !reply.is_null()) {
       return reply;
     }
-    if (const std::optional<std::int64_t> now = bytes_moved(process_);
+    if (const std::optional<std::int64_t> now = bytes_moved(process_->id());
         now && *now - std::exchange(before, *now) < kLeastProgress) {
       throw ServiceError(fmt::format("the transfer stood still for {:.0f} seconds", limit.count()));
     }

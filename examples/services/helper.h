@@ -1,12 +1,14 @@
 #pragma once
 
-#include <sys/types.h>
 #include <nlohmann/json_fwd.hpp>
 
 #include <chrono>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+
+#include "base/process.h"
 
 namespace dt::examples {
 
@@ -16,7 +18,7 @@ class ServiceError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// How long a service may take to answer: DT_SERVICE_TIMEOUT seconds, or 60.
+/// A service may take DT_SERVICE_TIMEOUT seconds to answer, or 60 if that is not set.
 [[nodiscard]] std::chrono::duration<double> service_timeout();
 
 /// Whether HF_HUB_OFFLINE forbids reaching the Hub.
@@ -29,34 +31,31 @@ class Helper {
  public:
   /// `module` is the Python package that the request needs. With `shows_progress` it shares standard error.
   Helper(const char* module, const nlohmann::json& request, bool shows_progress = false);
-  ~Helper();
-  Helper(const Helper&) = delete;
-  Helper& operator=(const Helper&) = delete;
 
-  /// Never waits: what the client has not yet taken is kept, up to a limit.
+  /// It never waits: what the client has not yet taken is kept, up to a limit.
   void send(const nlohmann::json& message);
   /// Tells the client, once it has taken all that was sent, that no more follows.
   void close_input() { closing_ = true; }
 
-  /// The next reply, or null if there is none yet.
+  /// Returns the next reply, or null if there is none yet.
   [[nodiscard]] nlohmann::json poll();
-  /// The next reply. Throws if it takes longer than `limit`.
+  /// Waits for the next reply. Throws if it takes longer than `limit`.
   [[nodiscard]] nlohmann::json wait(std::chrono::duration<double> limit);
-  /// The next reply, however long a transfer takes. Throws once no data has moved for a long while.
+  /// Waits for the next reply, however long a transfer takes. Throws once no data has moved for a long while.
   [[nodiscard]] nlohmann::json wait_for_transfer();
 
  private:
   void flush();
   [[nodiscard]] nlohmann::json poll_for(std::chrono::duration<double> limit);
 
-  pid_t process_ = -1;
-  int socket_ = -1;
+  Descriptor socket_;
+  std::optional<Process> process_;
   std::string unsent_;
   std::string received_;
   bool closing_ = false;
 };
 
-/// The text of client.py.
+/// Returns the text of client.py.
 [[nodiscard]] std::string_view client_script();
 
 } // namespace dt::examples

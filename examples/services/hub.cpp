@@ -10,9 +10,9 @@
 #include <iostream>
 #include <optional>
 
+#include "base/descriptor.h"
+#include "base/environment.h"
 #include "base/files.h"
-#include "base/posix.h"
-#include "base/shell.h"
 #include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"

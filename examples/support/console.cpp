@@ -77,9 +77,4 @@ void Progress::update(std::int64_t done, std::string_view details) {
                        final);
 }
 
-std::string format_bytes(std::int64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
-}
-
 } // namespace dt::examples

@@ -47,7 +47,4 @@ class Progress {
   Clock::time_point shown_ = start_;
 };
 
-/// Such as "1.5 GiB".
-[[nodiscard]] std::string format_bytes(std::int64_t bytes);
-
 } // namespace dt::examples

@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "base/shell.h"
+#include "base/environment.h"
 #include "dt/errors.h"
 
 namespace dt::examples {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/files.h"
-#include "base/shell.h"
+#include "base/text.h"
 #include "dt/rehearsal.h"
 #include "examples/training/options.h"
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/files.h"
+#include "base/text.h"
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"

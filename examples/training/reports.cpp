@@ -6,6 +6,7 @@
 #include <chrono>
 #include <future>
 
+#include "base/text.h"
 #include "dt/run.h"
 
 namespace dt::examples {

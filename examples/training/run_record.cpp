@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/json.h"
 #include "dt/errors.h"
 
 namespace dt::examples {
@@ -34,7 +35,7 @@ std::string RunRecord::to_json() const {
 
 RunRecord RunRecord::from_json(const std::string& text, const std::string& origin) {
   try {
-    const auto json = nlohmann::json::parse(text);
+    const auto json = parse_json(text);
     if (json.at("format") > kFormat) {
       throw InputError(origin + " was written by a later release of dt. Update dt.");
     }

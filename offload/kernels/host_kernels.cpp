@@ -5,8 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/thread_pool.h"
 #include "offload/kernels/moment_codes.h"
-#include "offload/kernels/thread_pool.h"
 #include "offload/kernels/vector_kernels.h"
 
 namespace dt::offload {
@@ -66,7 +66,7 @@ std::string_view name_of(InstructionSet set) {
 }
 
 struct HostKernels::State {
-  State(int threads, InstructionSet set) : kernels(&kernels_for(set)), pool(threads) {}
+  State(int threads, InstructionSet set) : kernels(&kernels_for(set)), pool(threads - 1) {}
 
   const VectorKernels* kernels;
   ThreadPool pool;

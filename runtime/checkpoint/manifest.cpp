@@ -9,7 +9,7 @@
 #include <limits>
 #include <utility>
 
-#include "base/json_depth.h"
+#include "base/json.h"
 #include "dt/checkpoint.h"
 
 namespace dt::runtime::checkpoint {
@@ -18,7 +18,6 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kFormat = 1;
-constexpr std::int64_t kDeepestNesting = 16;
 constexpr std::size_t kMostDimensions = 64;
 /// Far above any size or count, and far enough below 2^63 that sums and byte counts do not overflow.
 constexpr std::int64_t kLargestNumber = std::int64_t{1} << 56;
@@ -242,9 +241,8 @@ Manifest merge(const std::vector<std::string>& parts) {
 }
 
 Manifest parse_manifest(std::string_view json) {
-  require(!nests_deeper_than(kDeepestNesting, json), "it is nested too deeply");
   try {
-    Manifest manifest = read_part(Json::parse(json));
+    Manifest manifest = read_part(parse_json(json));
     check_whole(manifest);
     return manifest;
   } catch (const Json::exception& error) {

@@ -11,7 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "runtime/checkpoint/contents.h"
 
 namespace dt::runtime::checkpoint {

@@ -10,7 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "base/safetensors.h"
 #include "dt/checkpoint.h"
 #include "runtime/access.h"

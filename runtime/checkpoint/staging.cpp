@@ -10,7 +10,7 @@
 #include <system_error>
 #include <utility>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "runtime/checkpoint/manifest.h"
 
 namespace dt::runtime::checkpoint {

@@ -10,7 +10,7 @@
 #include <tuple>
 #include <utility>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "base/safetensors.h"
 #include "comm/sharing.h"
 #include "dt/run.h"

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/file.h"
+#include "base/files.h"
 #include "base/safetensors.h"
 #include "dt/errors.h"
 #include "offload/direct_file.h"

@@ -1,4 +1,5 @@
-dt_test(base_test SOURCES config_test.cpp weights_test.cpp LIBRARIES dt_base GTest::gtest_main)
+dt_test(base_test SOURCES config_test.cpp json_test.cpp process_test.cpp thread_pool_test.cpp weights_test.cpp
+        LIBRARIES dt_base GTest::gtest_main)
 dt_merge_sources(base_test)
 
 add_executable(copy_weights copy_weights.cpp)

@@ -9,6 +9,7 @@
 
 #include <fstream>
 
+#include "base/files.h"
 #include "base/safetensors.h"
 
 namespace dt {
@@ -120,6 +121,31 @@ TEST_F(WeightsTest, NamesAFileThatShrankAfterItWasOpened) {
   const Weights opened = Weights::open(path_);
   fs::resize_file(path_, 1000);
   EXPECT_THAT(opened.at("a").read, ThrowsMessage<InputError>(HasSubstr("truncated")));
+}
+
+TEST_F(WeightsTest, RefusesEveryReadOfAFileThatWasWrittenInPlace) {
+  weights_.save(path_);
+  // The clock of a file system may be too coarse to tell two writes in one test apart.
+  fs::last_write_time(path_, fs::last_write_time(path_) - std::chrono::hours(1));
+  const InputFile file(path_);
+  const Weights opened = Weights::open(path_);
+  std::fstream(path_).seekp(-1, std::ios::end) << 'x';
+
+  const auto refused = ThrowsMessage<InputError>(HasSubstr(path_.string() + " was changed"));
+  EXPECT_THAT([&] { return file.head(1); }, refused);
+  EXPECT_THAT([&] { file.check_unchanged(); }, refused);
+  EXPECT_THAT(opened.at("z").read, refused);
+}
+
+TEST_F(WeightsTest, KeepsReadingAFileWhoseNameWasMovedReusedOrRemoved) {
+  weights_.save(path_);
+  const Weights opened = Weights::open(path_);
+  fs::rename(path_, folder_ / "moved");
+  EXPECT_TRUE(opened.at("z").read().equal(values_));
+  write_file(folder_ / "moved", "another file");
+  EXPECT_TRUE(opened.at("z").read().equal(values_));
+  fs::remove_all(folder_);
+  EXPECT_TRUE(opened.at("z").read().equal(values_));
 }
 
 } // namespace

@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/text.h"
+#include "base/text_encoding.h"
 #include "dt/run.h"
 #include "examples/data/check.h"
 #include "examples/data/dataset.h"
@@ -45,11 +45,17 @@ json image(const json& request) {
           {"header", {header.width, header.height}}};
 }
 
+void use_encoding_of(const json& request) {
+  setenv(kTextEncodingVariable, text_at(request, "text_encoding").c_str(), 1);
+}
+
 json text(const json& request) {
+  use_encoding_of(request);
   return read_text(text_at(request, "path"), 1000);
 }
 
 std::vector<Record> records_of(const json& request, Problems& problems) {
+  use_encoding_of(request);
   if (request.contains("folder")) {
     const std::map<std::string, CaptionSource> sources = {
         {"", CaptionSource::None}, {"files", CaptionSource::Files}, {"names", CaptionSource::FileNames}};

@@ -19,7 +19,8 @@ ROWS = [
     {"image": NAMES[1], "edges": NAMES[0], "text": CAPTIONS[1]},
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16le", "utf-16be", "cp1252"]
+MARKED = ["utf-8-sig", "utf-16", "utf-32"]
 
 
 @pytest.fixture
@@ -43,9 +44,29 @@ def as_csv(rows, **dialect):
 def test_any_encoding_and_line_end_gives_the_clean_result(readers, folder, encoding, line_end):
     texts = {"list.jsonl": "\n {} \n\t\n{}\n\n".format(*LINES), "list.csv": as_csv(ROWS), "a.txt": "\nnaïve\n“café” \n"}
     write_files(folder, {name: text.replace("\n", line_end).encode(encoding) for name, text in texts.items()})
-    assert readers("records", path=folder / "list.jsonl") == clean(folder)
-    assert readers("records", path=folder / "list.csv") == clean(folder)
-    assert readers("records", folder=folder, captions="files")["rows"][0][1] == ["naïve “café”"]
+    # A byte order mark overrules the flag.
+    flag = {"text_encoding": "shift_jis" if encoding in MARKED else encoding}
+    assert readers("records", path=folder / "list.jsonl", **flag) == clean(folder)
+    assert readers("records", path=folder / "list.csv", **flag) == clean(folder)
+    assert readers("records", folder=folder, captions="files", **flag)["rows"][0][1] == ["naïve “café”"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "caption"),
+    # In Shift-JIS, the second bytes of the first three characters are a backslash, a bar and an underscore.
+    [("shift_jis", "ソポダの表の猫"), ("windows-1250", "příliš žluťoučký kůň"), ("gbk", "一只橙色的猫")],
+)
+def test_a_legacy_encoding_is_read_if_it_is_named_and_refused_if_not(readers, folder, encoding, caption):
+    rows = [{"image": "a.png", "edges": "a.png", "text": text} for text in ["plain"] * 3000 + [caption]]
+    texts = {"list.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows), "list.csv": as_csv(rows)}
+    write_files(folder, {name: text.encode(encoding) for name, text in (texts | {"a.txt": caption}).items()})
+    for name, line in [("list.jsonl", 3001), ("list.csv", 3002)]:
+        assert readers("records", path=folder / name, text_encoding=encoding)["rows"][-1][2] == [caption]
+        with pytest.raises(InputError, match=f"{name}: .* at line {line}\\. .*--text_encoding"):
+            readers("records", path=folder / name)
+    assert readers("records", folder=folder, captions="files", text_encoding=encoding)["rows"][0][1] == [caption]
+    (problem,) = readers("records", folder=folder, captions="files")["problems"]
+    assert re.search("a.txt: .* at line 1.*--text_encoding", problem)
 
 
 def test_text_decodes_as_in_python(readers, tmp_path):
@@ -53,16 +74,16 @@ def test_text_decodes_as_in_python(readers, tmp_path):
     cases = [(letters, "cp1252"), *(("猫 🐈 кот\u2028", name) for name in ("utf-8", "utf-16", "utf-32"))]
     for text, encoding in cases:
         (tmp_path / "text").write_bytes(text.encode(encoding))
-        assert readers("text", path=tmp_path / "text") == text
+        assert readers("text", path=tmp_path / "text", text_encoding=encoding) == text
 
 
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
-        ("fine\nрыжий кот".encode("cp1251"), "line 2 is neither UTF-8 nor Windows-1252"),
-        ("一只橙色的猫".encode("gbk"), "line 1 is neither"),
-        ("a café, a café".encode()[:-1], "line 1 is neither"),
-        ("a cat".encode("utf-16")[:-1], "cut short"),
+        ("fine\r\ncafé au lait".encode("cp1252"), "not text in UTF-8 at line 2.*--text_encoding"),
+        ("a café, a café".encode()[:-1], "at line 1"),
+        ("a cat".encode("utf-16le"), "at line 1.*utf-16le"),
+        ("a\nfine\ncat".encode("utf-16")[:-1], "not text in UTF-16LE at line 3"),
         (picture_bytes(0), "it is not text"),
         (b"{\\rtf1\\ansi a cat}", "rich text"),
         (b"a" * 1001, "limit of 1000 bytes"),

@@ -40,14 +40,14 @@ pkg_check_modules(DT_FUZZED REQUIRED IMPORTED_TARGET icu-i18n icu-uc libjpeg lib
 
 dt_fuzz(images LIBRARIES dt_images
         PARSERS examples/images/*.cpp
-        NEEDS dt_text PkgConfig::DT_FUZZED)
+        NEEDS dt_system PkgConfig::DT_FUZZED)
 dt_fuzz(lists LIBRARIES dt_trainers
-        PARSERS base/text.cpp examples/data/*_rows.cpp examples/data/names.cpp examples/data/split.cpp
+        PARSERS base/text*.cpp base/json.cpp examples/data/*_rows.cpp examples/data/names.cpp examples/data/split.cpp
                 base/files.cpp
         NEEDS PkgConfig::DT_FUZZED)
-dt_fuzz(tokenizers LIBRARIES dt_tokenizers dt_text
+dt_fuzz(tokenizers LIBRARIES dt_tokenizers
         PARSERS examples/diffusion/tokenizers/*.cpp
-        NEEDS dt_files dt_text PkgConfig::DT_FUZZED)
+        NEEDS dt_base PkgConfig::DT_FUZZED)
 dt_fuzz(weights LIBRARIES dt_trainers
         PARSERS base/safetensors.cpp base/weights.cpp runtime/checkpoint/manifest.cpp
                 examples/diffusion/models/config_file.cpp examples/diffusion/files/single_file.cpp

@@ -1,6 +1,7 @@
 // An input is a text file. It reaches the decoding of text, CSV, JSON Lines, and the choice of a data set's files.
 
 #include "base/text.h"
+#include "base/text_encoding.h"
 #include "examples/data/names.h"
 #include "examples/data/split.h"
 #include "examples/data/tables.h"

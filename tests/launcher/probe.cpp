@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "base/environment.h"
 #include "base/settings.h"
 #include "launcher/cores.h"
 

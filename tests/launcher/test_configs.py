@@ -275,6 +275,16 @@ def test_a_files_nvme_path_counts_only_for_a_device_that_is_nvme(launch):
     assert "nvme_path" not in run.given
 
 
+@pytest.mark.parametrize(("encoding", "folder"), [("shift_jis", "/データ表"), ("windows-1250", "/úložiště")])
+def test_config_files_are_read_in_the_text_encoding(launch, encoding, folder):
+    config = f"deepspeed_config:\n  offload_param_device: nvme\n  offload_param_nvme_path: {folder}\n"
+    deepspeed = '{"zero_optimization":\n{"offload_param":\n{"device": "nvme", "nvme_path": "' + folder + '"}}}'
+    for name, file in [("a.yaml", {"config": config}), ("ds.json", {"deepspeed": deepspeed})]:
+        encoded = {kind: text.encode(encoding) for kind, text in file.items()}
+        assert launch(f"probe --text_encoding {encoding}", **encoded).given["nvme_path"] == folder
+        assert re.search(f"{name} .* at line 3.*--text_encoding", launch(**encoded, status=2).stderr)
+
+
 def test_several_machines_are_mpiruns_job(launch):
     config = STOCK | {"distributed_type": "MULTI_GPU", "num_machines": 2, "num_processes": 16, "machine_rank": 1}
     refusal = launch("--mpirun_hostfile nodes probe", config=config, status=2).stderr
@@ -370,6 +380,7 @@ def test_deepspeeds_settings_become_dts_and_the_trainers(launch, flags, deepspee
         ("", None, b"\n", "is empty"),
         ("", b"```yaml\ndebug: true\n```\n", None, "Markdown fence"),
         ("", b"debug: true\0\1\2", None, "it is not text"),
+        ("--text_encoding klingon", None, None, '--text_encoding cannot be "klingon"'),
         ("", None, b'{"fp16": {},\n}', "line 2"),
         ("", None, {"zero_optimization": {"stge": 2}}, "Did you mean zero_optimization.stage?"),
         ("", None, {"stage": 2}, "Did you mean zero_optimization.stage?"),

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "base/environment.h"
 #include "base/files.h"
-#include "base/shell.h"
 #include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
 

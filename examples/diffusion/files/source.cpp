@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "base/files.h"
-#include "base/git_lfs.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/diffusion/files/layout.h"

@@ -1,6 +1,6 @@
 # The files that need no torch::nn are a target of their own, so that they compile without the large header.
 add_library(dt_model_files STATIC config_file.cpp format.cpp)
-target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_files dt_text nlohmann_json::nlohmann_json)
+target_link_libraries(dt_model_files PUBLIC dt_base PRIVATE dt_text nlohmann_json::nlohmann_json)
 dt_target(dt_model_files GLUE)
 dt_merge_sources(dt_model_files)
 

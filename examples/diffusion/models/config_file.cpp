@@ -7,7 +7,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/text.h"
+#include "base/json.h"
+#include "base/text_encoding.h"
 #include "dt/errors.h"
 
 namespace dt::diffusion {
@@ -19,7 +20,6 @@ using nlohmann::json;
 constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxDepth = 1024;
 constexpr std::size_t kMaxBytes = 16 << 20;
-constexpr int kMaxNesting = 64;
 
 /// Stores a JSON value in an option. Returns what the value should have been, or null if it fits.
 struct Assign {
@@ -72,23 +72,16 @@ json read_json_object(const std::filesystem::path& path) {
   if (std::error_code error; !std::filesystem::is_regular_file(path, error)) {
     throw InputError(fmt::format("cannot read {}. Name a complete model in diffusers' format.", path.string()));
   }
-  // Copying and printing a value recurse.
-  const auto limit_nesting = [&](int depth, json::parse_event_t, const json&) {
-    if (depth > kMaxNesting) {
-      throw InputError(fmt::format("{} is nested more than {} deep. Fetch it again.", path.string(), kMaxNesting));
-    }
-    return true;
-  };
   // Python writes DPM-Solver's default as -Infinity, which JSON lacks. Left out, the field has that default.
   constexpr std::string_view kNoLimit = R"("lambda_min_clipped": -Infinity)";
-  std::string text = dt::read_text(path, kMaxBytes);
+  std::string text = read_text(path, kMaxBytes, kUtf8);
   const std::size_t unlimited = text.find(kNoLimit);
   if (unlimited != std::string::npos) {
     text.replace(unlimited, kNoLimit.size(), R"("lambda_min_clipped": null)");
   }
   json result;
   try {
-    result = json::parse(text, limit_nesting);
+    result = parse_json(text);
   } catch (const json::exception& failure) {
     throw InputError(
         fmt::format("{} is not valid JSON ({}). Mend it or fetch it again.", path.string(), failure.what()));

@@ -6,7 +6,6 @@
 #include <sstream>
 
 #include "base/files.h"
-#include "base/git_lfs.h"
 #include "dt/errors.h"
 
 namespace dt::diffusion::text {
