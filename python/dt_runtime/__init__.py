@@ -28,13 +28,13 @@ from dt_runtime._C import (
 )
 
 if TYPE_CHECKING:
-    from dt_runtime._stand_in.accelerator import Accelerator
+    from dt_runtime._accelerate.accelerator import Accelerator
 else:
 
     def __getattr__(name: str) -> object:
         if name != "Accelerator":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from dt_runtime._stand_in.accelerator import Accelerator  # Importing accelerate takes seconds.
+        from dt_runtime._accelerate.accelerator import Accelerator  # Importing accelerate takes seconds.
 
         return Accelerator
 

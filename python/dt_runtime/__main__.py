@@ -13,10 +13,11 @@ FAILED, BAD_INPUT, DOES_NOT_FIT = 1, 2, 3
 
 
 def run_script(arguments: list[str]) -> None:
-    # Not at the top: under dt::run, a failure to import ends the other ranks too.
-    from dt_runtime._stand_in import session, substitution
+    # These imports are here so that they run under dt::run, where a failure ends the other ranks too.
+    from dt_runtime._accelerate import patches, session
+    from dt_runtime._accelerate.accelerator import Accelerator
 
-    substitution.replace_accelerator()
+    patches.install_accelerator(Accelerator)
     with session.ending():
         try:
             if arguments[0] == "-m":

@@ -1,4 +1,4 @@
-"""The stand-in for accelerate, case by case. scripts/habits.py has the cases."""
+"""The integration with accelerate, case by case. scripts/habits.py has the cases."""
 
 import ast
 import json

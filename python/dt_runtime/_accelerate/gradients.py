@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dt_runtime import _C
-from dt_runtime._stand_in.placement import in_pieces
-from dt_runtime._stand_in.session import Session
+from dt_runtime._accelerate.placement import in_pieces
+from dt_runtime._accelerate.session import Session
 
 # Gradients in `.grad` travel in pieces of about this size.
 PIECE_BYTES = 1 << 25

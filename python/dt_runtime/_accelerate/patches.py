@@ -15,9 +15,9 @@ from accelerate.utils import DistributedType
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dt_runtime import _C
-from dt_runtime._stand_in import gradients, process_group, session
-from dt_runtime._stand_in.headroom import Headroom
-from dt_runtime._stand_in.saved_weight import SavedWeight
+from dt_runtime._accelerate import gradients, process_group, session
+from dt_runtime._accelerate.headroom import Headroom
+from dt_runtime._accelerate.saved_weight import SavedWeight
 
 Function = Callable[..., Any]
 
@@ -244,10 +244,8 @@ def adapt_torch() -> None:
     torch.nn.modules.module.register_module_forward_pre_hook(_before_forward)
 
 
-def replace_accelerator() -> None:
-    """Starts no engine, since the script may never want one, or make its own."""
-    from dt_runtime._stand_in.accelerator import Accelerator  # It imports this module.
-
+def install_accelerator(accelerator: type) -> None:
+    """Puts a class in place of accelerate's. It starts no engine, since the script may want none, or make its own."""
     adapt_torch()
     _wrap(PartialState, "__init__", _start_state)
-    accelerate.Accelerator = accelerate.accelerator.Accelerator = Accelerator
+    accelerate.Accelerator = accelerate.accelerator.Accelerator = accelerator

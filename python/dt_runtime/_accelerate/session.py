@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from dt_runtime import _C
-from dt_runtime._stand_in.placement import Placement
+from dt_runtime._accelerate.placement import Placement
 
 
 class Session:

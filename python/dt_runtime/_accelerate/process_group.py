@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dt_runtime import _C
-from dt_runtime._stand_in.session import Session
+from dt_runtime._accelerate.session import Session
 
 BACKEND = "dt"
 

@@ -11,8 +11,8 @@ import torch
 from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
 
 from dt_runtime import _C
-from dt_runtime._stand_in import gradients, session, substitution
-from dt_runtime._stand_in.optimizer import PreparedOptimizer
+from dt_runtime._accelerate import gradients, patches, session
+from dt_runtime._accelerate.optimizer import PreparedOptimizer
 
 # Within a folder of save_state: the engine's checkpoint.
 ENGINE_STATE = "dt"
@@ -103,8 +103,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         self._session = _start(settings)
-        substitution.adapt_torch()
-        substitution.describe_ranks(self._session)
+        patches.adapt_torch()
+        patches.describe_ranks(self._session)
         super().__init__(**settings)
         # Told afterwards, so that accelerate makes no gradient scaler.
         self.state._mixed_precision = self.engine.config.mixed_precision
@@ -129,7 +129,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         prepared = optimizer if isinstance(optimizer, PreparedOptimizer) else next(known, None)
         if prepared is None:
             models = [self.unwrap_model(model) for model in self._models + self._arriving]
-            prepared = PreparedOptimizer(optimizer, self._session, models, substitution.headroom.after_step)
+            prepared = PreparedOptimizer(optimizer, self._session, models, patches.headroom.after_step)
         if prepared not in self._optimizers:
             self._optimizers.append(prepared)
         return prepared

@@ -9,9 +9,9 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
 from dt_runtime import _C
-from dt_runtime._stand_in import gradients
-from dt_runtime._stand_in.placement import is_manageable
-from dt_runtime._stand_in.session import Session
+from dt_runtime._accelerate import gradients
+from dt_runtime._accelerate.placement import is_manageable
+from dt_runtime._accelerate.session import Session
 
 
 def _is_bitsandbytes_adam(optimizer: torch.optim.Optimizer) -> bool:
