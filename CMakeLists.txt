@@ -27,7 +27,7 @@ include(cmake/Targets.cmake)
 include(cmake/MergedSources.cmake)
 
 # Lowest first: each folder uses only those before it.
-foreach(folder base simulator offload comm partition runtime python)
+foreach(folder base simulator comm offload partition runtime python)
   add_subdirectory(${folder})
 endforeach()
 if(DT_BUILD_PROGRAMS)

@@ -73,24 +73,6 @@ void Communicator::all_gather(const at::Tensor& buffer) {
   }
 }
 
-void Communicator::all_to_all(const at::Tensor& receive, const at::Tensor& send) {
-  check_buffer(receive);
-  check_buffer(send);
-  TORCH_CHECK(receive.numel() == send.numel() && receive.scalar_type() == send.scalar_type(), "all_to_all sends ",
-              send.numel(), " of ", send.scalar_type(), " but receives ", receive.numel(), " of ",
-              receive.scalar_type());
-  TORCH_CHECK(!overlap(receive, send), "all_to_all cannot receive into the memory that it sends");
-  if (send.numel() == 0) {
-    return;
-  }
-  const at::Tensor to = receive.view(at::kByte);
-  const at::Tensor from = send.view(at::kByte);
-  if (world_.size() > 1) {
-    exchange_bytes(to, from);
-  }
-  slice(to, world_.rank(), world_.size()).copy_(slice(from, world_.rank(), world_.size()));
-}
-
 // Scratch holds every rank's term for this rank's slice, and after them, on a device, fp32 sums of 16-bit terms. Sums
 // of fp32 terms use the place of this rank's own term, which stays in the buffer.
 std::int64_t Communicator::scratch_bytes(std::int64_t numel, at::ScalarType dtype) const {

@@ -24,9 +24,6 @@ class Communicator {
   /// Reads this rank's slice of `buffer`, and fills the others.
   void all_gather(const at::Tensor& buffer);
 
-  /// Slice r of `send` goes to rank r, and slice r of `receive` comes from it. The two must not overlap.
-  void all_to_all(const at::Tensor& receive, const at::Tensor& send);
-
   /// Leaves `scale` times the sum over ranks in this rank's slice of `buffer`; the other slices become unspecified.
   /// The sum is taken in fp32 in rank order and rounded once, so every back end gives the same bits.
   /// `scratch` is a byte tensor of at least scratch_bytes(), and may be undefined where that is 0.
@@ -56,7 +53,8 @@ class Communicator {
  private:
   // What a back end provides. Arguments are checked byte tensors, never empty, in a world of two ranks or more.
   virtual void gather_bytes(const at::Tensor& buffer) = 0;
-  /// all_to_all, but this rank's own slice is neither read nor written.
+  /// Slice r of `send` goes to rank r, and slice r of `receive` comes from it. This rank's own slice is neither read
+  /// nor written.
   virtual void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) = 0;
   /// Only where sums_pieces(), and in a world of one too.
   virtual void sum_pieces(const at::Tensor& result, Pieces pieces, float scale);

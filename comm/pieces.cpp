@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "offload/element.h"
-#include "offload/kernels/host_kernels.h"
+#include "comm/sum_terms.h"
 
 namespace dt::comm {
 namespace {
@@ -48,14 +47,11 @@ void copy_from(Pieces pieces, std::size_t begin, std::span<std::byte> into) {
   });
 }
 
-// One pass on the calling thread. LibTorch's operators would make several, allocate to mix types, and start a team of
-// threads beside the compute threads.
 void sum_with(Pieces pieces, std::size_t begin, std::span<const void*> terms, int own, at::ScalarType dtype,
               float scale, std::span<std::byte> into) {
   for_each_run(pieces, begin, into, [&](const std::byte* source, std::span<std::byte> run) {
     terms[own] = source;
-    offload::sum_terms(run.data(), terms, offload::element_of(dtype),
-                       static_cast<std::int64_t>(run.size() / at::elementSize(dtype)), scale);
+    sum_terms(run.data(), terms, dtype, static_cast<std::int64_t>(run.size() / at::elementSize(dtype)), scale);
     for (const void*& term : terms) {
       term = term != nullptr ? static_cast<const std::byte*>(term) + run.size() : nullptr;
     }

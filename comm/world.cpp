@@ -338,12 +338,6 @@ void World::all_gather(Bytes whole) {
   state_->all_gather(Call::AllGather, 0, whole);
 }
 
-void World::all_to_all(Bytes receive, ConstBytes send) {
-  exchange(receive, send);
-  const std::size_t part = send.size() / size();
-  std::ranges::copy(send.subspan(rank() * part, part), receive.data() + rank() * part);
-}
-
 void World::exchange(Bytes receive, ConstBytes send) {
   if (receive.size() != send.size()) {
     throw std::invalid_argument("all_to_all sends " + std::to_string(send.size()) + " bytes but receives " +

@@ -59,9 +59,8 @@ class World {
   void broadcast(std::span<std::byte> bytes, int root);
   /// `whole` has size() equal parts. This rank's is read, and the others are filled.
   void all_gather(std::span<std::byte> whole);
-  /// Part r of `send` goes to rank r, and part r of `receive` comes from it.
-  void all_to_all(std::span<std::byte> receive, std::span<const std::byte> send);
-  /// all_to_all, but this rank's own part is neither read nor written.
+  /// An all-to-all: part r of `send` goes to rank r, and part r of `receive` comes from it. This rank's own part is
+  /// neither read nor written.
   void exchange(std::span<std::byte> receive, std::span<const std::byte> send);
   /// Each rank's text, by rank.
   [[nodiscard]] std::vector<std::string> all_gather_text(std::string_view text);

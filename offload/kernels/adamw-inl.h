@@ -16,12 +16,69 @@
 #include <limits>
 #include <type_traits>
 
-#include "offload/kernels/lanes-inl.h"
+#include "base/simd-inl.h"
 #include "offload/kernels/moment_codes.h"
+#include "offload/kernels/vector_kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace dt::offload::HWY_NAMESPACE {
 namespace {
+
+using namespace simd::HWY_NAMESPACE;
+
+/// A weight without a master.
+struct LoneBf16 : Bf16 {};
+
+// These load and store masters by the format of their weights. MasterWeights describes the layouts.
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load_master(Fp32 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
+  return Fp32::load(d, from.weight, i);
+}
+
+template <typename D>
+HWY_INLINE void store_master(Fp32 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
+  Fp32::store(d, master, to.weight, i);
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load_master(Bf16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
+  const hn::RebindToSigned<D> di;
+  const auto rest = hn::LoadU(hn::Rebind<std::int16_t, D>(), static_cast<const std::int16_t*>(from.rest) + i);
+  return hn::BitCast(d, hn::Add(hn::BitCast(di, Bf16::load(d, from.weight, i)), hn::PromoteTo(di, rest)));
+}
+
+template <typename D>
+HWY_INLINE void store_master(Bf16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
+  const hn::RebindToUnsigned<D> du;
+  const hn::Rebind<std::uint16_t, D> d16;
+  const auto bits = roundable_bits(d, master);
+  Bf16::store_upper_halves(du, hn::Add(bits, hn::Set(du, 0x8000)), to.weight, i);
+  // Read as signed, the lower half is negative exactly when the weight was rounded up.
+  hn::StoreU(hn::TruncateTo(d16, bits), d16, static_cast<std::uint16_t*>(to.rest) + i);
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load_master(LoneBf16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
+  return Bf16::load(d, from.weight, i);
+}
+
+template <typename D>
+HWY_INLINE void store_master(LoneBf16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
+  const hn::RebindToUnsigned<D> du;
+  Bf16::store_upper_halves(du, hn::Add(roundable_bits(d, master), hn::Set(du, 0x8000)), to.weight, i);
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load_master(Fp16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
+  return Fp32::load(d, from.rest, i);
+}
+
+template <typename D>
+HWY_INLINE void store_master(Fp16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
+  Fp16::store(d, master, to.weight, i);
+  Fp32::store(d, master, to.rest, i);
+}
 
 /// AdamW's arithmetic, however the moments are stored.
 template <typename Weight, typename Gradient>

@@ -122,10 +122,6 @@ double HostKernels::accumulate(void* sum, Element sum_element, const void* adden
   return sum_over_chunks(state_->pool, count, [&](Range chunk) { return state_->kernels->accumulate(job, chunk); });
 }
 
-void sum_terms(void* result, std::span<const void* const> terms, Element element, std::int64_t count, float scale) {
-  fastest_kernels().sum_terms(result, terms, element, count, scale);
-}
-
 void store_masters(const MasterWeights& to, const float* masters) {
   fastest_kernels().store_masters(to, masters);
 }

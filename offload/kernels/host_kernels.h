@@ -91,10 +91,6 @@ class HostKernels {
   std::unique_ptr<State> state_;
 };
 
-/// `result = scale * (terms[0] + terms[1] + ...)`, added in that order in fp32 and rounded once, on the calling thread.
-/// A null term is zeros. `result` may be one of the terms.
-void sum_terms(void* result, std::span<const void* const> terms, Element element, std::int64_t count, float scale);
-
 /// Sets weights and rest from fp32 masters, and the reverse. Exact, but for a NaN's payload and for bf16 without a
 /// rest. Any thread may call them.
 void store_masters(const MasterWeights& to, const float* masters);

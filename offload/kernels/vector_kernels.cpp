@@ -3,7 +3,6 @@
 #include "offload/kernels/vector_kernels.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 // Any other processor runs the portable variant, which is kept whatever the compiler's baseline.
@@ -16,7 +15,6 @@
 #include <hwy/highway.h>
 
 #include "offload/kernels/adamw-inl.h"
-#include "offload/kernels/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace dt::offload::HWY_NAMESPACE {
@@ -33,29 +31,6 @@ struct Add {
   HWY_INLINE void operator()(D d, std::int64_t i) const {
     const auto term = hn::Mul(Addend::load(d, job.addend, i), hn::Set(d, job.factor));
     Sum::store(d, job.overwrite ? term : hn::Add(Sum::load(d, job.sum, i), term), job.sum, i);
-  }
-};
-
-/// `Terms` is a span, or an array, whose addresses stay in registers.
-template <typename Format, typename Terms>
-struct Total {
-  void* result;
-  Terms terms;
-  float scale;
-
-  template <typename D>
-  HWY_INLINE hn::Vec<D> term(D d, std::size_t index, std::int64_t i) const {
-    prefetch<typename Format::Bits, 2048 / sizeof(typename Format::Bits)>(terms[index], i);
-    return terms[index] != nullptr ? Format::load(d, terms[index], i) : hn::Zero(d);
-  }
-
-  template <typename D>
-  HWY_INLINE void operator()(D d, std::int64_t i) const {
-    auto sum = term(d, 0, i);
-    for (std::size_t index = 1; index < terms.size(); ++index) {
-      sum = hn::Add(sum, term(d, index, i));
-    }
-    Format::store(d, hn::Mul(sum, hn::Set(d, scale)), result, i);
   }
 };
 
@@ -121,7 +96,7 @@ double accumulate_as(const Accumulation& job, Range range) {
   double total = 0;
   for (std::int64_t begin = range.begin; begin < range.end; begin += kBlock) {
     const Range block{begin, std::min(begin + kBlock, range.end)};
-    for_each_element(block, Add<Sum, Addend>{job});
+    for_each_element(block.begin, block.end, Add<Sum, Addend>{job});
     total += block_squares<Sum>(job.sum, block);
   }
   return total;
@@ -149,7 +124,8 @@ void update(const AdamWRun& run, Range range) {
   if (run.coded) {
     update_coded<Weight, Gradient>(run, range);
   } else if constexpr (!std::is_same_v<Weight, LoneBf16>) {
-    for_each_element(range, Update<Weight, Gradient>{Formula<Weight, Gradient>(run), run.exp_avg, run.exp_avg_sq});
+    for_each_element(range.begin, range.end,
+                     Update<Weight, Gradient>{Formula<Weight, Gradient>(run), run.exp_avg, run.exp_avg_sq});
   }
 }
 
@@ -180,27 +156,17 @@ double accumulate(const Accumulation& job, Range range) {
   });
 }
 
-void add_terms(void* result, std::span<const void* const> terms, Element element, std::int64_t count, float scale) {
-  with_format(element, [&]<typename Format>(Format) HWY_ATTR {
-    if (terms.size() == 2) {
-      for_each_element({0, count}, Total<Format, std::array<const void*, 2>>{result, {terms[0], terms[1]}, scale});
-    } else {
-      for_each_element({0, count}, Total<Format, std::span<const void* const>>{result, terms, scale});
-    }
-  });
-}
-
 void split_masters(const MasterWeights& to, const float* masters) {
   with_masters(to,
-               [&]<typename Weight>(Weight) HWY_ATTR { for_each_element({0, to.count}, Split<Weight>{to, masters}); });
+               [&]<typename Weight>(Weight) HWY_ATTR { for_each_element(0, to.count, Split<Weight>{to, masters}); });
 }
 
 void join_masters(const MasterWeights& from, float* masters) {
-  with_masters(
-      from, [&]<typename Weight>(Weight) HWY_ATTR { for_each_element({0, from.count}, Join<Weight>{from, masters}); });
+  with_masters(from,
+               [&]<typename Weight>(Weight) HWY_ATTR { for_each_element(0, from.count, Join<Weight>{from, masters}); });
 }
 
-constexpr VectorKernels kKernels{adamw, sum_of_squares, accumulate, add_terms, split_masters, join_masters};
+constexpr VectorKernels kKernels{adamw, sum_of_squares, accumulate, split_masters, join_masters};
 
 } // namespace
 } // namespace dt::offload::HWY_NAMESPACE

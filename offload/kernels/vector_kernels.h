@@ -25,7 +25,6 @@ struct VectorKernels {
   void (*adamw)(const AdamWRun& run, Range range);
   double (*sum_of_squares)(const void* values, Element element, Range range);
   double (*accumulate)(const Accumulation& accumulation, Range range);
-  void (*sum_terms)(void* result, std::span<const void* const> terms, Element element, std::int64_t count, float scale);
   void (*store_masters)(const MasterWeights& to, const float* masters);
   void (*load_masters)(const MasterWeights& from, float* masters);
 };

@@ -100,19 +100,6 @@ TEST_P(Conformance, GathersAnyType) {
   }
 }
 
-TEST_P(Conformance, ExchangesAnyTypeAndLeavesWhatItSent) {
-  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kByte, at::kLong}) {
-    for (const std::int64_t slice : kSlices) {
-      const at::Tensor send = values_of(rank, slice * ranks, dtype).to(device);
-      const at::Tensor receive = at::zeros({slice * ranks}, send.options());
-      communicator->all_to_all(receive, send);
-      EXPECT_TRUE(same_bits(
-          receive, joined(ranks, [&](int r) { return slice_of(values_of(r, slice * ranks, dtype), rank, ranks); })));
-      EXPECT_TRUE(same_bits(send, values_of(rank, slice * ranks, dtype)));
-    }
-  }
-}
-
 TEST_P(Conformance, SumsInFp32InRankOrderAndRoundsOnce) {
   for (const auto dtype : kSummed) {
     for (const std::int64_t slice : kSlices) {
@@ -250,11 +237,9 @@ TEST_P(Conformance, AllocatesNoDeviceMemory) {
   c10::DeviceAllocator* allocator = c10::getDeviceAllocator(device.type());
   for (const auto dtype : kSummed) {
     const at::Tensor buffer = values_of(rank, 5000L * ranks, dtype).to(device);
-    const at::Tensor other = buffer.clone();
     const at::Tensor scratch = scratch_for(buffer);
     allocator->resetPeakStats(device.index());
     communicator->all_reduce(buffer, scratch, 0.5);
-    communicator->all_to_all(other, buffer);
     const auto bytes = allocator->getDeviceStats(device.index()).allocated_bytes[0];
     EXPECT_EQ(bytes.peak, bytes.current) << dtype;
   }
@@ -280,8 +265,6 @@ TEST_P(Conformance, RefusesBadTensorsAndStillWorks) {
   EXPECT_THAT([&] { communicator->all_gather(good.view({2, -1})); }, refused("flat, contiguous"));
   EXPECT_THAT([&] { communicator->all_gather(good.slice(0, 0, std::nullopt, 2)); }, refused("flat, contiguous"));
   EXPECT_THAT([&] { communicator->all_gather(good.to(at::kMeta)); }, refused("the tensor is on meta"));
-  EXPECT_THAT([&] { communicator->all_to_all(good, good); }, refused("memory that it sends"));
-  EXPECT_THAT([&] { communicator->all_to_all(good.to(at::kHalf), good); }, refused("receives"));
   EXPECT_THAT([&] { communicator->reduce_scatter(good.to(at::kInt), at::Tensor(), 1.0); },
               refused("fp32, bf16 or fp16"));
   if (ranks > 1) {

@@ -131,7 +131,9 @@ TEST_F(Nccl, AKernelThatNeverEndsIsAborted) {
 TEST_F(Nccl, ACallThatNoOtherRankJoinsIsAborted) {
   const auto communicator = connect_with({.timeouts = {.collective = 100ms}});
   if (world.rank() == 0) {
-    EXPECT_THAT([&] { communicator->all_to_all(own_ranks(), own_ranks()); },
+    const at::Tensor scratch =
+        own_ranks().new_empty({communicator->scratch_bytes(world.size(), at::kFloat)}, at::kByte);
+    EXPECT_THAT([&] { communicator->reduce_scatter(own_ranks(), scratch, 1); },
                 ThrowsMessage<std::runtime_error>(HasSubstr("all_to_all did not finish in 0.1 s")));
     EXPECT_EQ(stand_in::counts().aborted, 1);
   } else {

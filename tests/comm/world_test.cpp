@@ -47,8 +47,8 @@ void expect_bytes_move(World& world, std::size_t part) {
   world.all_gather(whole);
   EXPECT_TRUE(whole == joined(size, [&](int r) { return noise(r, 0, part); }));
 
-  world.all_to_all(whole, joined(size, [&](int r) { return noise(me, r, part); }));
-  EXPECT_TRUE(whole == joined(size, [&](int r) { return noise(r, me, part); }));
+  world.exchange(whole, joined(size, [&](int r) { return noise(me, r, part); }));
+  EXPECT_TRUE(whole == joined(size, [&](int r) { return noise(r, r == me ? 0 : me, part); }));
 
   for (int root = 0; root < size; ++root) {
     auto bytes = noise(me, 7, part);
@@ -167,7 +167,7 @@ TEST(World, RefusesBadArguments) {
   std::vector<std::byte> bytes(world.size());
   EXPECT_THROW(world.broadcast(bytes, world.size()), std::invalid_argument);
   EXPECT_THROW(world.send(-1, {}), std::invalid_argument);
-  EXPECT_THROW(world.all_to_all({}, bytes), std::invalid_argument);
+  EXPECT_THROW(world.exchange({}, bytes), std::invalid_argument);
   EXPECT_THROW(World(0), std::invalid_argument);
   world.barrier();
 }

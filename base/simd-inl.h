@@ -1,11 +1,11 @@
-// What every vector kernel is made of: arrays of each format as fp32 lanes, and the loop over them.
+// Every vector kernel is made of these: arrays of each format as fp32 lanes, and the loop over them.
 
-// Highway's guard, which admits the file once for each instruction set.
-#if defined(DT_KERNELS_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef DT_KERNELS_LANES_INL_H
-#undef DT_KERNELS_LANES_INL_H
+// This is Highway's guard, which admits the file once for each instruction set.
+#if defined(DT_BASE_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef DT_BASE_SIMD_INL_H
+#undef DT_BASE_SIMD_INL_H
 #else
-#define DT_KERNELS_LANES_INL_H
+#define DT_BASE_SIMD_INL_H
 #endif
 
 #include <c10/util/Half.h>
@@ -14,12 +14,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstdint>
 #include <limits>
 
-#include "offload/kernels/vector_kernels.h"
-
 HWY_BEFORE_NAMESPACE();
-namespace dt::offload::HWY_NAMESPACE {
+namespace dt::simd::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -30,22 +29,22 @@ constexpr hn::ScalableTag<float> kWide;
 constexpr hn::CappedTag<float, 1> kSingle;
 constexpr auto kLanes = static_cast<std::int64_t>(hn::MaxLanes(kWide));
 
-/// The bits of `values`, with one NaN for all: rounding another's payload could carry it to zero or infinity.
+/// Returns the bits of `values`, with one NaN for all: rounding another's payload could carry it to zero or infinity.
 template <typename D>
 HWY_INLINE auto roundable_bits(D d, hn::Vec<D> values) {
   const auto quiet_nan = hn::Set(d, std::numeric_limits<float>::quiet_NaN());
   return hn::BitCast(hn::RebindToUnsigned<D>(), hn::IfThenElse(hn::IsNaN(values), quiet_nan, values));
 }
 
-/// The update is too long for the processor to look far ahead of it, and its own prefetcher stops at each page.
+/// A kernel may be too long for the processor to look far ahead of it, and its own prefetcher stops at each page.
 template <typename T, std::int64_t Ahead = 512>
 HWY_INLINE void prefetch(const void* array, std::int64_t i) {
-  // An address, since a pointer may not go past the end of its array.
+  // It is computed as a number, since a pointer may not go past the end of its array.
   const std::uintptr_t address = std::bit_cast<std::uintptr_t>(array) + ((i + Ahead) * sizeof(T));
   __builtin_prefetch(std::bit_cast<const void*>(address));
 }
 
-// Formats: each loads and stores element `i` onward of an array, as fp32 lanes.
+// Each format loads and stores element `i` onward of an array, as fp32 lanes.
 
 struct Fp32 {
   using Bits = std::uint32_t;
@@ -86,9 +85,6 @@ struct Bf16 {
   }
 };
 
-/// A weight without a master.
-struct LoneBf16 : Bf16 {};
-
 struct Fp16 {
   using Bits = std::uint16_t;
 
@@ -121,72 +117,21 @@ struct Fp16 {
 #endif
 };
 
-// Masters, by the format of their weights. MasterWeights describes the layouts.
-
-template <typename D>
-HWY_INLINE hn::Vec<D> load_master(Fp32 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
-  return Fp32::load(d, from.weight, i);
-}
-
-template <typename D>
-HWY_INLINE void store_master(Fp32 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
-  Fp32::store(d, master, to.weight, i);
-}
-
-template <typename D>
-HWY_INLINE hn::Vec<D> load_master(Bf16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
-  const hn::RebindToSigned<D> di;
-  const auto rest = hn::LoadU(hn::Rebind<std::int16_t, D>(), static_cast<const std::int16_t*>(from.rest) + i);
-  return hn::BitCast(d, hn::Add(hn::BitCast(di, Bf16::load(d, from.weight, i)), hn::PromoteTo(di, rest)));
-}
-
-template <typename D>
-HWY_INLINE void store_master(Bf16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
-  const hn::RebindToUnsigned<D> du;
-  const hn::Rebind<std::uint16_t, D> d16;
-  const auto bits = roundable_bits(d, master);
-  Bf16::store_upper_halves(du, hn::Add(bits, hn::Set(du, 0x8000)), to.weight, i);
-  // Read as signed, the lower half is negative exactly when the weight was rounded up.
-  hn::StoreU(hn::TruncateTo(d16, bits), d16, static_cast<std::uint16_t*>(to.rest) + i);
-}
-
-template <typename D>
-HWY_INLINE hn::Vec<D> load_master(LoneBf16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
-  return Bf16::load(d, from.weight, i);
-}
-
-template <typename D>
-HWY_INLINE void store_master(LoneBf16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
-  const hn::RebindToUnsigned<D> du;
-  Bf16::store_upper_halves(du, hn::Add(roundable_bits(d, master), hn::Set(du, 0x8000)), to.weight, i);
-}
-
-template <typename D>
-HWY_INLINE hn::Vec<D> load_master(Fp16 /*format*/, D d, const MasterWeights& from, std::int64_t i) {
-  return Fp32::load(d, from.rest, i);
-}
-
-template <typename D>
-HWY_INLINE void store_master(Fp16 /*format*/, D d, hn::Vec<D> master, const MasterWeights& to, std::int64_t i) {
-  Fp16::store(d, master, to.weight, i);
-  Fp32::store(d, master, to.rest, i);
-}
-
 /// `operation(d, i)` handles the lanes of `d` from element `i` on. It is taken by value, so that its fields stay in
 /// registers across stores that might alias them.
 template <typename Operation>
-HWY_INLINE void for_each_element(Range range, const Operation operation) {
-  std::int64_t i = range.begin;
-  for (; i + kLanes <= range.end; i += kLanes) {
+HWY_INLINE void for_each_element(std::int64_t begin, std::int64_t end, const Operation operation) {
+  std::int64_t i = begin;
+  for (; i + kLanes <= end; i += kLanes) {
     operation(kWide, i);
   }
-  for (; i < range.end; ++i) {
+  for (; i < end; ++i) {
     operation(kSingle, i);
   }
 }
 
 } // namespace
-} // namespace dt::offload::HWY_NAMESPACE
+} // namespace dt::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif
