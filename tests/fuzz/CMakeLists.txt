@@ -47,7 +47,7 @@ dt_fuzz(lists LIBRARIES dt_trainers
         NEEDS PkgConfig::DT_FUZZED)
 dt_fuzz(tokenizers LIBRARIES dt_tokenizers
         PARSERS examples/diffusion/tokenizers/*.cpp
-        NEEDS dt_base PkgConfig::DT_FUZZED)
+        NEEDS dt_base dt_text PkgConfig::DT_FUZZED PkgConfig::SENTENCEPIECE)
 dt_fuzz(weights LIBRARIES dt_trainers
         PARSERS base/safetensors.cpp base/weights.cpp runtime/checkpoint/manifest.cpp
                 examples/diffusion/models/config_file.cpp examples/diffusion/files/single_file.cpp

@@ -395,10 +395,9 @@ json add_tokens(const json& request) {
 }
 
 json tokenize(const json& request) {
-  const auto tokenizer =
-      text(request, "kind") == "t5"
-          ? open_t5_tokenizer(folder(request))
-          : open_extended_clip_tokenizer(folder(request), request.value("added", std::vector<std::string>()));
+  const auto tokenizer = text(request, "kind") == "t5"
+                             ? open_t5_tokenizer(folder(request))
+                             : open_clip_tokenizer(folder(request), request.value("added", std::vector<std::string>()));
   json result = {{"vocab_size", tokenizer->vocab_size()}};
   for (const json& entry : request.at("texts")) {
     // A list of bytes can say what a JSON string cannot.
@@ -408,12 +407,6 @@ json tokenize(const json& request) {
     result["counts"].push_back(tokenizer->count(input));
   }
   return result;
-}
-
-json write_tokenizer(const json& request) {
-  (text(request, "kind") == "clip" ? write_clip_tokenizer : write_t5_tokenizer)(
-      text(request, "folder"), request.at("words").get<std::vector<std::string>>(), request.at("length"));
-  return {};
 }
 
 } // namespace
@@ -426,7 +419,6 @@ int main() {
                       {"save", save},
                       {"start_controlnet", start_controlnet},
                       {"tokenize", tokenize},
-                      {"write_tokenizer", write_tokenizer},
                       {"start_unet_controlnet", start_unet_controlnet},
                       {"start_lora", start_lora},
                       {"add_rows", add_rows},

@@ -7,6 +7,7 @@ import unicodedata
 
 import pytest
 import transformers
+from sentencepiece import sentencepiece_model_pb2
 from support.probe import InputError
 from support.tiny_flux import CORPUS, write_clip_vocabulary, write_t5_vocabulary
 
@@ -20,7 +21,7 @@ AWKWARD = [
     *("\u0130stanbul", "\u039f\u0394\u039f\u03a3", "\u1e9e", "\u01c5", "\ufb01n", "\uff21\uff22", "\u2460", "\u2167"),
     *("\xbd", "x\xb2", "\u0663\u0664", "\u2122", "\u2026", "\u201cit\u2019s\u201d", "\u0645\u0631\u062d\u0628\u0627"),
     *("\U0001f600", "\U0001f469\u200d\U0001f4bb", "\U0001f1ef\U0001f1f5", "1\ufe0f\u20e3", "\u0915\u094d\u0937\u093f"),
-    *("!", "wow!!", "IT'S", "'", "''s", "'sup", "don't", "2024", "&amp;", "a_b", "</w>", "#version", "\\n"),
+    *("!", "wow!!", "-------", "IT'S", "'", "''s", "'sup", "don't", "2024", "&amp;", "a_b", "</w>", "#version", "\\n"),
     *("<|endoftext|>", "<|startoftext|>", "<|ENDOFTEXT|>!", "<|StartOfText|>", "<|endoftext", "<cat>", "<CAT>", "sks"),
     *("</s>", "<pad>", "<unk>", "<s>", "<extra_id_0>", "<extra_id_99>", "<extra_id_100>", "\uff1c/s\uff1e"),
 ]
@@ -179,19 +180,19 @@ def test_t5_with_fewer_sentinels(probe, tmp_path):
     assert_same_ids(probe, "t5", tmp_path, AWKWARD)
 
 
-@pytest.mark.parametrize(("kind", "markers"), [("clip", 2), ("t5", 1)])
-def test_written_tokenizers(probe, tmp_path, kind, markers):
-    words = ["red", "green", "a", "tree", "reed", "greed", "re", "aaaa", "aaa", "circle", "red"]
-    probe("write_tokenizer", kind=kind, folder=tmp_path, words=words, length=16)
-    assert_same_ids(probe, kind, tmp_path, varied_texts(50, words))
-    reference = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert reference.model_max_length == 16
-    ids = reference(" ".join(words)).input_ids
-    assert (len(ids), len(set(ids))) == (len(words) + markers, len(set(words)) + markers)
-
-
 def cut(name):
     return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:1000])
+
+
+def cut_after_the_pieces(folder):
+    model = sentencepiece_model_pb2.ModelProto.FromString((folder / "spiece.model").read_bytes())
+    (folder / "spiece.model").write_bytes(type(model)(pieces=model.pieces).SerializeToString())
+
+
+def make_bpe(folder):
+    model = sentencepiece_model_pb2.ModelProto.FromString((folder / "spiece.model").read_bytes())
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    (folder / "spiece.model").write_bytes(model.SerializeToString())
 
 
 def replace(name, contents):
@@ -202,7 +203,7 @@ def replace(name, contents):
     ("kind", "files", "damage", "message"),
     [
         ("clip", [], None, "neither tokenizer.json nor vocab.json"),
-        ("clip", ["vocab.json"], None, "merges.txt cannot be read"),
+        ("clip", ["vocab.json"], None, "cannot read .*merges.txt"),
         ("clip", ["vocab.json", "merges.txt"], cut("vocab.json"), "vocab.json is malformed"),
         ("clip", ["vocab.json"], replace("merges.txt", "zz top"), 'merges.txt holds the merge "zz top"'),
         ("clip", [], replace("tokenizer.json", '{"added_tokens": [], "model": {"type": "Unigram"}}'), "not a CLIP"),
@@ -211,6 +212,8 @@ def replace(name, contents):
         ("t5", ["spiece.model"], replace("tokenizer_config.json", '{"extra_ids": 1e110}'), 'impossible "extra_ids"'),
         ("t5", [], None, "neither tokenizer.json nor spiece.model"),
         ("t5", ["spiece.model"], cut("spiece.model"), "spiece.model is cut short"),
+        ("t5", ["spiece.model"], cut_after_the_pieces, "spiece.model is cut short"),
+        ("t5", ["spiece.model"], make_bpe, "is not Unigram"),
         ("t5", [], replace("spiece.model", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         ("t5", [], replace("tokenizer.json", '{"added_tokens": []}'), "tokenizer.json is malformed"),
         ("t5", [], replace("tokenizer_config.json", '{"padding_side": "left"}'), '"padding_side" is "left"'),

@@ -431,9 +431,8 @@ std::unique_ptr<diffusion::Tokenizer> ModelSource::open_tokenizer(const std::str
     return diffusion::stand_in_tokenizer(added.size());
   }
   try {
-    return family_ == FamilyKind::Flux && name == "tokenizer_2"
-               ? diffusion::open_t5_tokenizer(tokenizer.path)
-               : diffusion::open_extended_clip_tokenizer(tokenizer.path, added);
+    return family_ == FamilyKind::Flux && name == "tokenizer_2" ? diffusion::open_t5_tokenizer(tokenizer.path)
+                                                                : diffusion::open_clip_tokenizer(tokenizer.path, added);
   } catch (const InputError& error) {
     findings_->problems.emplace_back(error.what());
     return diffusion::stand_in_tokenizer(added.size());

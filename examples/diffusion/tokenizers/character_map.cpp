@@ -3,8 +3,7 @@
 #include <unicode/brkiter.h>
 #include <unicode/utext.h>
 
-#include <bit>
-#include <cstring>
+#include <cstdint>
 #include <memory>
 
 #include "examples/diffusion/tokenizers/files.h"
@@ -13,17 +12,25 @@
 namespace dt::diffusion::text {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "the table is read in place");
+using namespace std::string_literals;
 
-// A unit of the trie is a value if its top bit is set. Otherwise it holds, from the lowest bit: the byte that leads to
-// it, whether a key ends here, whether the offset counts in 256s, and the offset to its children.
-constexpr std::uint32_t kIsValue = 1U << 31U;
-constexpr std::uint32_t kLabel = kIsValue | 0xFFU;
-constexpr std::uint32_t kEndsKey = 1U << 8U;
-constexpr std::uint32_t kWideOffset = 1U << 9U;
+// Debian ships no classes for SentencePiece's protocol buffers, so the few fields that dt sets are written as bytes.
+enum ModelField : std::uint8_t { Piece = 1, TrainerSettings = 2, NormalizerSettings = 3 };
+constexpr int kPieceText = 1;
+constexpr int kNormalizerTable = 2;
+const std::string kUnknownPieceType = "\x18\x02";
+const std::string kNoByteFallback = "\x98\x02\x00"s;
+/// This turns off add_dummy_prefix, remove_extra_whitespaces and escape_whitespaces, which leaves only the table.
+const std::string kKeepSpaces = "\x18\x00\x20\x00\x28\x00"s;
 
-std::uint32_t offset(std::uint32_t unit) {
-  return (unit >> 10U) << ((unit & kWideOffset) != 0 ? 8U : 0U);
+/// Encodes a field that holds bytes or a message. A later field overrides or extends an earlier one of its number.
+std::string field(int number, std::string_view bytes) {
+  std::string encoded(1, static_cast<char>((number << 3) | 2));
+  std::size_t size = bytes.size();
+  for (; size >= 0x80; size >>= 7U) {
+    encoded += static_cast<char>(size | 0x80U);
+  }
+  return encoded + static_cast<char>(size) + std::string(bytes);
 }
 
 std::vector<std::string_view> graphemes(std::string_view input) {
@@ -45,57 +52,53 @@ std::vector<std::string_view> graphemes(std::string_view input) {
 
 } // namespace
 
-CharacterMap::CharacterMap(std::string_view table, const std::filesystem::path& file) {
-  if (table.empty()) {
-    return;
+CharacterMap::CharacterMap(const std::string& model, const std::filesystem::path& file) {
+  // The table comes last in a file. One that was cut between two pieces keeps this invalid table, and so is refused.
+  const std::string before = field(NormalizerSettings, field(kNormalizerTable, "?"));
+  const std::string after = field(TrainerSettings, kNoByteFallback) + field(NormalizerSettings, kKeepSpaces);
+  if (!model_.LoadFromSerializedProto(before + model + after).ok()) {
+    reject(file, "is cut short or damaged, or is not a SentencePiece model");
   }
-  // The trie's size in bytes, the trie, then the replacements.
-  std::uint32_t size = 0;
-  if (table.size() >= sizeof size) {
-    std::memcpy(&size, table.data(), sizeof size);
-    table.remove_prefix(sizeof size);
+  for (std::size_t code = 0; code < ascii_.size(); ++code) {
+    ascii_[code] = look_up(std::string(1, static_cast<char>(code)));
   }
-  if (size == 0 || size % sizeof size != 0 || size > table.size()) {
-    reject(file, "has a damaged normalisation table");
-  }
-  trie_.resize(size / sizeof size);
-  std::memcpy(trie_.data(), table.data(), size);
-  replacements_ = table.substr(size);
 }
 
-std::optional<std::string_view> CharacterMap::find(std::string_view key) const {
-  std::size_t children = offset(trie_.front());
-  for (const char sign : key) {
-    const auto byte = static_cast<unsigned char>(sign);
-    const std::size_t node = children ^ byte;
-    if (byte == 0 || node >= trie_.size() || (trie_[node] & kLabel) != byte) {
-      break;
-    }
-    children = node ^ offset(trie_[node]);
-    if ((trie_[node] & kEndsKey) != 0 && children < trie_.size()) {
-      const std::size_t start = trie_[children] & ~kIsValue;
-      return start < replacements_.size() ? std::optional<std::string_view>(&replacements_[start]) : std::nullopt;
+std::string CharacterMap::model_around(std::string_view table) {
+  // The library requires an unknown piece and an ordinary one.
+  return field(Piece, field(kPieceText, "<unk>") + kUnknownPieceType) + field(Piece, field(kPieceText, "a")) +
+         field(NormalizerSettings, field(kNormalizerTable, table));
+}
+
+// The library of Debian 12 has no call that only normalises, but the pieces of a text spell its normal form.
+std::string CharacterMap::look_up(std::string_view text) const {
+  std::string normal;
+  for (const std::string& piece : model_.EncodeAsPieces(text)) {
+    normal += piece;
+  }
+  return normal;
+}
+
+std::string CharacterMap::apply_to_grapheme(std::string_view grapheme) const {
+  constexpr std::size_t kLongestWholeGrapheme = 5;
+  std::string separately;
+  std::size_t length = 0;
+  for (const std::string_view character : characters(grapheme)) {
+    separately += look_up(character);
+    length += character.size();
+    // A start of the grapheme is an entry if it becomes something else than its characters alone would.
+    const std::string_view start = grapheme.substr(0, length);
+    if (grapheme.size() <= kLongestWholeGrapheme && look_up(start) != (start == character ? character : separately)) {
+      return look_up(start);
     }
   }
-  return std::nullopt;
+  return separately;
 }
 
 std::string CharacterMap::apply(std::string_view input) const {
-  if (trie_.empty()) {
-    return std::string(input);
-  }
-  // SentencePiece itself takes the longest entry at each position. transformers replaces a
-  // short grapheme whole by its shortest entry, and goes through the others character by character.
-  constexpr std::size_t kLongestWholeGrapheme = 5;
   std::string result;
   for (const std::string_view grapheme : graphemes(input)) {
-    if (const auto whole = grapheme.size() <= kLongestWholeGrapheme ? find(grapheme) : std::nullopt) {
-      result += *whole;
-      continue;
-    }
-    for (const std::string_view character : characters(grapheme)) {
-      result += find(character).value_or(character);
-    }
+    result += grapheme.size() == 1 ? ascii_.at(grapheme.front()) : apply_to_grapheme(grapheme);
   }
   return result;
 }

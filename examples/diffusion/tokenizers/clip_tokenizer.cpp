@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "base/files.h"
+#include "base/text_encoding.h"
 #include "dt/errors.h"
 #include "examples/diffusion/tokenizers/byte_pairs.h"
 #include "examples/diffusion/tokenizers/files.h"
@@ -18,8 +19,6 @@ namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
-using dt::is_file;
-using dt::write_file;
 using nlohmann::json;
 using text::Ids;
 using text::Vocabulary;
@@ -29,13 +28,14 @@ constexpr const char* kStart = "<|startoftext|>";
 constexpr const char* kEnd = "<|endoftext|>";
 constexpr const char* kEndOfWord = "</w>";
 constexpr std::size_t kByteValues = 256;
+constexpr std::int64_t kLargestMerges = 1 << 30;
 
 /// A word is a contraction, a run of letters, one digit, or a run of other signs. The first branch is for the start
 /// and end markers that only lower-casing brought about: they are three words, which the signs after them do not join.
 constexpr const char16_t* kWordPattern =
     uR"((<\|)(startoftext|endoftext)(\|>)|'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\p{White_Space}\p{L}\p{N}]+)";
 
-/// How the vocabulary spells each byte: a printable one as its Latin-1 character, the rest as those from U+0100 on.
+/// The vocabulary spells a printable byte as its Latin-1 character, the rest as those from U+0100 on.
 std::array<std::string, kByteValues> byte_spellings() {
   std::array<std::string, kByteValues> spellings;
   char32_t spare = kByteValues;
@@ -93,11 +93,9 @@ Table read_table(const fs::path& folder) {
     text::reject(folder, "has neither tokenizer.json nor vocab.json");
   }
   text::read_json(folder / "vocab.json", [&](const json& ids) { table.read_vocabulary(ids, folder / "vocab.json"); });
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string merges = text::read_file(folder / "merges.txt");
-  std::istringstream lines(merges.substr(merges.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  std::istringstream lines(read_text(folder / "merges.txt", kLargestMerges, kUtf8));
   for (std::string line; std::getline(lines, line);) {
-    line.erase(line.find_last_not_of("\r ") + 1);
+    line.erase(line.find_last_not_of(' ') + 1);
     if (!line.empty() && !line.starts_with("#version")) {
       table.add_merge(line, folder / "merges.txt");
     }
@@ -136,7 +134,7 @@ class ClipSegmenter final : public text::Segmenter {
       const char32_t character = text::take_character(rest);
       if (text::is_space(character)) {
         result.append(result.ends_with(' ') ? "" : " ");
-      } else if (character == U'\u0130') { // The only capital whose lower case is two characters.
+      } else if (character == U'\u0130') { // This is the only capital whose lower case is two characters.
         result.append("i\u0307");
       } else {
         text::append(result, u_tolower(static_cast<UChar32>(character)));
@@ -174,8 +172,9 @@ class ClipSegmenter final : public text::Segmenter {
   }
 
   Table table_;
-  Ids inner_bytes_; // Each byte's id within a word,
-  Ids last_bytes_;  // and at its end.
+  // A byte has one id within a word, and another at its end.
+  Ids inner_bytes_;
+  Ids last_bytes_;
   std::unique_ptr<const icu::RegexPattern> words_;
 };
 
@@ -224,11 +223,7 @@ void record_tokens(const fs::path& folder, const std::vector<std::string>& added
 
 } // namespace
 
-std::unique_ptr<Tokenizer> open_clip_tokenizer(const fs::path& folder) {
-  return open_extended_clip_tokenizer(folder, {});
-}
-
-std::unique_ptr<Tokenizer> open_extended_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& added) {
+std::unique_ptr<Tokenizer> open_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& added) {
   text::Settings settings = text::read_settings(
       folder, kClass, {{"bos_token", {kStart}}, {"eos_token", {kEnd}}, {"unk_token", {kEnd}}, {"pad_token", {kEnd}}});
   Table table = read_table(folder);
@@ -256,7 +251,7 @@ std::unique_ptr<Tokenizer> open_extended_clip_tokenizer(const fs::path& folder, 
 }
 
 void save_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& added, const fs::path& to) {
-  const std::int64_t size = open_extended_clip_tokenizer(folder, added)->vocab_size();
+  const std::int64_t size = open_clip_tokenizer(folder, added)->vocab_size();
   for (const char* name : {"added_tokens.json", "merges.txt", "special_tokens_map.json", "tokenizer.json",
                            "tokenizer_config.json", "vocab.json"}) {
     if (is_file(folder / name)) {
@@ -268,45 +263,6 @@ void save_clip_tokenizer(const fs::path& folder, const std::vector<std::string>&
   if (!added.empty()) {
     record_tokens(to, added, size - std::ssize(added));
   }
-}
-
-void write_clip_tokenizer(const fs::path& folder, const std::vector<std::string>& words,
-                          std::int64_t model_max_length) {
-  Table table;
-  std::vector<std::string> tokens;
-  const auto intern = [&](const std::string& token) {
-    const auto [entry, is_new] = table.vocabulary.emplace(token, tokens.size());
-    if (is_new) {
-      tokens.push_back(token);
-    }
-    return entry->second;
-  };
-  const std::array<std::string, kByteValues> spellings = byte_spellings();
-  for (const std::string& spelling : spellings) {
-    intern(spelling);
-    intern(spelling + kEndOfWord);
-  }
-  // A new merge ranks last, so it cannot break up a word that is already whole.
-  std::string merges = "#version: 0.2\n";
-  for (const std::string& word : words) {
-    Ids symbols;
-    for (std::size_t i = 0; i < word.size(); ++i) {
-      symbols.push_back(
-          intern(spellings[static_cast<unsigned char>(word[i])] + (i + 1 == word.size() ? kEndOfWord : "")));
-    }
-    for (symbols = table.pairs.merge(symbols); symbols.size() > 1; symbols = table.pairs.merge(symbols)) {
-      merges += tokens[symbols[0]] + " " + tokens[symbols[1]] + "\n";
-      table.pairs.add(symbols[0], symbols[1], intern(tokens[symbols[0]] + tokens[symbols[1]]));
-    }
-  }
-  intern(kStart);
-  intern(kEnd);
-  const json config = {{"tokenizer_class", kClass}, {"model_max_length", model_max_length},
-                       {"bos_token", kStart},       {"eos_token", kEnd},
-                       {"unk_token", kEnd},         {"pad_token", kEnd}};
-  write_file(folder / "vocab.json", json(table.vocabulary).dump() + "\n");
-  write_file(folder / "merges.txt", merges);
-  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
 }
 
 } // namespace dt::diffusion

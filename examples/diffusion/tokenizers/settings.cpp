@@ -1,12 +1,11 @@
 #include "examples/diffusion/tokenizers/settings.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <array>
 #include <cstdint>
 
 #include "base/files.h"
+#include "base/json.h"
 #include "dt/errors.h"
 #include "examples/diffusion/tokenizers/files.h"
 
@@ -86,7 +85,7 @@ void read_config(const fs::path& path, const json& config, const std::string& cl
   findings.complete = has(config, "added_tokens_decoder");
   if (findings.complete) {
     for (const auto& [id, token] : config.at("added_tokens_decoder").items()) {
-      findings.numbered[parse_id(json::parse(id), path)] = parse_token(token);
+      findings.numbered[parse_id(parse_json(id), path)] = parse_token(token);
     }
   }
 }

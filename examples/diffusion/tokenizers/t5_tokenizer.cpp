@@ -2,21 +2,17 @@
 
 #include <algorithm>
 #include <limits>
-#include <set>
 
 #include "base/files.h"
 #include "examples/diffusion/tokenizers/character_map.h"
 #include "examples/diffusion/tokenizers/files.h"
 #include "examples/diffusion/tokenizers/pipeline.h"
 #include "examples/diffusion/tokenizers/text.h"
-#include "examples/diffusion/tokenizers/unigram_model.h"
 
 namespace dt::diffusion {
 namespace {
 
 namespace fs = std::filesystem;
-using dt::is_file;
-using dt::write_file;
 using nlohmann::json;
 using text::Ids;
 
@@ -25,21 +21,31 @@ constexpr const char* kPad = "<pad>";
 constexpr const char* kEnd = "</s>";
 constexpr const char* kUnknown = "<unk>";
 constexpr std::int64_t kUnknownId = 2;
-/// Starts each word.
+/// This character starts each word.
 constexpr char32_t kWordMark = U'\u2581';
 constexpr const char* kWordMarkText = "\u2581";
 
+/// What a T5 tokenizer's vocabulary file holds.
+struct UnigramModel {
+  /// Each piece has its text and its log probability, and its place is its id.
+  std::vector<std::pair<std::string, double>> pieces;
+  std::unique_ptr<const text::CharacterMap> map;
+};
+
 /// Splits each word into the pieces whose scores add up to the most.
+///
+/// SentencePiece's own search adds in single precision, and so breaks ties otherwise than transformers does: with T5's
+/// vocabulary it splits "-------" into "-", "---", "---", and transformers into "---", "---", "-".
 class T5Segmenter final : public text::Segmenter {
  public:
-  T5Segmenter(const text::UnigramModel& model, const fs::path& file) : map_(model.normalization, file) {
+  T5Segmenter(UnigramModel model, const fs::path& file) : map_(std::move(model.map)) {
     if (std::ssize(model.pieces) <= kUnknownId) {
       text::reject(file, "has no vocabulary");
     }
-    for (const text::UnigramModel::Piece& piece : model.pieces) {
-      vocabulary_[piece.text] = std::ssize(scores_);
-      scores_.push_back(piece.score);
-      longest_piece_ = std::max(longest_piece_, piece.text.size());
+    for (const auto& [piece, score] : model.pieces) {
+      vocabulary_[piece] = std::ssize(scores_);
+      scores_.push_back(score);
+      longest_piece_ = std::max(longest_piece_, piece.size());
     }
     constexpr double kUnknownPenalty = 10;
     unknown_score_ = std::ranges::min(scores_) - kUnknownPenalty;
@@ -47,7 +53,7 @@ class T5Segmenter final : public text::Segmenter {
 
   [[nodiscard]] const text::Vocabulary& vocabulary() const override { return vocabulary_; }
 
-  [[nodiscard]] std::string normalize(std::string_view input) const override { return map_.apply(input); }
+  [[nodiscard]] std::string normalize(std::string_view input) const override { return map_->apply(input); }
 
   void segment(std::string_view input, Ids& ids) const override {
     std::string word;
@@ -106,15 +112,78 @@ class T5Segmenter final : public text::Segmenter {
     ids.insert(ids.end(), backwards.rbegin(), backwards.rend());
   }
 
-  text::CharacterMap map_;
+  std::unique_ptr<const text::CharacterMap> map_;
   text::Vocabulary vocabulary_;
   std::vector<double> scores_;
-  std::size_t longest_piece_ = 0; // In bytes.
+  std::size_t longest_piece_ = 0; // It is counted in bytes.
   double unknown_score_ = 0;
 };
 
 std::string sentinel(int number) {
   return "<extra_id_" + std::to_string(number) + ">";
+}
+
+constexpr const char* kNotUnigram = "is not a T5 tokenizer: its model is not Unigram";
+
+/// Adds the model's control pieces, such as the end of the text, to `settings`.
+UnigramModel read_sentencepiece(const fs::path& file, text::Settings& settings) {
+  UnigramModel model{.map = std::make_unique<text::CharacterMap>(text::read_file(file), file)};
+  const sentencepiece::SentencePieceProcessor& source = model.map->model();
+  if (std::vector<std::vector<int>> splits; !source.NBestEncode("a", 1, &splits).ok()) { // Only Unigram ranks splits.
+    text::reject(file, kNotUnigram);
+  }
+  for (int id = 0; id < source.GetPieceSize(); ++id) {
+    model.pieces.emplace_back(source.IdToPiece(id), source.GetScore(id));
+    if (source.IsControl(id)) {
+      settings.added.push_back({source.IdToPiece(id)});
+    }
+  }
+  for (int number = settings.extra_ids - 1; number >= 0; --number) { // The sentinels follow, counting down.
+    model.pieces.emplace_back(sentinel(number), 0);
+  }
+  return model;
+}
+
+std::string decode_base64(std::string_view digits, const fs::path& file) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string bytes;
+  std::size_t bits = 0;
+  unsigned count = 0;
+  for (const char digit : digits.substr(0, digits.find('='))) {
+    const std::size_t value = kDigits.find(digit);
+    if (value == std::string_view::npos) {
+      text::reject(file, "has a damaged normalisation table");
+    }
+    bits = bits << 6U | value;
+    count += 6;
+    if (count >= 8) {
+      count -= 8;
+      bytes.push_back(static_cast<char>(bits >> count));
+    }
+  }
+  return bytes;
+}
+
+UnigramModel read_unigram_json(const fs::path& file) {
+  UnigramModel model;
+  std::string table;
+  text::read_json(file, [&](const json& tokenizer) {
+    if (tokenizer.at("model").value("type", "Unigram") != "Unigram") {
+      text::reject(file, kNotUnigram);
+    }
+    tokenizer.at("model").at("vocab").get_to(model.pieces);
+    // transformers takes the table from among the normalisers, and nothing else.
+    const json normalizer = tokenizer.value("normalizer", json());
+    for (const json& step :
+         normalizer.contains("normalizers") ? normalizer.at("normalizers") : json::array({normalizer})) {
+      if (step.contains("precompiled_charsmap")) {
+        table = decode_base64(step.at("precompiled_charsmap").get<std::string>(), file);
+        break;
+      }
+    }
+  });
+  model.map = std::make_unique<text::CharacterMap>(text::CharacterMap::model_around(table), file);
+  return model;
 }
 
 } // namespace
@@ -127,68 +196,12 @@ std::unique_ptr<Tokenizer> open_t5_tokenizer(const fs::path& folder) {
   if (!is_file(file)) {
     text::reject(folder, "has neither tokenizer.json nor spiece.model");
   }
-  text::UnigramModel model = is_json ? text::read_unigram_json(file) : text::read_sentencepiece(file);
-  for (const text::UnigramModel::Piece& piece : model.pieces) {
-    if (piece.is_control) {
-      settings.added.push_back({piece.text});
-    }
-  }
+  UnigramModel model = is_json ? read_unigram_json(file) : read_sentencepiece(file, settings);
   for (int i = 0; i < settings.extra_ids; ++i) {
     settings.added.push_back({sentinel(i)});
-    if (!is_json) { // They follow the file's pieces, counting down.
-      model.pieces.push_back({.text = sentinel(settings.extra_ids - 1 - i)});
-    }
   }
-  return text::make_tokenizer(std::make_unique<T5Segmenter>(model, file), settings, /*with_start_token=*/false);
-}
-
-void write_t5_tokenizer(const fs::path& folder, const std::vector<std::string>& words, std::int64_t model_max_length) {
-  json vocabulary = json::array();
-  json added = json::array();
-  for (const char* token : {kPad, kEnd, kUnknown}) {
-    added.push_back({{"id", vocabulary.size()},
-                     {"content", token},
-                     {"special", true},
-                     {"normalized", false},
-                     {"single_word", false},
-                     {"lstrip", false},
-                     {"rstrip", false}});
-    vocabulary.push_back({token, 0.0});
-  }
-  // Other words are spelled out. All pieces score alike, so the split with the fewest wins.
-  std::set<std::string> pieces = {kWordMarkText};
-  for (char sign = '!'; sign <= '~'; ++sign) {
-    pieces.emplace(1, sign);
-  }
-  for (const std::string& word : words) {
-    pieces.insert(kWordMarkText + word);
-  }
-  for (const std::string& piece : pieces) {
-    vocabulary.push_back({piece, -1.0});
-  }
-  json tokenizer = json::parse(R"({
-    "version": "1.0",
-    "normalizer": null,
-    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-      {"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always"}]},
-    "post_processor": {
-      "type": "TemplateProcessing",
-      "single": [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "</s>", "type_id": 0}}],
-      "pair": [{"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "</s>", "type_id": 0}},
-               {"Sequence": {"id": "B", "type_id": 0}}, {"SpecialToken": {"id": "</s>", "type_id": 0}}],
-      "special_tokens": {"</s>": {"id": "</s>", "ids": [1], "tokens": ["</s>"]}}},
-    "decoder": {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "always"}
-  })");
-  tokenizer["added_tokens"] = added;
-  tokenizer["model"] = {{"type", "Unigram"}, {"unk_id", kUnknownId}, {"vocab", vocabulary}};
-  const json config = {{"tokenizer_class", kClass},
-                       {"model_max_length", model_max_length},
-                       {"extra_ids", 0},
-                       {"eos_token", kEnd},
-                       {"unk_token", kUnknown},
-                       {"pad_token", kPad}};
-  write_file(folder / "tokenizer.json", tokenizer.dump() + "\n");
-  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+  return text::make_tokenizer(std::make_unique<T5Segmenter>(std::move(model), file), settings,
+                              /*with_start_token=*/false);
 }
 
 } // namespace dt::diffusion

@@ -13,7 +13,7 @@
 namespace dt::diffusion::text {
 namespace {
 
-/// Negative for a malformed sequence.
+/// Removes and returns the first character, or a negative number for a malformed sequence.
 UChar32 decode(std::string_view& text) {
   const auto available = static_cast<std::int32_t>(std::min<std::size_t>(text.size(), U8_MAX_LENGTH));
   std::int32_t used = 0;
@@ -31,7 +31,8 @@ void require_utf8(std::string_view text) {
     const std::size_t position = text.size() - rest.size();
     if (decode(rest) < 0) {
       throw InputError("a caption or prompt is not UTF-8 at byte " + std::to_string(position) + ", after \"" +
-                       std::string(text.substr(0, position)) + "\". Save the text as UTF-8.");
+                       std::string(text.substr(0, position)) +
+                       "\". Give it in UTF-8: --text_encoding applies to files, not to the command line.");
     }
   }
 }
