@@ -41,7 +41,7 @@ std::pair<Process, Descriptor> start_child(World& world, const Platform& platfor
     options.command.push_back(std::to_string(argument));
   }
   if (without_peer_access) {
-    options.variables["NCCL_P2P_DISABLE"] = "1";
+    options.variables.emplace("NCCL_P2P_DISABLE", "1");
   }
   return {Process(options), std::move(ours)};
 }
