@@ -68,10 +68,13 @@ class Memo {
 
 Facts examine(const ImageRef& image, const Memo& memo) {
   try {
-    const std::string bytes = image.bytes();
-    const Digest digest = digest_of(bytes);
-    const std::optional<Size> known = memo.find(digest);
-    return {digest, known ? *known : decode_image(bytes, image.name()).size()};
+    Facts facts;
+    image.with_contents([&](std::string_view bytes) {
+      facts.digest = digest_of(bytes);
+      const std::optional<Size> known = memo.find(facts.digest);
+      facts.size = known ? *known : decode_image(bytes, image.name()).size();
+    });
+    return facts;
   } catch (const InputError& error) {
     return {.fault = error.what()};
   }
@@ -136,10 +139,7 @@ bool ranks_list_the_same(Engine& engine, const std::vector<const Record*>& recor
       outline += digest_of(caption);
     }
   }
-  FactTable table(1);
-  table.set(0, {.digest = digest_of(outline)});
-  table.combine(engine);
-  return table.is_agreed(0);
+  return same_everywhere(engine, outline);
 }
 
 /// Collective.
@@ -149,6 +149,7 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
   const Digest name = digest_of(fs::absolute(images[0]->name()).parent_path().string());
   const Memo memo(options.cache_dir / kCacheVersion / "checked" / name);
   const Share share = share_of_machine(engine);
+  ImageRef::limit_memory(*engine.config().host_memory / static_cast<std::int64_t>(share.count));
   std::vector<std::size_t> own;
   for (std::size_t i = 0; i < images.size(); ++i) {
     if (share.takes(i)) {

@@ -4,19 +4,18 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
-#include <set>
-
-#include "base/files.h"
-#include "dt/rehearsal.h"
-
 namespace dt::examples {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::int64_t kLargestReadWhole = 16 << 20;
 constexpr std::int64_t kSamples = 128;
 constexpr std::int64_t kSampleBytes = 16 << 10;
+
+// A copy can keep the time of the last write, but not that of the last change of status.
+std::string stamp_from(const struct stat& status) {
+  return fmt::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
+                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
 
 } // namespace
 
@@ -25,37 +24,23 @@ Digest digest_of(std::string_view bytes) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-std::string stamp_of(const fs::path& path) {
+std::string stamp_of(const std::filesystem::path& path) {
   struct stat status{};
   stat(path.c_str(), &status);
-  // A copy can keep the time of the last write, but not that of the last change of status.
-  return fmt::format("{} {}.{} {}.{}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-                     status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+  return stamp_from(status);
 }
 
-Digest digest_of_file(const fs::path& path) {
-  if (rehearsing()) {
-    return digest_of(path.string());
+Digest digest_of_file(const InputFile& file) {
+  struct stat status{};
+  fstat(file.descriptor(), &status);
+  if (status.st_size <= kLargestReadWhole) {
+    return digest_of(file.read(0, status.st_size));
   }
-  const InputFile file(path);
-  if (file.size() <= kLargestReadWhole) {
-    return digest_of(file.read(0, file.size()));
-  }
-  std::string known = stamp_of(path);
+  std::string known = stamp_from(status);
   for (std::int64_t i = 0; i < kSamples; ++i) {
-    known += file.read((file.size() - kSampleBytes) * i / (kSamples - 1), kSampleBytes);
+    known += file.read((status.st_size - kSampleBytes) * i / (kSamples - 1), kSampleBytes);
   }
   return digest_of(known);
-}
-
-Digest digest_of_folder(const fs::path& folder) {
-  std::string listing;
-  for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), fs::directory_iterator())) {
-    if (is_file(path)) {
-      listing += path.filename().string() + '/' + digest_of_file(path);
-    }
-  }
-  return digest_of(listing);
 }
 
 } // namespace dt::examples

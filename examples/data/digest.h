@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/files.h"
+
 namespace dt::examples {
 
 /// A 128-bit hash, as 32 hexadecimal digits.
@@ -18,11 +20,8 @@ constexpr std::string_view kCacheVersion = "v2";
 /// A file's size and times, which any write changes.
 [[nodiscard]] std::string stamp_of(const std::filesystem::path& path);
 
-/// Changes when the file does. One of many MiB is known by its stamp and by samples from all over it, since
-/// reading a text encoder at every start would cost much of what a cache saves. A rehearsal reads nothing.
-[[nodiscard]] Digest digest_of_file(const std::filesystem::path& path);
-
-/// Changes when any file directly in the folder does.
-[[nodiscard]] Digest digest_of_folder(const std::filesystem::path& folder);
+/// Changes when the open file does, whatever has its name by now. One of many MiB is known by its stamp and by samples
+/// from all over it, since reading a text encoder at every start would cost much of what a cache saves.
+[[nodiscard]] Digest digest_of_file(const InputFile& file);
 
 } // namespace dt::examples

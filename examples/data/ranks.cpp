@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "dt/engine.h"
+#include "examples/data/digest.h"
 
 namespace dt::examples {
 
@@ -14,6 +15,29 @@ Share share_of_machine(Engine& engine) {
   machines_with = engine.all_reduce(std::move(machines_with), Reduction::Sum);
   return {static_cast<std::size_t>(engine.local_rank()),
           static_cast<std::size_t>(std::ranges::count(machines_with, machines_with[0]))};
+}
+
+bool anywhere(Engine& engine, bool holds) {
+  return engine.all_reduce({holds ? 1.0 : 0.0}, Reduction::Max)[0] > 0;
+}
+
+bool same_everywhere(Engine& engine, std::string_view text) {
+  return merge_lines(engine, {digest_of(text)}).size() == 1;
+}
+
+std::exception_ptr failure_of(const std::function<void()>& work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
+  }
+}
+
+void fail_together(Engine& engine, const std::exception_ptr& failure) {
+  if (anywhere(engine, failure != nullptr)) {
+    throw SharedFailure(failure);
+  }
 }
 
 std::vector<std::string> merge_lines(Engine& engine, const std::vector<std::string>& lines) {

@@ -2,13 +2,29 @@
 
 #include <fmt/format.h>
 
+#include <atomic>
+#include <limits>
 #include <stdexcept>
 
 #include "base/text.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
+#include "examples/support/byte_limit.h"
 
 namespace dt::examples {
+namespace {
+
+constexpr std::int64_t kLargestFile = 1 << 30;
+// Images are decoded side by side while they take one part in kUsualShare of the memory, and a larger one alone.
+constexpr std::int64_t kUsualShare = 32;
+constexpr std::int64_t kLargestShare = 4;
+
+std::atomic<std::int64_t> host_memory = std::numeric_limits<std::int64_t>::max();
+// Only a file's contents tell what its pixels need. With one limit for both, threads could wait for each other.
+ByteLimit files_in_flight;
+ByteLimit pixels_in_flight;
+
+} // namespace
 
 ImageRef ImageRef::as(Content content) const {
   ImageRef other = *this;
@@ -24,14 +40,31 @@ Extent ImageRef::extent_in(const InputFile& file) const {
   return extent_.value_or(Extent{0, file.size()});
 }
 
-std::string ImageRef::bytes() const {
-  constexpr std::int64_t kMostBytes = 1 << 30;
+void ImageRef::limit_memory(std::int64_t bytes) {
+  host_memory = bytes;
+}
+
+void ImageRef::with_contents(const std::function<void(std::string_view)>& use) const {
+  const auto require_room = [&](std::int64_t bytes) {
+    if (bytes > host_memory / kLargestShare) {
+      throw InputError(
+          fmt::format("decoding the image {} takes {}, and one image may take a quarter of a rank's {} of host memory. "
+                      "Scale it down, leave it out, or raise --host_memory.",
+                      name(), format_bytes(bytes), format_bytes(host_memory)));
+    }
+  };
   const InputFile file(file_);
-  const auto [offset, size] = extent_in(file);
-  if (size > kMostBytes) {
+  const auto [offset, file_bytes] = extent_in(file);
+  if (file_bytes > kLargestFile) {
     throw InputError("the image " + name() + " is larger than the limit of 1 GiB. Scale it down, or leave it out.");
   }
-  return file.read(offset, size);
+  require_room(file_bytes);
+  const ByteLimit::Hold reading(files_in_flight, file_bytes, host_memory / kUsualShare);
+  const std::string contents = file.read(offset, file_bytes);
+  const std::int64_t pixel_bytes = decoding_bytes(contents, name(), content_);
+  require_room(file_bytes + pixel_bytes);
+  const ByteLimit::Hold decoding(pixels_in_flight, pixel_bytes, host_memory / kUsualShare);
+  use(contents);
 }
 
 Size ImageRef::read_size() const {
@@ -54,11 +87,15 @@ Image ImageRef::load(const Framing& framing, Filter filter) const {
   if (rehearsing()) {
     return {framing.size.width, framing.size.height};
   }
-  const std::string contents = bytes();
-  if (!digest_.empty() && digest_of(contents) != digest_) {
-    throw InputError(name() + " has changed since the run began. Start again, or resume, once it is as it should be.");
-  }
-  return frame(decode_image(contents, name(), content_), framing, filter);
+  Image framed;
+  with_contents([&](std::string_view contents) {
+    if (!digest_.empty() && digest_of(contents) != digest_) {
+      throw InputError(name() +
+                       " has changed since the run began. Start again, or resume, once it is as it should be.");
+    }
+    framed = frame(decode_image(contents, name(), content_), framing, filter);
+  });
+  return framed;
 }
 
 void ImageRef::set_checked(Digest digest, Size size) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -32,8 +33,6 @@ class ImageRef {
 
   /// How a person finds it.
   [[nodiscard]] std::string name() const;
-  /// The file's contents.
-  [[nodiscard]] std::string bytes() const;
   /// Reads the headers alone.
   [[nodiscard]] Size read_size() const;
 
@@ -44,8 +43,12 @@ class ImageRef {
   /// Reads, decodes and frames it, or in a rehearsal gives a blank. Throws InputError if the file has changed.
   [[nodiscard]] Image load(const Framing& framing, Filter filter) const;
 
-  /// For check_records.
+  /// For check_records. Reads the file, and gives `use` its contents once there is memory to decode them. Throws
+  /// InputError for an image that takes more than a quarter of the memory that limit_memory() was told.
+  void with_contents(const std::function<void(std::string_view)>& use) const;
   void set_checked(Digest digest, Size size);
+  /// Tells all images of this process how much host memory it may use.
+  static void limit_memory(std::int64_t bytes);
 
  private:
   [[nodiscard]] Extent extent_in(const InputFile& file) const;

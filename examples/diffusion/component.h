@@ -27,7 +27,7 @@ struct Component {
   Component(const ModelSource& source, const std::string& name) : Component(source.part(name)) {}
 
   /// Changes when the model does.
-  [[nodiscard]] Digest digest() const { return part.digest(); }
+  [[nodiscard]] Digest digest() const { return part.digest(weights); }
 
   [[nodiscard]] SavedPart saved() const { return saved(weights); }
   [[nodiscard]] SavedPart saved(Weights trained) const { return {part.name, model, std::move(trained)}; }

@@ -119,8 +119,9 @@ void Pipeline::encode_captions(const Fit& fit) {
     if (is_cached(encoder)) {
       encoding.models.push_back({encoder.part.model.module(), {.weights = encoder.part.weights, .dtype = dtype}});
       encoding.entry_bytes += bytes_of(encoder.output_size, dtype);
-      recipe += fmt::format(" {} {} {} {}", encoder.part.name, source_.part(encoder.part.name).digest(),
-                            source_.part(encoder.tokenizer_name).digest(), encoder.length);
+      recipe +=
+          fmt::format(" {} {} {} {}", encoder.part.name, source_.part(encoder.part.name).digest(encoder.part.weights),
+                      source_.part(encoder.tokenizer_name).digest(), encoder.length);
     }
   }
   if (!encoding.models.empty()) {

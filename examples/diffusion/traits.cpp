@@ -1,35 +1,41 @@
 #include "examples/diffusion/traits.h"
 
+#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 
 namespace dt::examples {
 namespace {
 
-constexpr std::size_t kSampledTensors = 64;
+/// A small tensor counts whole, and a large one by runs of elements at its start, middle and end.
+std::vector<StoredTensor> runs_of(const StoredTensor& tensor) {
+  constexpr std::int64_t kRun = 2048;
+  const std::int64_t size = c10::multiply_integers(tensor.shape);
+  const StoredTensor flat = tensor.reshaped({size});
+  if (size <= 3 * kRun) {
+    return {flat};
+  }
+  return {flat.rows(0, kRun), flat.rows((size - kRun) / 2, kRun), flat.rows(size - kRun, kRun)};
+}
 
-/// By the first rows of tensors from all over the model, rounded to each 16-bit type. So a model stays the same when it
-/// is moved, saved in another layout, or replaced by its 16-bit variant.
+/// Hashes a sample of every tensor, rounded to each 16-bit type. So a model stays the same when it is moved, saved in
+/// another layout, or replaced by its 16-bit variant, but not when something is merged into one of its layers.
 std::vector<std::string> fingerprints_of(const Weights& weights) {
+  constexpr std::array kTypes = {at::kHalf, at::kBFloat16};
   std::vector<std::string> names = weights.names();
   std::ranges::sort(names);
-  std::vector<at::Tensor> rows;
-  const std::size_t count = std::min(kSampledTensors, names.size());
-  for (std::size_t index = 0; index < count; ++index) {
-    // From both ends of each stretch in turn, since names alternate between biases and weights.
-    const std::size_t place = index % 2 == 0 ? index * names.size() / count : ((index + 1) * names.size() / count) - 1;
-    const StoredTensor& tensor = weights.at(names[place]);
-    rows.push_back((tensor.shape.size() > 1 ? tensor.rows(0, 1) : tensor).read().to(at::kFloat));
-  }
-  std::vector<std::string> forms;
-  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
-    std::string bytes;
-    for (const at::Tensor& row : rows) {
-      const at::Tensor rounded = row.to(dtype);
-      bytes.append(static_cast<const char*>(rounded.const_data_ptr()), rounded.nbytes());
+  std::vector<std::string> forms(kTypes.size());
+  for (const std::string& name : names) {
+    for (const StoredTensor& run : runs_of(weights.at(name))) {
+      const at::Tensor values = run.read();
+      for (std::size_t form = 0; form < forms.size(); ++form) {
+        const at::Tensor rounded = values.to(kTypes.at(form));
+        forms[form] =
+            digest_of(forms[form].append(static_cast<const char*>(rounded.const_data_ptr()), rounded.nbytes()));
+      }
     }
-    forms.push_back(digest_of(bytes));
   }
   return forms;
 }

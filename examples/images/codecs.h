@@ -20,6 +20,8 @@ struct Decoded {
   Image image;
   /// A byte for each pixel, if it was wanted and the file has it.
   std::vector<std::uint8_t> alpha;
+  /// The decoder needs so many bytes for each pixel beside those two. The header tells this.
+  int scratch_bytes = 0;
 
   /// Takes the memory for `size`.
   void allocate(bool with_alpha);

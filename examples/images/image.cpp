@@ -171,6 +171,14 @@ Image decode_image(std::string_view bytes, const std::filesystem::path& origin, 
   return turn_upright(std::move(decoded.image), orientation_of(decoded.exif));
 }
 
+std::int64_t decoding_bytes(std::string_view bytes, const std::filesystem::path& origin, Content content) {
+  constexpr int kAlphaBytes = 5; // The opacity is kept by itself, and is decoded as a part of whole pixels.
+  const codecs::Decoded header = decode_named(bytes, origin, codecs::Want::Header);
+  const int copies = orientation_of(header.exif) > kUpright ? 2 : 1;
+  const int each = (copies * Image::kChannels) + (content == Content::Colour ? 0 : kAlphaBytes) + header.scratch_bytes;
+  return std::int64_t{each} * header.size.width * header.size.height;
+}
+
 Size image_size(std::string_view bytes, const std::filesystem::path& origin) {
   const codecs::Decoded header = decode_named(bytes, origin, codecs::Want::Header);
   return is_transposed(orientation_of(header.exif)) ? Size{header.size.height, header.size.width} : header.size;

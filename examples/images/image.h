@@ -57,6 +57,9 @@ enum class Content : std::uint8_t {
 /// The size that decode_image gives, from the headers alone.
 [[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
 
+/// The most memory that decode_image takes, from the headers alone.
+[[nodiscard]] std::int64_t decoding_bytes(std::string_view bytes, const std::filesystem::path& origin, Content content);
+
 /// Whether a file's first kSignatureBytes are those of an image, in a format that is decoded or in another.
 [[nodiscard]] bool starts_like_an_image(std::string_view bytes);
 constexpr std::size_t kSignatureBytes = 32;

@@ -58,6 +58,8 @@ class JpegReader {
     jpeg_save_markers(&jpeg_, JPEG_APP0 + 1, 0xffff);
     jpeg_read_header(&jpeg_, TRUE);
     result_.size = codecs::checked_size(jpeg_.image_width, jpeg_.image_height);
+    // With several scans, libjpeg keeps every coefficient until the last.
+    result_.scratch_bytes = jpeg_has_multiple_scans(&jpeg_) != 0 ? 2 * jpeg_.num_components : 0;
     for (const auto* marker = jpeg_.marker_list; marker != nullptr && result_.exif.empty(); marker = marker->next) {
       const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
       if (data.starts_with("Exif")) {

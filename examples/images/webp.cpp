@@ -16,7 +16,8 @@ Decoded decode_webp(std::string_view bytes, Want want) {
   if (WebPGetInfo(data.bytes, data.size, &width, &height) == 0) {
     throw InputError(kDamaged);
   }
-  Decoded result{.size = checked_size(width, height)};
+  // libwebp keeps two canvases of four bytes a pixel, and a third while it decodes lossless data.
+  Decoded result{.size = checked_size(width, height), .scratch_bytes = 12};
   const std::unique_ptr<WebPDemuxer, decltype(&WebPDemuxDelete)> chunks(WebPDemux(&data), WebPDemuxDelete);
   if (!chunks || WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_WIDTH) != static_cast<std::uint32_t>(width) ||
       WebPDemuxGetI(chunks.get(), WEBP_FF_CANVAS_HEIGHT) != static_cast<std::uint32_t>(height)) {

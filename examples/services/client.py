@@ -5,7 +5,6 @@ that carries one JSON object a line each way. The first is the request; a reply 
 the result.
 """
 
-import contextlib
 import glob
 import importlib.util
 import json
@@ -16,6 +15,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +26,9 @@ Message = dict[str, Any]
 
 RUN_FILE_VERSION = 1
 MOST_PROGRESS_BARS = 50
+
+partial_files: list[str] = []
+partial_files_lock = threading.RLock()
 
 
 def reply(**message: Any) -> None:
@@ -39,16 +42,26 @@ def first_line(error: BaseException) -> str:
 
 
 def end_with_program() -> None:
-    """A program that was killed leaves neither this process nor what it started."""
     hang_up = select.poll()
     hang_up.register(0, select.POLLHUP)
     hang_up.poll()
-    # The Hub's client gives each attempt a file of a new name, which no later one takes up or removes.
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            if (file := descriptor.readlink()).suffix == ".incomplete":
-                file.unlink()
+    end_now()
+
+
+def end_now(*_: object) -> None:
+    """Leaves neither this process, nor what it started, nor half a file."""
+    partial_files_lock.acquire()
+    time.sleep(0.1 if partial_files else 0)  # A thread that has just noted a file may not have made it yet.
+    for file in partial_files:
+        Path(file).unlink(missing_ok=True)
     os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def note_partial_file(event: str, arguments: tuple[Any, ...]) -> None:
+    """The Hub's client gives each attempt a file of a new name, which no later one takes up or removes."""
+    if event == "open" and re.search(r"(\.incomplete|/tmp_[-0-9a-f]{36})$", str(arguments[0])):
+        with partial_files_lock:
+            partial_files.append(str(arguments[0]))
 
 
 def find_interpreter(module: str, others: list[str]) -> None:
@@ -101,6 +114,8 @@ def download(request: Message) -> None:
 
     api, names = hub(request), request["files"]
     where = {"repo_id": request["id"], "repo_type": request["kind"], "cache_dir": request["cache"]}
+    sys.addaudithook(note_partial_file)
+    signal.signal(signal.SIGTERM, end_now)  # A scheduler signals every process of a job.
     if len(names) > MOST_PROGRESS_BARS:
         disable_progress_bars("huggingface_hub")
     # This pins the commit and notes it in the cache. It matches every pattern against every name, so it gets just one.

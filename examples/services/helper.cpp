@@ -96,6 +96,15 @@ Helper::Helper(const char* module, const json& request, bool shows_progress) {
   send(request);
 }
 
+// A client that is hung up on removes its partial downloads and ends. It gets a moment for that.
+Helper::~Helper() {
+  shutdown(socket_.number(), SHUT_RDWR);
+  for (const auto asked = Clock::now(); !process_->poll() && Clock::now() - asked < Seconds(2);) {
+    usleep(2000);
+  }
+  kill(-process_->id(), SIGKILL); // What it started may outlast it.
+}
+
 void Helper::send(const json& message) {
   if (unsent_.size() > kMostUnsent) {
     throw ServiceError("its client has stopped taking data");

@@ -31,6 +31,9 @@ class Helper {
  public:
   /// `module` is the Python package that the request needs. With `shows_progress` it shares standard error.
   Helper(const char* module, const nlohmann::json& request, bool shows_progress = false);
+  ~Helper();
+  Helper(const Helper&) = delete;
+  Helper& operator=(const Helper&) = delete;
 
   /// It never waits: what the client has not yet taken is kept, up to a limit.
   void send(const nlohmann::json& message);

@@ -25,6 +25,7 @@ struct ModelCard {
   std::vector<std::string> validation_prompts;
   /// Such as "lora" and "flux".
   std::vector<std::string> tags;
+  bool base_is_on_hub = false;
 };
 
 struct ServiceOptions {

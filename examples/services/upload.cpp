@@ -64,7 +64,7 @@ std::string usage(const std::vector<std::string>& result, const ModelCard& card,
 
 std::string card_text(const fs::path& folder, const std::vector<std::string>& result, const ModelCard& card,
                       const std::string& id, const std::vector<ValidationPicture>& pictures) {
-  const bool on_hub = is_hub_id(card.base_model) && !is_folder(card.base_model) && !is_file(card.base_model);
+  const bool on_hub = card.base_is_on_hub;
   std::string head = "library_name: diffusers\n";
   if (on_hub) {
     head += "base_model: " + as_yaml(card.base_model) + "\n";
@@ -139,6 +139,8 @@ Upload::Upload(const ServiceOptions& options, fs::path folder, Services::Say say
       token_(options.hub_token),
       folder_(std::move(folder)),
       say_(std::move(say)) {
+  // This is settled at the start, since a local folder that has moved by the end would pass for a Hub id.
+  card_.base_is_on_hub = is_hub_id(card_.base_model) && !is_folder(card_.base_model) && !is_file(card_.base_model);
   try {
     require_online();
     creating_ = std::make_unique<Helper>(

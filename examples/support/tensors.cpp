@@ -7,10 +7,34 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/stack.h>
+#include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace dt::examples {
+
+std::int64_t bytes_of(const Weights& weights, std::optional<at::ScalarType> dtype) {
+  std::int64_t bytes = 0;
+  for (const std::string& name : weights.names()) {
+    const StoredTensor& tensor = weights.at(name);
+    bytes += bytes_of(c10::multiply_integers(tensor.shape), dtype.value_or(tensor.dtype));
+  }
+  return bytes;
+}
+
+std::string first_non_finite(const Weights& weights) {
+  constexpr std::int64_t kWidenedAtOnce = 1 << 20;
+  for (const std::string& name : weights.names()) {
+    for (const at::Tensor& piece : weights.at(name).read().flatten().split(kWidenedAtOnce)) {
+      const auto [least, most] = piece.to(at::kFloat).aminmax();
+      if (!std::isfinite(least.item<float>()) || !std::isfinite(most.item<float>())) {
+        return name;
+      }
+    }
+  }
+  return {};
+}
 
 Tensors stack(const std::vector<Tensors>& examples) {
   Tensors batch;

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "dt/weights.h"
 #include "examples/images/image.h"
 
 namespace dt::examples {
@@ -19,6 +21,12 @@ inline constexpr std::string_view kOnHost = "host/";
 [[nodiscard]] inline std::int64_t bytes_of(std::int64_t elements, at::ScalarType dtype) {
   return elements * static_cast<std::int64_t>(c10::elementSize(dtype));
 }
+
+/// The size of all the tensors, in `dtype` or else each in its own type.
+[[nodiscard]] std::int64_t bytes_of(const Weights& weights, std::optional<at::ScalarType> dtype = {});
+
+/// Reads the tensors until one holds NaN or infinity, and gives that one's name. The name is empty if none does.
+[[nodiscard]] std::string first_non_finite(const Weights& weights);
 
 /// Joins examples, name by name, along a new first dimension.
 [[nodiscard]] Tensors stack(const std::vector<Tensors>& examples);

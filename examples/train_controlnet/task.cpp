@@ -105,13 +105,17 @@ class ControlNetTask final : public Task {
 
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return pipeline_.decode(latents); }
 
+  [[nodiscard]] Weights trained_weights() const override {
+    return engine_.weights(family_.controlnet().model.module(), shared_.saved_dtype);
+  }
+
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const override {
     return bytes_of(trained_elements, shared_.saved_dtype) * (shared_.single_file ? 2 : 1);
   }
 
   void save(const std::filesystem::path& folder) const override {
     SavedPart trained = family_.controlnet();
-    trained.weights = engine_.weights(trained.model.module(), shared_.saved_dtype);
+    trained.weights = trained_weights();
     trained.model.save(folder, trained.weights, options_.saved_variant);
     if (shared_.single_file) {
       save_single_file(source_, {trained}, folder / kSingleFile);

@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
+#include "examples/data/ranks.h"
 #include "examples/support/out_of_memory.h"
 #include "examples/support/random.h"
 
@@ -39,7 +40,7 @@ diffusion::SamplerKind own_sampler(const ModelSource& source, Console& console) 
 /// Collective. Gives a file of rank `owner` to the machines that lack it. Drawn again, it might differ in a bit.
 void spread(Engine& engine, const std::filesystem::path& file, int owner) {
   const bool lacking = !is_file(file);
-  if (engine.all_reduce({lacking ? 1.0 : 0.0}, Reduction::Max)[0] == 0) {
+  if (!anywhere(engine, lacking)) {
     return;
   }
   std::string bytes = engine.rank() == owner ? read_file(file) : "";
@@ -69,9 +70,7 @@ ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shar
       missing_.push_back({file, seed});
     }
   }
-  const auto own = static_cast<double>(missing_.size());
-  const std::vector<double> extremes = engine.all_reduce({own, -own}, Reduction::Max);
-  if (extremes[0] != -extremes[1]) {
+  if (!same_everywhere(engine, std::to_string(missing_.size()))) {
     throw InputError(
         fmt::format("--class_data_dir {} holds different numbers of images on different machines. "
                     "Copy the fullest to the others.",

@@ -1,5 +1,8 @@
 #include "examples/train_dreambooth/learner.h"
 
+#include <fmt/format.h>
+
+#include "dt/errors.h"
 #include "examples/support/random.h"
 
 namespace dt::examples {
@@ -120,26 +123,39 @@ Weights Learner::trained(const torch::nn::Module& module) const {
   return engine_.weights(module, saved_dtype());
 }
 
+Weights Learner::trained_weights() const {
+  Weights all;
+  for (const Member& member : members_) {
+    const auto add = [&](const torch::nn::Module& module) {
+      const Weights weights = trained(module);
+      for (const std::string& name : weights.names()) {
+        all.set(member.base.name + "." + name, weights.at(name));
+      }
+    };
+    if (member.whole || member.lora) {
+      add(member.whole ? member.base.model.module() : member.lora->module());
+    }
+    if (member.tokens) {
+      add(member.tokens->module());
+    }
+  }
+  return all;
+}
+
 std::int64_t Learner::result_bytes(std::int64_t trained_elements) const {
   if (options_.lora) {
     return bytes_of(trained_elements, saved_dtype()) * (options_.kohya_format ? 2 : 1);
   }
-  const auto size_of = [&](const Weights& weights, bool whole) {
-    std::int64_t bytes = 0;
-    for (const std::string& name : weights.names()) {
-      const StoredTensor& tensor = weights.at(name);
-      bytes += bytes_of(c10::multiply_integers(tensor.shape), whole ? saved_dtype() : tensor.dtype);
-    }
-    return bytes;
-  };
   // FLUX's single file holds the denoiser alone.
   const bool all_twice = shared_.single_file && source_.family() != FamilyKind::Flux;
-  std::int64_t total = size_of(family_.vae.saved().weights, false) * (all_twice ? 2 : 1);
+  std::int64_t total = carried_bytes(source_) + (bytes_of(family_.vae.weights) * (all_twice ? 2 : 1));
   for (const Member& member : members_) {
     const bool is_denoiser = member.encoder == nullptr;
     const bool in_folder = is_denoiser || options_.save_text_encoder;
     const bool in_file = is_denoiser ? shared_.single_file : all_twice;
-    total += size_of(member.base.weights, member.whole) * ((in_folder ? 1 : 0) + (in_file ? 1 : 0));
+    const std::int64_t bytes =
+        member.whole ? bytes_of(member.base.weights, saved_dtype()) : bytes_of(member.base.weights);
+    total += bytes * ((in_folder ? 1 : 0) + (in_file ? 1 : 0));
   }
   return total;
 }
@@ -190,6 +206,22 @@ void Learner::save_tokens(const std::filesystem::path& folder) const {
   }
 }
 
+// This comes after the copying, since reading a file again also shows whether it was overwritten meanwhile.
+void Learner::check_copied_parts() const {
+  std::vector<SavedPart> copied = {family_.vae.saved()};
+  for (const Member& member : members_) {
+    if (!member.whole && (options_.save_text_encoder || shared_.single_file)) {
+      copied.push_back(member.base);
+    }
+  }
+  for (const SavedPart& part : copied) {
+    if (const std::string name = first_non_finite(part.weights); !name.empty()) {
+      throw InputError(fmt::format(R"({}: "{}" holds NaN or infinity, so no result was saved. Use a sound {}.)",
+                                   part.weights.at(name).origin, name, part.name));
+    }
+  }
+}
+
 void Learner::save(const std::filesystem::path& folder) const {
   save_tokens(folder);
   if (options_.lora) {
@@ -203,12 +235,13 @@ void Learner::save(const std::filesystem::path& folder) const {
   for (const Member& member : members_) {
     if (member.tokens) {
       const std::string& name = member.encoder->tokenizer_name;
-      diffusion::save_clip_tokenizer(source_.part(name).path, token_names(), folder / name);
+      diffusion::save_clip_tokenizer(folder / name, token_names(), folder / name);
     }
   }
   if (shared_.single_file) {
     save_single_file(source_, pipeline_parts(Layout::SingleFile), folder / kSingleFile);
   }
+  check_copied_parts();
 }
 
 void Learner::export_to(const std::filesystem::path& file) const {

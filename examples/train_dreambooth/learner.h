@@ -21,7 +21,8 @@ class Learner {
   /// learn.
   [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit);
 
-  /// As Task::result_bytes.
+  /// These two are as in Task.
+  [[nodiscard]] Weights trained_weights() const;
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const;
   /// Each is for one rank alone.
   void save(const std::filesystem::path& folder) const;
@@ -51,6 +52,7 @@ class Learner {
   [[nodiscard]] Weights trained(const torch::nn::Module& module) const;
   [[nodiscard]] std::vector<SavedPart> pipeline_parts(Layout layout) const;
   [[nodiscard]] std::vector<LoraPart> lora_parts() const;
+  void check_copied_parts() const;
   void save_tokens(const std::filesystem::path& folder) const;
 
   const ModelSource& source_;

@@ -1,5 +1,4 @@
 #include "examples/train_dreambooth/task.h"
-#include "examples/diffusion/traits.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
@@ -14,10 +13,12 @@
 
 #include "base/files.h"
 #include "dt/rehearsal.h"
+#include "examples/diffusion/traits.h"
 #include "examples/support/random.h"
 #include "examples/train_dreambooth/class_images.h"
 #include "examples/train_dreambooth/learner.h"
 #include "examples/train_dreambooth/pictures.h"
+#include "examples/training/output_folder.h"
 
 namespace dt::examples {
 namespace {
@@ -165,7 +166,7 @@ class DreamBoothTask final : public Task {
     return at::cat(rows).mean();
   }
 
-  void after_step(std::int64_t step) override {
+  void after_step(std::int64_t step, OutputFolder& folder) override {
     const auto& exports = options_.exports;
     if (!exports || rehearsing() || step < exports->first_step ||
         (step - exports->first_step) % exports->interval != 0) {
@@ -175,6 +176,7 @@ class DreamBoothTask final : public Task {
       const auto run = std::filesystem::weakly_canonical(shared_.training.output_dir).filename();
       const auto file = exports->folder / fmt::format("{}_step_{}.safetensors", run.string(), step);
       try {
+        folder.make_way(exports->folder, {file.filename(), file.stem()});
         learner_.export_to(file);
         console_.say("Exported " + file.string());
       } catch (const std::runtime_error& error) { // Such as a full disk, which should not cost the run.
@@ -202,6 +204,7 @@ class DreamBoothTask final : public Task {
 
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return pipeline_.decode(latents); }
 
+  [[nodiscard]] Weights trained_weights() const override { return learner_.trained_weights(); }
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const override {
     return learner_.result_bytes(trained_elements);
   }

@@ -132,7 +132,7 @@ void Checkpoints::begin(Optimizer& optimizer, bool trains) {
   folder_.sweep();
   const bool only_exports = resumed_ && !trains;
   if (!only_exports) {
-    supersede();
+    supersede(metrics);
   }
   if (engine_.rank() == 0) {
     const bool takes_over = !only_exports || !is_file(folder_.metrics());
@@ -156,18 +156,21 @@ void Checkpoints::restore(Optimizer& optimizer) {
 }
 
 // Checkpoints that this run does not descend from must not be overwritten, nor count as its latest.
-void Checkpoints::supersede() {
+void Checkpoints::supersede(const std::string& own_metrics) {
   std::error_code ignored;
   const bool continues =
       anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(last_).parent_path(), folder_.path(), ignored));
   std::vector<std::int64_t> steps = folder_.checkpoint_steps();
   std::erase_if(steps, [&](std::int64_t step) { return continues && step <= resumed_->step; });
-  if (steps.empty() && !continues &&
-      anywhere(engine_, is_file(folder_.metrics()) && !fs::is_empty(folder_.metrics()))) {
-    console_.say(
-        fmt::format("note: the earlier run's metrics and images are now in {}.", folder_.set_aside({}, -1).string()));
-  } else if (!steps.empty()) {
-    const fs::path target = folder_.set_aside(steps, continues ? resumed_->step : -1);
+  // A run that is continued may have gone on past its checkpoint.
+  const std::string metrics = is_file(folder_.metrics()) ? read_file(folder_.metrics()) : "";
+  if (steps.empty() && !anywhere(engine_, continues ? !own_metrics.starts_with(metrics) : !metrics.empty())) {
+    return;
+  }
+  const fs::path target = folder_.set_aside(steps, continues ? resumed_->step : -1);
+  if (steps.empty()) {
+    console_.say(fmt::format("note: the earlier run's metrics and images are now in {}.", target.string()));
+  } else {
     console_.say(
         fmt::format("warning: this run does not continue from {}, now in {}. Remove that when you need it no "
                     "more, or stop and pass --resume_from_checkpoint {}.",
@@ -176,13 +179,14 @@ void Checkpoints::supersede() {
   }
 }
 
-void Checkpoints::save(const RunRecord& record) {
+void Checkpoints::save(const RunRecord& record, bool removes_older) {
   finish();
   CheckpointOptions options{.shared = {{kRecordName, record.to_json()}}};
   if (engine_.rank() == 0 && is_file(folder_.metrics())) {
-    options.shared[kMetricsName] = read_file(folder_.metrics());
+    const std::string metrics = read_file(folder_.metrics());
+    options.shared[kMetricsName] = metrics.substr(0, metrics.rfind('\n') + 1); // A full disk leaves half a line.
   }
-  if (options_.total_limit) {
+  if (options_.total_limit && removes_older) {
     const std::vector<std::int64_t> steps = folder_.checkpoint_steps();
     const std::int64_t older = std::ranges::lower_bound(steps, record.step) - steps.begin();
     for (std::int64_t index = 0; index < older + 1 - *options_.total_limit; ++index) {

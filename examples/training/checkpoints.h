@@ -51,7 +51,7 @@ class Checkpoints {
   void begin(Optimizer& optimizer, bool trains);
 
   /// Starts to write a checkpoint, once the last is complete.
-  void save(const RunRecord& record);
+  void save(const RunRecord& record, bool removes_older = true);
   /// Reports the checkpoint that was being written, if it is complete.
   void poll();
   /// Waits until no checkpoint is being written.
@@ -62,7 +62,7 @@ class Checkpoints {
   void open_named();
   void open(const std::filesystem::path& path);
   void restore(Optimizer& optimizer);
-  void supersede();
+  void supersede(const std::string& own_metrics);
   [[nodiscard]] std::string export_advice(std::int64_t step) const;
 
   Engine& engine_;

@@ -57,7 +57,21 @@ class Loop {
     begin(optimizer);
 
     signals_.delay_stops();
-    run_steps(optimizer);
+    try {
+      run_steps(optimizer);
+      return conclude();
+    } catch (const SharedFailure& failure) {
+      rescue();
+      if (failure.cause) {
+        std::rethrow_exception(failure.cause);
+      }
+      engine_.barrier(); // The other rank's failure ends the job meanwhile.
+      throw;
+    }
+  }
+
+ private:
+  std::optional<std::filesystem::path> conclude() {
     if (!is_sound()) {
       give_up(
           "the weights give no finite loss any more, so no result was saved. Lower --learning_rate, or look for NaN in "
@@ -69,7 +83,6 @@ class Loop {
     return sheet;
   }
 
- private:
   void announce() {
     console_.say(fmt::format("Samples: {}. Steps: {}, of {} each (ranks {} x batch {} x accumulation {}). Seed: {}.",
                              record_.samples, steps_, record_.global_batch, engine_.world_size(), options_.batch_size,
@@ -84,6 +97,12 @@ class Loop {
       return;
     }
     record_.traits = task_.traits();
+    for (const auto& [name, trait] : record_.traits) {
+      if (std::ranges::none_of(trait.forms, [&](const std::string& form) { return same_everywhere(engine_, form); })) {
+        throw InputError(fmt::format(
+            "the ranks do not all have the same {}. Give every machine the same files, and start again.", name));
+      }
+    }
     if (const std::optional<RunRecord>& saved = checkpoints_.resumed()) {
       for (const std::string& change : record_.other_inputs_than(*saved)) {
         console_.say("note: " + change);
@@ -129,7 +148,7 @@ class Loop {
     Progress progress(console_, "Training", steps_, "step", record_.step);
     while (record_.step < steps_) {
       reports_->step(take_step(steps, optimizer), progress);
-      task_.after_step(record_.step);
+      task_.after_step(record_.step, checkpoints_.folder());
       const Signals::Request request = signals_.agree(engine_);
       if (request.save || checkpoints_.due(record_.step)) {
         save_checkpoint();
@@ -153,8 +172,19 @@ class Loop {
     }
   }
 
+  /// A weight that is not finite stays so, and the loss need not show it. So it ends the run at once.
   [[nodiscard]] bool is_sound() {
-    if (sound_step_ != record_.step && weights_are_sound(engine_, task_, order_, record_.step)) {
+    if (sound_step_ == record_.step) {
+      return true;
+    }
+    const std::string own = engine_.rank() == 0 ? first_non_finite(task_.trained_weights()) : "";
+    for (const std::string& name : merge_lines(engine_, {own})) {
+      give_up(
+          fmt::format(R"(the weight "{}" is not finite, so no result was saved. Lower --learning_rate, or look for )"
+                      "NaN in the model.",
+                      name));
+    }
+    if (loss_is_finite(engine_, task_, order_, record_.step)) {
       sound_step_ = record_.step;
     }
     return sound_step_ == record_.step;
@@ -178,9 +208,9 @@ class Loop {
     for (std::size_t group = 0; group < peak_rates_.size(); ++group) {
       optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], record_.updates, steps_);
     }
-    const std::int64_t step = ++record_.step;
     try {
       const auto [metrics, skipped] = steps.take(optimizer);
+      const std::int64_t step = ++record_.step;
       record_.updates += skipped ? 0 : 1;
       if (skipped) {
         console_.say(fmt::format("Step {} changed nothing: its gradient was not finite. {}.", step,
@@ -189,6 +219,7 @@ class Loop {
       }
       return metrics;
     } catch (const NonFiniteGradient& error) {
+      ++record_.step;
       give_up(error.what());
     }
   }
@@ -219,22 +250,11 @@ class Loop {
   std::vector<std::string> save_result() {
     enter_phase(engine_, "saving");
     std::vector<std::string> files;
-    std::exception_ptr failure;
-    try {
-      if (engine_.rank() == 0) {
-        files = checkpoints_.folder().publish_result([&](const std::filesystem::path& folder) { task_.save(folder); },
-                                                     options_.services.card.base_model);
-      }
-    } catch (const std::exception&) {
-      failure = std::current_exception();
-    }
-    if (anywhere(engine_, failure != nullptr)) {
-      rescue();
-      if (failure) {
-        std::rethrow_exception(failure);
-      }
-      engine_.barrier(); // Rank 0's failure ends the job meanwhile.
-    }
+    const auto publish = [&] {
+      files = checkpoints_.folder().publish_result([&](const std::filesystem::path& folder) { task_.save(folder); },
+                                                   options_.services.card.base_model);
+    };
+    fail_together(engine_, engine_.rank() == 0 ? failure_of(publish) : nullptr);
     console_.say("Saved the result in " + options_.output_dir.string());
     checkpoints_.finish();
     signals_.allow_stops();
@@ -244,10 +264,17 @@ class Loop {
     return files;
   }
 
-  /// Keeps the training of a run whose result could not be written. The first failure is the one to report.
+  /// Keeps the training of a run that has failed. The first failure is the one to report.
   void rescue() {
     try {
-      save_checkpoint();
+      try {
+        if (record_.updates > 0) {
+          save_checkpoint();
+        }
+      } catch (const SharedFailure&) {
+        // The weights are finite, but their loss cannot be tried. So this checkpoint pushes no older one out.
+        checkpoints_.save(record_, /*removes_older=*/false);
+      }
       checkpoints_.finish();
     } catch (const std::runtime_error& error) {
       console_.say(fmt::format("warning: {}", error.what()));
@@ -271,7 +298,7 @@ class Loop {
   }
 
   std::filesystem::path draw_pictures() {
-    std::filesystem::path sheet = validate(engine_, task_, options_, fit_, record_.step, [&] {
+    std::filesystem::path sheet = validate(engine_, task_, options_, fit_, checkpoints_.folder(), record_.step, [&] {
       if (const Signals::Request request = signals_.agree(engine_); request.save) {
         save_checkpoint();
         checkpoints_.finish();
@@ -297,7 +324,7 @@ class Loop {
   std::int64_t steps_;
   bool validates_;
   /// The last step whose weights were found sound.
-  std::int64_t sound_step_ = 0;
+  std::int64_t sound_step_ = -1;
   Fit fit_;
   std::vector<double> peak_rates_;
   std::optional<Reports> reports_;

@@ -62,6 +62,33 @@ std::set<std::int64_t> numbers_after(std::string_view prefix, const fs::path& fo
   return numbers;
 }
 
+std::int64_t last_superseded(const fs::path& folder) {
+  const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, folder);
+  return taken.empty() ? 0 : *taken.rbegin();
+}
+
+fs::path superseded_after(std::int64_t last, const fs::path& folder) {
+  return folder / fmt::format("{}{}", kSupersededPrefix, last + 1);
+}
+
+/// Some mounted buckets rename no folders, and a run there would fail only at its first checkpoint or its result.
+void try_renames(const fs::path& folder) {
+  const fs::path trial = partial_name(folder / kLockName);
+  const auto discard = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    fs::remove_all(trial, ignored);
+  });
+  try {
+    write_file(trial / "old/file", "");
+    fs::rename(trial / "old", trial / "new");
+  } catch (const std::system_error& error) {
+    throw InputError(
+        fmt::format("cannot write and rename files and folders in {}, as checkpoints and results need: {}. Choose an "
+                    "--output_dir on another disk, and copy the result from there.",
+                    folder.string(), error.code().message()));
+  }
+}
+
 std::int64_t largest(Engine& engine, std::int64_t own) {
   return static_cast<std::int64_t>(engine.all_reduce({static_cast<double>(own)}, Reduction::Max)[0]);
 }
@@ -102,6 +129,7 @@ void OutputFolder::claim() {
   if (engine_.rank() == 0) {
     make_writable_folder(path_, "--output_dir");
     lock();
+    try_renames(path_);
   }
   engine_.barrier();
 }
@@ -149,10 +177,7 @@ std::vector<std::int64_t> OutputFolder::checkpoint_steps() const {
 }
 
 fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept) {
-  const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
-  superseded_ =
-      path_ / fmt::format("{}{}", kSupersededPrefix, largest(engine_, taken.empty() ? 0 : *taken.rbegin()) + 1);
-  const fs::path& target = superseded_;
+  fs::path target = superseded_[path_] = superseded_after(largest(engine_, last_superseded(path_)), path_);
   if (engine_.rank() == 0) {
     fs::create_directories(target);
     for (const fs::path& file : {metrics(), path_ / kPlanName}) {
@@ -182,7 +207,7 @@ fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps, std::in
     }
   }
   engine_.barrier();
-  return superseded_;
+  return target;
 }
 
 std::set<fs::path> OutputFolder::earlier_result(const fs::path& input) const {
@@ -226,30 +251,47 @@ std::vector<std::string> OutputFolder::publish_result(const std::function<void(c
   }
   std::ranges::sort(files);
   std::set<fs::path> earlier = earlier_result(input);
+  Moves arrivals;
   for (const fs::path& entry : entries_of(staging)) {
-    if (fs::exists(fs::symlink_status(path_ / entry.filename()))) {
-      earlier.insert(entry.filename());
-    }
+    earlier.insert(entry.filename());
+    arrivals.emplace_back(entry, path_ / entry.filename());
   }
-  if (!earlier.empty()) {
-    if (superseded_.empty()) {
-      const std::set<std::int64_t> taken = numbers_after(kSupersededPrefix, path_);
-      superseded_ = path_ / fmt::format("{}{}", kSupersededPrefix, taken.empty() ? 1 : *taken.rbegin() + 1);
-    }
-    fs::create_directories(superseded_);
-    std::vector<std::string> names;
-    for (const fs::path& name : earlier) {
-      fs::rename(path_ / name, superseded_ / name);
-      names.push_back(name);
-    }
-    console_.say(
-        fmt::format("note: the earlier result is now in {}: {}.", superseded_.string(), fmt::join(names, ", ")));
-  }
-  for (const fs::path& entry : entries_of(staging)) {
-    fs::rename(entry, path_ / entry.filename());
-  }
+  replace(path_, earlier, arrivals);
   fs::remove(staging);
   return files;
+}
+
+void OutputFolder::make_way(const fs::path& root, const std::set<fs::path>& names) {
+  replace(root, names, {});
+}
+
+void OutputFolder::replace(const fs::path& root, const std::set<fs::path>& names, const Moves& arrivals) {
+  fs::path& target = superseded_[root];
+  Moves moves;
+  std::vector<std::string> moved;
+  for (const fs::path& name : names) {
+    if (fs::exists(fs::symlink_status(root / name))) {
+      target = target.empty() ? superseded_after(last_superseded(root), root) : target;
+      fs::create_directories((target / name).parent_path());
+      moves.emplace_back(root / name, target / name);
+      moved.push_back(name);
+    }
+  }
+  moves.insert(moves.end(), arrivals.begin(), arrivals.end());
+  std::size_t done = 0;
+  auto undo = c10::make_scope_exit([&] {
+    for (std::error_code ignored; done-- > 0;) {
+      fs::rename(moves[done].second, moves[done].first, ignored);
+    }
+  });
+  for (; done < moves.size(); ++done) {
+    fs::rename(moves[done].first, moves[done].second);
+  }
+  undo.release();
+  if (!moved.empty()) {
+    console_.say(
+        fmt::format("note: what an earlier run made is now in {}: {}.", target.string(), fmt::join(moved, ", ")));
+  }
 }
 
 void OutputFolder::adopt_plan(bool keep) const {
@@ -273,10 +315,6 @@ void OutputFolder::sweep() const {
 
 fs::path file_for_plan(const fs::path& output_dir) {
   return output_dir / (is_file(output_dir / "metrics.jsonl") ? kNewPlanName : kPlanName);
-}
-
-bool anywhere(Engine& engine, bool holds) {
-  return largest(engine, holds ? 1 : 0) > 0;
 }
 
 } // namespace dt::examples

@@ -3,11 +3,14 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "dt/engine.h"
+#include "examples/data/ranks.h"
 #include "examples/support/console.h"
 
 namespace dt::examples {
@@ -24,7 +27,8 @@ class OutputFolder {
   [[nodiscard]] std::filesystem::path checkpoint(std::int64_t step) const;
   [[nodiscard]] std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
 
-  /// Makes the folder and locks it, until this object or its process ends. Throws InputError if another run has it.
+  /// Makes the folder and locks it, until this object or its process ends. Throws InputError if another run has it,
+  /// or if its file system cannot rename, as checkpoints and results need.
   void claim();
   /// The steps of the checkpoints that any machine has, ascending.
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
@@ -36,28 +40,32 @@ class OutputFolder {
   /// result's files, from the output folder.
   [[nodiscard]] std::vector<std::string> publish_result(const std::function<void(const std::filesystem::path&)>& save,
                                                         const std::filesystem::path& input);
+  /// For rank 0 alone, before it writes `names` under `root`. Moves those that exist into superseded-N/ there.
+  void make_way(const std::filesystem::path& root, const std::set<std::filesystem::path>& names);
   /// For rank 0 alone. Makes the plan at file_for_plan() that of the folder's run, or drops it.
   void adopt_plan(bool keep) const;
   /// Removes what killed runs left of checkpoints that they were writing or removing.
   void sweep() const;
 
  private:
+  /// Each is a path and its new name.
+  using Moves = std::vector<std::pair<std::filesystem::path, std::filesystem::path>>;
+
   void lock();
+  /// Sets aside those of `names` that exist, and then makes the `arrivals`. If one move fails, all are undone.
+  void replace(const std::filesystem::path& root, const std::set<std::filesystem::path>& names, const Moves& arrivals);
   [[nodiscard]] std::set<std::filesystem::path> earlier_result(const std::filesystem::path& input) const;
 
   Engine& engine_;
   std::filesystem::path path_;
   Console& console_;
   bool claimed_ = false;
-  /// Empty until this run has set something aside.
-  std::filesystem::path superseded_;
+  /// This run's superseded-N/ in each folder in which it has set something aside.
+  std::map<std::filesystem::path, std::filesystem::path> superseded_;
   int lock_ = -1; // On rank 0.
 };
 
 /// Where a new run's plan goes. While the folder holds a run, that is beside the run's own plan.
 [[nodiscard]] std::filesystem::path file_for_plan(const std::filesystem::path& output_dir);
-
-/// Collective. Whether it holds on any rank.
-[[nodiscard]] bool anywhere(Engine& engine, bool holds);
 
 } // namespace dt::examples

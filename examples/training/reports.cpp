@@ -26,19 +26,22 @@ std::string describe_memory(const StepMetrics& metrics) {
 
 } // namespace
 
-Reports::Reports(Engine& engine, const TrainingOptions& options, const OutputFolder& folder, Console& console,
+Reports::Reports(Engine& engine, const TrainingOptions& options, OutputFolder& folder, Console& console,
                  std::int64_t steps_done)
     : engine_(engine), console_(console) {
   if (engine.rank() == 0) {
     metrics_.emplace(folder.metrics());
+    if (options.services.wandb && steps_done == 0) {
+      folder.make_way(folder.path() / options.services.logging_dir, {"wandb_run.json"});
+    }
     services_.emplace(options.services, folder.path(), steps_done,
                       [this](const std::string& line) { console_.say(line); });
   }
 }
 
 void Reports::step(const StepMetrics& metrics, Progress& progress) {
-  if (engine_.rank() == 0) {
-    metrics_->append(metrics);
+  fail_together(engine_, metrics_ ? failure_of([&] { metrics_->append(metrics); }) : nullptr);
+  if (services_) {
     services_->log(metrics.step, {{"loss", metrics.loss}, {"lr", metrics.lr}, {"grad_norm", metrics.grad_norm}});
   }
   progress.update(metrics.step, fmt::format("loss {:.4f}  {}", metrics.loss, describe_memory(metrics)));

@@ -18,9 +18,10 @@ namespace dt::examples {
 /// Tells of a run's course: in metrics.jsonl, on the progress bar, and to the trackers. Every rank makes the calls.
 class Reports {
  public:
-  Reports(Engine& engine, const TrainingOptions& options, const OutputFolder& folder, Console& console,
+  Reports(Engine& engine, const TrainingOptions& options, OutputFolder& folder, Console& console,
           std::int64_t steps_done);
 
+  /// Collective. Throws SharedFailure if the metrics cannot be written.
   void step(const StepMetrics& metrics, Progress& progress);
   void pictures(std::int64_t step, const std::filesystem::path& sheet);
   /// Collective. Closes the trackers, and uploads the result's files, which rank 0 names. Throws Failure if that fails.

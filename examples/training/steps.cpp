@@ -6,9 +6,10 @@
 #include <chrono>
 #include <cmath>
 
+#include "dt/errors.h"
 #include "dt/plan.h"
+#include "examples/data/ranks.h"
 #include "examples/support/out_of_memory.h"
-#include "examples/training/output_folder.h"
 
 namespace dt::examples {
 
@@ -36,13 +37,30 @@ Tensors Steps::micro_batch(std::int64_t index) const {
   return stack(examples);
 }
 
+// Running out of memory, or meeting a weight file that has changed, does no harm to the state. But only a lone rank can
+// save it then: other ranks would be in the middle of their reductions.
+at::Tensor Steps::gather_gradients(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
+  try {
+    return backwards_.run(batches, step, optimizer);
+  } catch (const std::exception& error) {
+    const bool harmless = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+                          dynamic_cast<const InputError*>(&error) != nullptr;
+    if (!harmless || engine_.world_size() > 1) {
+      throw;
+    }
+    engine_.trim();
+    optimizer.zero_grad();
+    throw SharedFailure(std::current_exception());
+  }
+}
+
 Steps::Outcome Steps::take(Optimizer& optimizer) {
   const auto start = std::chrono::steady_clock::now();
   const std::int64_t step = next_++;
   enter_phase(engine_, kTrainingPhase);
   std::vector<Tensors> batches(accumulation_);
-  std::ranges::generate(batches, [&] { return batches_.next(); });
-  const at::Tensor loss_sum = backwards_.run(batches, step, optimizer);
+  fail_together(engine_, failure_of([&] { std::ranges::generate(batches, [&] { return batches_.next(); }); }));
+  const at::Tensor loss_sum = gather_gradients(batches, step, optimizer);
   // Read afterwards, it would wait for an update on the device, beside which the next weights should be arriving.
   const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);
   const StepResult result = optimizer.step_now().value_or(StepResult{});
@@ -58,12 +76,15 @@ Steps::Outcome Steps::take(Optimizer& optimizer) {
   return {metrics, result.skipped};
 }
 
-bool weights_are_sound(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step) {
+bool loss_is_finite(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step) {
   const c10::NoGradGuard no_grad;
   for (std::int64_t tried = step; tried > std::max<std::int64_t>(step - kHopelessSteps, 0); --tried) {
-    const Tensors batch = stack({task.example(order.at(tried - 1, engine.rank()))});
     double loss = 0;
-    repeat_until_it_fits(engine, [&] { loss = task.loss(upload(batch, engine.device()), tried).item<double>(); });
+    const auto try_sample = [&] {
+      const Tensors batch = stack({task.example(order.at(tried - 1, engine.rank()))});
+      repeat_until_it_fits(engine, [&] { loss = task.loss(upload(batch, engine.device()), tried).item<double>(); });
+    };
+    fail_together(engine, failure_of(try_sample));
     if (anywhere(engine, std::isfinite(loss))) {
       return true;
     }

@@ -26,11 +26,14 @@ class Steps {
 
   Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads);
 
-  /// Collective. The next step, at the optimizer's present learning rates.
+  /// Collective. The next step, at the optimizer's present learning rates. After a SharedFailure the step has changed
+  /// nothing.
   [[nodiscard]] Outcome take(Optimizer& optimizer);
 
  private:
   [[nodiscard]] Tensors micro_batch(std::int64_t index) const;
+  [[nodiscard]] at::Tensor gather_gradients(const std::vector<Tensors>& batches, std::int64_t step,
+                                            Optimizer& optimizer);
 
   Engine& engine_;
   const Task& task_;
@@ -49,6 +52,6 @@ inline constexpr std::int64_t kHopelessSteps = 10;
 /// Collective. Whether the weights, as they are after `step`, give a finite loss on any sample that is tried: one for
 /// each rank from each of the last kHopelessSteps steps. A step's own loss would show neither what its update did, nor
 /// whether the weights or the sample were to blame.
-[[nodiscard]] bool weights_are_sound(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step);
+[[nodiscard]] bool loss_is_finite(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step);
 
 } // namespace dt::examples

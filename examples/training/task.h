@@ -15,6 +15,8 @@
 
 namespace dt::examples {
 
+class OutputFolder;
+
 /// How a task trades time for device memory. The planner chooses; only tiles change the result.
 struct Fit {
   /// Samples for each rank and micro-batch.
@@ -71,7 +73,7 @@ class Task {
   /// The mean loss of stacked examples, which are on the device, in `step`, from 1. Must not wait for the device.
   [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
   /// Collective. For what the task itself does at certain steps, such as an export.
-  virtual void after_step(std::int64_t /*step*/) {}
+  virtual void after_step(std::int64_t /*step*/, OutputFolder& /*folder*/) {}
 
   [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
   /// How many steps a validation image takes.
@@ -83,6 +85,8 @@ class Task {
   /// From one image's latents, as a batch of one, to [3, height, width] from -1 to 1.
   [[nodiscard]] virtual at::Tensor decode(const at::Tensor& latents) const = 0;
 
+  /// All that learns, in the type in which save() writes it.
+  [[nodiscard]] virtual Weights trained_weights() const = 0;
   /// The size of the weights that save() writes, if so many elements are trained.
   [[nodiscard]] virtual std::int64_t result_bytes(std::int64_t trained_elements) const = 0;
   /// Writes the result. Called on one rank alone.

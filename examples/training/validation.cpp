@@ -75,9 +75,10 @@ void try_validation(Engine& engine, const Task& task, const TrainingOptions& opt
 }
 
 std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit,
-                               std::int64_t step, const std::function<void()>& pause) {
+                               OutputFolder& output, std::int64_t step, const std::function<void()>& pause) {
   const c10::NoGradGuard no_grad;
-  const auto folder = options.output_dir / "validation" / fmt::format("step-{}", step);
+  const std::string name = fmt::format("validation/step-{}", step);
+  const auto folder = output.path() / name;
   std::vector<std::vector<Image>> groups;
   for (ValidationPrompt& prompt : task.validation_prompts()) {
     groups.push_back(std::move(prompt.references));
@@ -90,29 +91,42 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
     pictures.push_back({i / per_prompt, options.seed + (i % per_prompt)});
   }
   // Ranks take different numbers of steps, so one that has finished keeps meeting the others.
+  bool meeting = false;
   const auto meet = [&](bool sampling) {
+    meeting = true;
     pause();
+    meeting = false;
     return anywhere(engine, sampling);
   };
   enter_phase(engine, kSampling);
-  const std::vector<at::Tensor> latents =
-      sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps(), [&] { meet(true); });
+  std::vector<at::Tensor> latents;
+  const std::exception_ptr failure = failure_of([&] {
+    latents = sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps(), [&] { meet(true); });
+  });
+  if (meeting) { // What `pause` throws, it throws on all ranks.
+    std::rethrow_exception(failure);
+  }
   while (meet(false)) {
   }
-  enter_phase(engine, kDecoding);
-  for (std::size_t i = 0; i < latents.size(); ++i) {
-    own[engine.rank() + (i * engine.world_size())] = to_image(decode(engine, task, latents[i]));
-  }
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    Image picture = share(engine, own[i]);
-    if (engine.rank() == 0) {
-      write_file(folder / fmt::format("{}-{}.png", i / per_prompt, i % per_prompt), encode_png(picture));
-      groups[i / per_prompt].push_back(std::move(picture));
+  const auto decode_own = [&] {
+    enter_phase(engine, kDecoding);
+    for (std::size_t i = 0; i < latents.size(); ++i) {
+      own[engine.rank() + (i * engine.world_size())] = to_image(decode(engine, task, latents[i]));
     }
+  };
+  fail_together(engine, failure ? failure : failure_of(decode_own));
+  for (Image& image : own) {
+    image = share(engine, image);
   }
-  if (engine.rank() == 0) {
+  const auto write = [&] {
+    output.make_way(output.path(), {name});
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      write_file(folder / fmt::format("{}-{}.png", i / per_prompt, i % per_prompt), encode_png(own[i]));
+      groups[i / per_prompt].push_back(std::move(own[i]));
+    }
     write_file(folder / "sheet.png", encode_png(contact_sheet(groups)));
-  }
+  };
+  fail_together(engine, engine.rank() == 0 ? failure_of(write) : nullptr);
   return folder / "sheet.png";
 }
 

@@ -21,8 +21,9 @@ void try_validation(Engine& engine, const Task& task, const TrainingOptions& opt
 
 /// Collective. The ranks share out the images, and rank 0 writes them and their sheet to `validation/step-N`.
 /// Returns the sheet's path. The task must have a validation prompt. Between sampling steps all ranks call `pause`
-/// together, which may throw on all of them.
+/// together, which may throw on all of them. Any other failure is a SharedFailure.
 [[nodiscard]] std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,
-                                             const Fit& fit, std::int64_t step, const std::function<void()>& pause);
+                                             const Fit& fit, OutputFolder& output, std::int64_t step,
+                                             const std::function<void()>& pause);
 
 } // namespace dt::examples

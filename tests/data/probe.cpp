@@ -23,12 +23,18 @@ Size size_from(const json& pair) {
   return {pair.at(0).get<int>(), pair.at(1).get<int>()};
 }
 
+std::string bytes_in(const ImageRef& image) {
+  std::string bytes;
+  image.with_contents([&](std::string_view contents) { bytes = contents; });
+  return bytes;
+}
+
 json image(const json& request) {
   const std::string path = text_at(request, "path");
   const std::map<std::string, Content> contents = {
       {"", Content::Colour}, {"mask", Content::Mask}, {"alpha", Content::Alpha}};
   const ImageRef file(path);
-  Image result = decode_image(file.bytes(), path, contents.at(text_at(request, "content")));
+  Image result = decode_image(bytes_in(file), path, contents.at(text_at(request, "content")));
   const Size header = file.read_size();
   if (request.contains("size")) {
     Framing framing = centred(result.size(), size_from(request["size"]));
@@ -89,7 +95,7 @@ json records(const json& request) {
   for (const Record& record : records_of(request, problems)) {
     json& row = rows.emplace_back(json::array());
     for (const ImageRef& image : record.images) {
-      const std::string bytes = request.contains("bytes") ? image.bytes() : "";
+      const std::string bytes = request.contains("bytes") ? bytes_in(image) : "";
       row.push_back(bytes.empty() ? json(image.name()) : json(std::vector<std::uint8_t>(bytes.begin(), bytes.end())));
     }
     row.push_back(record.captions);
@@ -129,7 +135,8 @@ void prepare(json request) {
     report["batches"].push_back(batch.at("pixels").sizes().vec());
     return {{"means", batch.at("pixels").mean({1, 3})}};
   };
-  const Cache cache(text_at(request, "cache"), "means", digest_of_folder(text_at(request, "model")));
+  const Cache cache(text_at(request, "cache"), "means",
+                    digest_of_file(InputFile(text_at(request, "model") + "/weights")));
   const Entries entries = Encoder(engine, console, 2).encode(cache, encoding);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const at::Tensor means = entries.read(i).at("means");

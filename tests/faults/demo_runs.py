@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import signal
 from pathlib import Path
 
 from jobs import BIN, Job, eventually
@@ -23,11 +24,11 @@ def write_pictures(folder, seed=0, caption="red"):
     folder.with_suffix(".jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def changed_base(folder, change):
-    """A copy of the base, with `change` applied to each of the transformer's tensors."""
+def changed_base(folder, change, only="", part="transformer"):
+    """A copy of the base, with `change` applied to each tensor of the part whose name holds `only`."""
     shutil.copytree(BASE, folder)
-    file = folder / "transformer/diffusion_pytorch_model.safetensors"
-    save_file({name: change(value) for name, value in load_file(file).items()}, file)
+    (file,) = (folder / part).glob("*.safetensors")
+    save_file({name: change(value) if only in name else value for name, value in load_file(file).items()}, file)
     return folder
 
 
@@ -55,6 +56,22 @@ class DemoRun:
         with Job(*through, *self.command(**changes)) as job:
             assert job.finish() == status, job.output
             return job.output
+
+    def run_with(self, event, status=0, **changes):
+        """Holds a run still after its first step, while `event` happens. Returns what it printed."""
+        with Job(*self.command(**{"max_train_steps": 60} | changes)) as job:
+            self.await_step(1, job)
+            job.signal_all(signal.SIGSTOP)
+            assert not list(self.output.rglob("config.json")), "the run ended too soon"
+            event()
+            job.signal_all(signal.SIGCONT)
+            assert job.finish() == status, job.output
+            return job.output
+
+    def validation(self):
+        """The flags for one quick image."""
+        flags = {"validation_prompt": "red", "validation_inference_steps": 1, "num_validation_images": 1}
+        return flags | ({"validation_image": self.pictures / "0.png"} if self.trainer == "train_controlnet" else {})
 
     def steps(self):
         file = self.output / "metrics.jsonl"

@@ -1,16 +1,34 @@
 """A run that has learnt nothing does not succeed, and one that has is not lost at its last save."""
 
 import math
+import shutil
 
 import pytest
+import torch
 from demo_runs import changed_base
-from jobs import require_namespaces
+from jobs import BIN, require_namespaces
+from safetensors.torch import save_file
+from support.files import write_files
 
 
 @pytest.mark.parametrize("fault", [{"learning_rate": 1e30}, {"adam_epsilon": 0}], ids=str)
 def test_weights_that_die_in_the_last_step_are_no_result(demo, fault):
-    assert "no finite loss" in demo.run(status=1, max_train_steps=1, **fault)
+    assert "so no result was saved" in demo.run(status=1, max_train_steps=1, **fault)
     assert not demo.results()
+
+
+def test_a_weight_that_the_loss_does_not_read_must_be_finite_too(lora, tmp_path):
+    def spoil_last_row(table):
+        table[-1] = math.nan
+        return table
+
+    broken = changed_base(tmp_path / "base", spoil_last_row, "position_embedding", "text_encoder")
+    flags = {"pretrained_model_name_or_path": broken, "rank": None, "max_train_steps": 2, "tokenizer_max_length": 4}
+    trained = {"train_text_encoder": True, "checkpointing_steps": 1}
+    assert 'position_embedding.weight" is not finite' in lora.run(status=1, **flags, **trained)
+    assert not lora.checkpoints()
+    assert 'position_embedding.weight" holds NaN' in lora.run(status=2, **flags)
+    assert not (lora.output / "model_index.json").exists()
 
 
 def test_fp16_without_one_finite_step_is_no_result(lora, tmp_path):
@@ -41,6 +59,40 @@ def test_a_result_that_cannot_be_written_leaves_a_checkpoint(demo):
     assert demo.checkpoints() == [3]
 
 
+def refusing_renames_to(ending):
+    return ["env", f"LD_PRELOAD={BIN / 'librefuse_renames.so'}", f"REFUSED_RENAME={ending}"]
+
+
+def test_a_disk_that_renames_no_folder_is_refused_before_step_1(demo):
+    assert "cannot write and rename" in demo.run(status=2, through=refusing_renames_to("/new"), max_train_steps=1)
+    assert not demo.steps()
+    assert not list(demo.output.glob(".*"))
+
+
+def test_a_result_moves_in_whole_or_not_at_all(lora):
+    def pipeline():
+        return {file: file.read_bytes() for file in lora.output.glob("[tv]*/*")}
+
+    lora.run(rank=None, max_train_steps=1)
+    first = pipeline()
+    lora.run(status=1, through=refusing_renames_to("out/vae"), rank=None, max_train_steps=2)
+    assert pipeline() == first
+    assert lora.checkpoints() == [2]
+
+
+def test_a_cache_that_is_lost_leaves_a_checkpoint(demo):
+    demo.run_with(lambda: shutil.rmtree(demo.output / "cache"), status=2)
+    assert demo.checkpoints() == [demo.steps()]
+
+
+def test_a_validation_that_fails_leaves_a_checkpoint(demo):
+    blocked = demo.output / "validation"
+    demo.output.mkdir()
+    blocked.write_text("not a folder")
+    assert str(blocked) in demo.run(status=1, max_train_steps=5, validation_steps=2, **demo.validation())
+    assert demo.checkpoints() == [2]
+
+
 def test_a_limit_on_file_sizes_is_named(lora):
     said = lora.run(status=1, through=["prlimit", "--fsize=200000"], rank=None, max_train_steps=1)
     assert "File too large" in said
@@ -52,3 +104,12 @@ def test_room_is_needed_for_all_that_a_pipeline_writes(lora, tmp_path):
     written = sum(file.stat().st_size for file in lora.output.rglob("*.safetensors"))
     assert "Make room" in lora.run(status=3, through=with_a_disk(lora.output, 0.95 * written), **whole)
     assert "Make room" not in lora.run(through=with_a_disk(lora.output, 1.3 * written), **whole)
+
+
+def test_room_is_needed_for_a_safety_checker_too(lora, tiny_sd1, tmp_path):
+    base = shutil.copytree(tiny_sd1, tmp_path / "base")
+    write_files(base, {"safety_checker/config.json": "{}", "feature_extractor/preprocessor_config.json": "{}"})
+    save_file({"weight": torch.zeros(8 << 20)}, base / "safety_checker/model.safetensors")
+    lora.output.mkdir()
+    flags = {"pretrained_model_name_or_path": base, "rank": None, "max_train_steps": 1}
+    assert "Make room" in lora.run(status=3, through=with_a_disk(lora.output, 30 << 20), **flags)

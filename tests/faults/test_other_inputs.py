@@ -3,8 +3,10 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
-from demo_runs import changed_base, write_pictures
+from demo_runs import BASE, changed_base, write_pictures
+from jobs import MPIRUN, Job
 
 FIRST = {"max_train_steps": 2, "checkpointing_steps": 2, "resume_from_checkpoint": "latest"}
 SECOND = FIRST | {"max_train_steps": 3}
@@ -17,6 +19,13 @@ def test_another_base_is_refused_and_a_copy_in_another_type_is_not(demo, tmp_pat
     assert demo.steps() == 2
     narrow = changed_base(tmp_path / "narrow", lambda value: value.to(torch.bfloat16))
     assert "trained with other" not in demo.run(pretrained_model_name_or_path=narrow, **SECOND)
+
+
+@pytest.mark.parametrize("layer", ["transformer_blocks.1.attn.to_k.weight", "transformer_blocks.0.ff.net.2.weight"])
+def test_a_merge_into_one_layer_makes_another_base(lora, tmp_path, layer):
+    lora.run(**FIRST)
+    merged = changed_base(tmp_path / "merged", lambda value: value * 1.05, only=layer)
+    assert "base model's transformer" in lora.run(status=2, pretrained_model_name_or_path=merged, **SECOND)
 
 
 def test_another_alpha_is_refused(lora):
@@ -39,3 +48,11 @@ def test_a_record_of_format_1_resumes(lora):
     assert "after step 2" in said
     assert "too old to show" in said
     assert lora.steps() == 3
+
+
+def test_ranks_that_have_opened_different_models_do_not_start(lora, tmp_path):
+    other = changed_base(tmp_path / "other", lambda value: value * 1.05, part="vae")
+    first, second = (lora.command(max_train_steps=1, pretrained_model_name_or_path=base) for base in (BASE, other))
+    with Job(*MPIRUN, "-np", 1, first[0], *first[3:], ":", "-np", 1, second[0], *second[3:]) as job:
+        assert job.finish() == 2, job.output
+        assert "do not all have the same weights in the base model's vae" in job.output

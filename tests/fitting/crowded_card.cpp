@@ -73,6 +73,7 @@ class CrowdedTask final : public Task {
     return {};
   }
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const override { return latents; }
+  [[nodiscard]] Weights trained_weights() const override { return engine_.weights(*layers_); }
   [[nodiscard]] Traits traits() const override { return {}; }
   [[nodiscard]] std::int64_t result_bytes(std::int64_t /*trained_elements*/) const override { return 0; }
   void save(const std::filesystem::path& /*folder*/) const override {}

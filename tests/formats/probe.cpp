@@ -95,7 +95,7 @@ json open_model(const json& request) {
                  {"scheduler", read_json_object(source.part("scheduler").config, "scheduler_config.json")}};
   for (const SavedPart& part : parts) {
     json& entry = result[part.name];
-    entry = {{"digest", source.part(part.name).digest()},
+    entry = {{"digest", source.part(part.name).digest(part.weights)},
              {"config", read_json_object(source.part(part.name).config, "config.json")},
              {"computed", json::array()}};
     for (const std::string& name : part.weights.names()) {

@@ -16,14 +16,16 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def answer(self, body, status=200, **headers):
+    def answer(self, body, status=200, stalls=False, **headers):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content_Length": len(data), **headers}.items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(data)
+            self.wfile.write(data[:-1] if stalls else data)
+            if stalls:
+                self.rfile.read(1)  # This returns once the client has gone.
 
     def admitted(self):
         if self.headers.get("Authorization") == f"Bearer {self.server.token}":
@@ -50,7 +52,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer({"error": "withheld"}, 403)
         if self.command == "GET":
             self.server.downloads.append(name)
-        return self.answer(files[name], ETag=f'"{digests[name]}"', X_Repo_Commit=COMMIT)
+        return self.answer(
+            files[name], stalls=name in self.server.stalled, ETag=f'"{digests[name]}"', X_Repo_Commit=COMMIT
+        )
 
     do_HEAD = do_GET
 
@@ -93,6 +97,7 @@ class LocalHub(ThreadingHTTPServer):
         self.downloads: list[str] = []
         self.private: set[str] = set()
         self.withheld: set[str] = set()
+        self.stalled: set[str] = set()
 
     def publish(self, repository: str, folder: Path):
         files = filter(Path.is_file, folder.rglob("*"))

@@ -3,8 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <set>
 
-#include "base/files.h"
+#include "base/safetensors.h"
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
 #include "examples/diffusion/files/layout.h"
@@ -55,8 +56,8 @@ Weights described(const Parameters& parameters, at::ScalarType dtype, const std:
 }
 
 Weights open_part(const Part& part, const diffusion::Model& model) {
-  if (is_file(part.path)) {
-    return SingleFile(part.path).weights(part.name, model);
+  if (part.file) {
+    return part.file->weights(part.name, model);
   }
   if (part.describe_only) {
     const HubFiles names = files_in(part.path);
@@ -80,11 +81,19 @@ Weights Part::open_weights(const diffusion::Model& model) const {
   }
 }
 
-Digest Part::digest() const {
-  if (is_file(path)) {
-    return digest_of(digest_of_file(path) + name + config.text);
+Digest Part::digest(const Weights& weights) const {
+  std::string listing = name + config.text;
+  for (const auto& [file_name, bytes] : tokenizer_files) {
+    listing += file_name + digest_of(bytes);
   }
-  return digest_of((is_folder(path) ? digest_of_folder(path) : "") + variant + config.text);
+  std::set<const InputFile*> seen;
+  for (const std::string& tensor : weights.names()) {
+    const FileRange* range = file_range_of(weights.at(tensor));
+    if (range != nullptr && !rehearsing() && seen.insert(range->file.get()).second) {
+      listing += digest_of_file(*range->file);
+    }
+  }
+  return digest_of(listing);
 }
 
 } // namespace dt::examples

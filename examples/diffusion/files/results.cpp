@@ -8,10 +8,10 @@
 #include <limits>
 
 #include "base/files.h"
-#include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/models/config_file.h"
+#include "examples/support/tensors.h"
 
 namespace dt::examples {
 namespace {
@@ -48,32 +48,9 @@ void save_model(const Part& source, const SavedPart& part, const fs::path& folde
   diffusion::save_folder({.config = config.dump(2) + "\n", .stem = stem_of(part.name)}, part.weights, folder, "", {});
 }
 
-void copy_tokenizer(const fs::path& from, const fs::path& to) {
-  for (const std::string& name : files_in(from)) {
-    if (is_tokenizer_file(name)) {
-      write_file(to / name, read_file(from / name));
-    }
-  }
-}
-
-/// Stable Diffusion's filter for images, which training does not use. False if the source has none to give.
-bool copy_safety_checker(const fs::path& from, const fs::path& to) {
-  const fs::path extractor = "feature_extractor/preprocessor_config.json";
-  const fs::path checker = "safety_checker";
-  const auto files = find_weights(files_in(from / checker), "text_encoder", "");
-  if (from.empty() || !files || !files->complete || !is_file(from / checker / "config.json") ||
-      !is_file(from / extractor)) {
-    return false;
-  }
-  try {
-    const diffusion::Format format{.config = read_file(from / checker / "config.json"),
-                                   .stem = diffusion::kTransformersStem};
-    diffusion::save_folder(format, diffusion::open_files(from / checker, format.stem, files->variant), to / checker, "",
-                           {});
-    write_file(to / extractor, read_file(from / extractor));
-    return true;
-  } catch (const InputError&) {
-    return false; // It was never checked, and must not cost the result.
+void write_files(const SmallFiles& files, const fs::path& folder) {
+  for (const auto& [name, bytes] : files) {
+    write_file(folder / name, bytes);
   }
 }
 
@@ -134,7 +111,7 @@ void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& part
       const char* usual = family == FamilyKind::Flux ? "FlowMatchEulerDiscreteScheduler" : "DDPMScheduler";
       index[name] = entry("diffusers", config["_class_name"].is_string() ? config["_class_name"] : json(usual));
     } else if (kind_of(name) == PartKind::Tokenizer) {
-      copy_tokenizer(source.part(name).path, folder / name);
+      write_files(source.part(name).tokenizer_files, folder / name);
       index[name] = class_of(family, name);
     } else if (const SavedPart* part = find_part(parts, name)) {
       save_model(source.part(name), *part, folder / name);
@@ -149,13 +126,27 @@ void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& part
     index["_class_name"] = "StableDiffusionXLPipeline";
     index["force_zeros_for_empty_prompt"] = source.force_zeros_for_empty_prompt();
   } else {
-    const bool checked = copy_safety_checker(source.folder(), folder);
+    const bool checked = source.safety_checker().has_value();
+    if (checked) {
+      source.safety_checker()->weights.save(folder / "safety_checker/model.safetensors");
+      write_files(source.safety_checker()->configs, folder);
+    }
     index["_class_name"] = "StableDiffusionPipeline";
     index["requires_safety_checker"] = checked;
     index["safety_checker"] = checked ? entry("stable_diffusion", "StableDiffusionSafetyChecker") : none();
     index["feature_extractor"] = checked ? entry("transformers", "CLIPImageProcessor") : none();
   }
   write_file(folder / "model_index.json", index.dump(2) + "\n");
+}
+
+std::int64_t carried_bytes(const ModelSource& source) {
+  std::int64_t bytes = source.safety_checker() ? bytes_of(source.safety_checker()->weights) : 0;
+  for (const std::string& name : parts_of(source.family())) {
+    for (const auto& [file, contents] : source.part(name).tokenizer_files) {
+      bytes += std::ssize(contents);
+    }
+  }
+  return bytes;
 }
 
 void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts, const fs::path& file) {

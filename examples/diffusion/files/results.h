@@ -24,6 +24,9 @@ struct SavedPart {
 /// tokenizer over the copied one.
 void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& parts, const std::filesystem::path& folder);
 
+/// The size of what save_pipeline takes from the source beside the parts: the tokenizers and a safety checker.
+[[nodiscard]] std::int64_t carried_bytes(const ModelSource& source);
+
 /// Writes `parts` as one checkpoint with the original's keys, for from_single_file and ComfyUI. Of FLUX it takes the
 /// transformer alone, and if there is a "controlnet", that alone.
 void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts,

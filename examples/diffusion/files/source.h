@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ class Tokenizer;
 } // namespace dt::diffusion
 
 namespace dt::examples {
+
+class SingleFile;
 
 enum class FamilyKind : std::uint8_t { Sd1, Sd2, Sdxl, Flux };
 
@@ -50,8 +53,12 @@ struct Findings {
   std::vector<std::string> notes;
 };
 
+/// The contents of small files, by their names.
+using SmallFiles = std::map<std::string, std::string>;
+
 /// One part of a pipeline: "unet", "transformer", "controlnet", "vae", "text_encoder", "text_encoder_2", "tokenizer",
-/// "tokenizer_2" or "scheduler".
+/// "tokenizer_2" or "scheduler". Its config and a tokenizer's files are read once, at the start, and its weight files
+/// stay open. So what is hashed, used and saved is the same content, whatever happens to the folder meanwhile.
 struct Part {
   std::string name;
   diffusion::ConfigSource config;
@@ -62,12 +69,23 @@ struct Part {
   bool describe_only = false;
   /// Shared by the parts of a ModelSource.
   std::shared_ptr<Findings> findings;
+  /// This is null if the part has a folder.
+  std::shared_ptr<const SingleFile> file;
+  SmallFiles tokenizer_files;
 
   /// The tensors for exactly this model's parameters. Only headers are read. Bad files go to `findings`, and give
   /// tensors that cannot be read.
   [[nodiscard]] Weights open_weights(const diffusion::Model& model) const;
-  /// Changes when the part's files or settings do.
-  [[nodiscard]] Digest digest() const;
+  /// Changes with the part's settings, and with the files of the `weights` that open_weights gave. A rehearsal reads
+  /// nothing.
+  [[nodiscard]] Digest digest(const Weights& weights = {}) const;
+};
+
+/// Stable Diffusion's filter for images. Training does not use it, but a saved pipeline carries it on.
+struct SafetyChecker {
+  /// Its config and that of its feature extractor, by their paths from the pipeline's folder.
+  SmallFiles configs;
+  Weights weights;
 };
 
 /// A pipeline's parts, wherever they lie. Open each as a Component, and then call verify().
@@ -84,8 +102,7 @@ class ModelSource {
                                                                      const std::vector<std::string>& added = {}) const;
   /// SDXL: whether an empty negative prompt is zeros.
   [[nodiscard]] bool force_zeros_for_empty_prompt() const { return force_zeros_; }
-  /// The pipeline's folder, or that of a single file's companion. May be empty.
-  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] const std::optional<SafetyChecker>& safety_checker() const { return safety_checker_; }
 
   /// Throws one InputError that names every bad file met since construction.
   void verify() const;
@@ -94,7 +111,7 @@ class ModelSource {
 
  private:
   FamilyKind family_ = FamilyKind::Flux;
-  std::filesystem::path folder_;
+  std::optional<SafetyChecker> safety_checker_;
   std::map<std::string, Part> parts_;
   bool force_zeros_ = true;
   std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
