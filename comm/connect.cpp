@@ -18,7 +18,7 @@ std::unique_ptr<Communicator> connect(World& world, at::Device device) {
                                kinds[rank] + ". Give all ranks one kind of device with --device.");
     }
   }
-  if (world.size() == 1 || world.is_rehearsal()) {
+  if (!world.has_peers()) {
     return connect_mpi(world, device);
   }
   if (device.is_cpu()) {

@@ -175,7 +175,7 @@ class RehearsedCommunicator final : public Communicator {
 
 std::unique_ptr<Communicator> connect_mpi(World& world, at::Device device, const std::string& reason,
                                           std::int64_t staging_bytes) {
-  if (world.is_rehearsal() && world.size() > 1) {
+  if (world.size() > 1 && !world.has_peers()) {
     return std::make_unique<RehearsedCommunicator>(world, device, staging_bytes);
   }
   if (device.is_cpu() || world.size() == 1) {

@@ -336,8 +336,7 @@ Waiting::~Waiting() {
   Patrol::get().end_wait(entry_);
 }
 
-Watchdog::Watchdog(const World& world, std::chrono::seconds timeout)
-    : active_(world.size() > 1 && !world.is_rehearsal()) {
+Watchdog::Watchdog(const World& world, std::chrono::seconds timeout) : active_(world.has_peers()) {
   if (active_) {
     Patrol::get().hold(timeout);
   }

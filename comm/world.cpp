@@ -277,8 +277,8 @@ int World::number() const {
   return state_->number;
 }
 
-bool World::is_rehearsal() const {
-  return state_->is_rehearsal;
+bool World::has_peers() const {
+  return state_->size > 1 && !state_->is_rehearsal;
 }
 
 int World::rank() const {

@@ -43,7 +43,8 @@ class World {
   /// Worlds pair up across ranks by this count of those that the process made before. Always 0 in a world of one.
   [[nodiscard]] int number() const;
 
-  [[nodiscard]] bool is_rehearsal() const;
+  /// Whether there are other processes to talk to.
+  [[nodiscard]] bool has_peers() const;
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] int local_rank() const;

@@ -27,15 +27,13 @@ Backend open_simulator(const BackendRequest& request) {
   }
   options.profile.host_update_elements /= request.host_sharers;
   options.capacity = request.budget.value_or(options.capacity);
-  options.shapes_only = options.shapes_only || request.hollow;
   return {.device = sim::install(options),
           .budget = options.capacity,
           .pin = sim::register_host_memory,
           .unpin = sim::unregister_host_memory,
           .clock = {sim::host_time, sim::advance_host_time,
                     [](std::int64_t bytes) { sim::spend_host_update(bytes / kHostUpdateBytes); }, sim::spend_disk,
-                    sim::spend_staging},
-          .hollow = request.hollow,
+                    sim::spend_staging, /*is_modelled=*/true},
           .architecture = {options.profile.compute_capability, options.profile.multiprocessors},
           .why_fragmenting = why_settings_fragment()};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
 
 #include <chrono>
 #include <cstddef>
@@ -28,11 +29,12 @@ struct HostClock {
   std::function<void(std::int64_t)> spend_disk = [](std::int64_t) {};
   /// This thread has packed that many bytes into pinned memory.
   std::function<void(std::int64_t)> spend_staging = [](std::int64_t) {};
+  bool is_modelled = false;
 };
 
 /// What decides a GPU's kernels, and so their workspaces. Both are 0 for the CPU.
 struct Architecture {
-  /// Major * 10 + minor.
+  /// The compute capability is its major number times 10, plus its minor.
   int compute_capability = 0;
   int multiprocessors = 0;
 };
@@ -48,9 +50,8 @@ struct Backend {
   /// Undoes what opening the device did to the process.
   std::function<void()> close = [] {};
   HostClock clock;
-  /// Tensors have shapes but no values, as in a rehearsal. Memory is counted and device work is issued as ever, but no
-  /// byte of a home is touched, and no file is read or written.
-  bool hollow = false;
+  /// Runs work that reads or writes the contents of homes, buffers or files. See Memory::access.
+  std::function<void(c10::function_ref<void()>)> access = [](c10::function_ref<void()> work) { work(); };
   Architecture architecture;
   /// Why LibTorch's allocator has no expandable segments, and so cannot use the gaps between its blocks. Empty if it
   /// has.
@@ -61,10 +62,9 @@ struct BackendRequest {
   std::optional<std::int64_t> budget;
   /// The ranks that use this GPU, this one included.
   int sharers = 1;
-  /// For the simulated device: the name of its profile, if any, and whether it is to be hollow.
+  /// The name of the simulated device's profile, if any.
   std::string card;
-  bool hollow = false;
-  /// In place of the profile's, where that stands for a real GPU.
+  /// It takes the place of the profile's architecture, where the profile stands for a real GPU.
   Architecture architecture;
   /// The ranks that divide the profile's host among them.
   int host_sharers = 1;

@@ -49,7 +49,8 @@ class Device {
   [[nodiscard]] const c10::Stream& upload() const { return upload_; }
   [[nodiscard]] const c10::Stream& download() const { return download_; }
   [[nodiscard]] const c10::Stream& collective() const { return collective_; }
-  /// For the kernels that bring weights into their type. On a stream of transfers they would hold the next one up.
+  /// This stream runs the kernels that decode or round weights. On a stream of transfers they would hold the next one
+  /// up.
   [[nodiscard]] const c10::Stream& conversion() const { return conversion_; }
 
   /// Waits for all streams.

@@ -18,7 +18,7 @@ thread_local int io_thread_index = 0;
 IoPool::IoPool(Memory& memory, std::int64_t usual_bytes)
     : piece_bytes_(static_cast<std::int64_t>(std::bit_floor(
           static_cast<std::uint64_t>(std::clamp(usual_bytes / (2 * kThreads), kSmallestPiece, kLargestPiece))))),
-      buffers_(memory.on_host("disk buffers", kThreads * (piece_bytes_ + kDiskBlock), at::kByte, Pinned::No)),
+      buffers_(memory.on_host(Purpose::DiskBuffers, kThreads * (piece_bytes_ + kDiskBlock), at::kByte, Pinned::No)),
       threads_(kThreads, [](int index) { io_thread_index = index; }) {}
 
 void IoPool::run(std::vector<Piece> pieces) {

@@ -13,9 +13,31 @@ namespace dt::offload {
 
 enum class Tier : std::uint8_t { Device, Host, Disk };
 
-using dt::format_bytes;
+/// What memory is held for. Reports and `plan.json` show these by name_of().
+enum class Purpose : std::uint8_t {
+  Activations,
+  CachedWeights,
+  DiskBuffers,
+  Fragmentation,
+  FrozenWeights,
+  Gradients,
+  OptimizerState,
+  PagedWeights,
+  TrainedWeights,
+  TransferBuffers,
+  WaitingGradients,
+  WeightsBeingLoaded,
+  WeightsBeingSaved,
+  WrittenWeights
+};
+[[nodiscard]] const char* name_of(Purpose purpose);
 
-/// What is held on each tier, by name. It feeds both the memory report and the out-of-memory message. Thread-safe.
+using Holdings = std::map<Purpose, std::int64_t>;
+[[nodiscard]] std::map<std::string, std::int64_t> by_name(const Holdings& holdings);
+/// The sum of those holdings that have one of these purposes, or of all if none is named.
+[[nodiscard]] std::int64_t total(const Holdings& holdings, std::initializer_list<Purpose> purposes = {});
+
+/// What is held on each tier, by purpose. It feeds both the memory report and the out-of-memory message. Thread-safe.
 class Ledger {
  public:
   /// Bytes stay on the ledger until the last copy of their entry is gone. An entry may outlive its ledger.
@@ -23,8 +45,8 @@ class Ledger {
 
   struct Peak {
     std::int64_t total = 0;
-    /// As they were at that moment.
-    std::map<std::string, std::int64_t> holdings;
+    /// These are the holdings at the moment of the peak.
+    Holdings holdings;
   };
   /// Bytes that have moved between the disk and the engine's buffers since the ledger was made.
   struct Traffic {
@@ -32,9 +54,9 @@ class Ledger {
     std::int64_t written = 0;
   };
 
-  [[nodiscard]] Entry add(Tier tier, const std::string& name, std::int64_t bytes);
+  [[nodiscard]] Entry add(Tier tier, Purpose purpose, std::int64_t bytes);
 
-  [[nodiscard]] std::map<std::string, std::int64_t> holdings(Tier tier) const;
+  [[nodiscard]] Holdings holdings(Tier tier) const;
   [[nodiscard]] std::int64_t total(Tier tier) const;
   /// The holdings, largest first, as in "optimizer state 14.4 GiB, gradients 2.4 GiB".
   [[nodiscard]] std::string describe(Tier tier) const;

@@ -32,29 +32,30 @@ at::Tensor wrap(void* data, std::int64_t numel, at::ScalarType dtype, c10::Devic
 
 Memory::Memory(const Device& device, MemoryOptions options) : device_(device), options_(std::move(options)) {}
 
-at::Tensor Memory::on_device(const std::string& name, std::int64_t numel, at::ScalarType dtype) {
+at::Tensor Memory::on_device(Purpose purpose, std::int64_t numel, at::ScalarType dtype) {
   const c10::InferenceMode ordinary_tensors(false);
   const std::int64_t bytes = bytes_of(numel, dtype);
   const auto& budget = device_.backend().budget;
   if (budget && ledger_.total(Tier::Device) + bytes > *budget) {
-    refuse(Tier::Device, name, bytes);
+    refuse(Tier::Device, purpose, bytes);
   }
   at::Tensor block;
   try {
     block = at::empty({numel}, at::TensorOptions(device_.id()).dtype(dtype));
   } catch (const c10::OutOfMemoryError&) {
-    refuse(Tier::Device, name, bytes);
+    refuse(Tier::Device, purpose, bytes);
   }
-  return wrap(block.data_ptr(), numel, dtype, device_.id(), std::pair(block, ledger_.add(Tier::Device, name, bytes)));
+  return wrap(block.data_ptr(), numel, dtype, device_.id(),
+              std::pair(block, ledger_.add(Tier::Device, purpose, bytes)));
 }
 
-at::Tensor Memory::on_host(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned) {
-  return map(name, numel, dtype, pinned, {});
+at::Tensor Memory::on_host(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned) {
+  return map(purpose, numel, dtype, pinned, {});
 }
 
-at::Tensor Memory::shared(const std::string& name, std::int64_t numel, at::ScalarType dtype,
-                          const std::optional<SharedFile>& file, std::int64_t offset, int sharers) {
-  return map(name, numel, dtype, Pinned::Yes, {file ? file->descriptor() : -1, file ? offset : 0, sharers});
+at::Tensor Memory::shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, const SharedFile& file,
+                          std::int64_t offset, int sharers) {
+  return map(purpose, numel, dtype, Pinned::Yes, {file.descriptor(), offset, sharers});
 }
 
 std::int64_t Memory::whole_pages(std::int64_t bytes) {
@@ -63,23 +64,22 @@ std::int64_t Memory::whole_pages(std::int64_t bytes) {
 }
 
 // LibTorch's own pinned allocator rounds sizes up to a power of two and never returns them.
-at::Tensor Memory::map(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned,
-                       Mapping mapping) {
+at::Tensor Memory::map(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping) {
   const c10::InferenceMode ordinary_tensors(false);
   const std::int64_t bytes = whole_pages(bytes_of(numel, dtype));
   const std::int64_t own_part = bytes / mapping.sharers;
   if (ledger_.total(Tier::Host) + own_part > options_.host_budget) {
-    refuse(Tier::Host, name, own_part);
+    refuse(Tier::Host, purpose, own_part);
   }
   const auto size = static_cast<std::size_t>(bytes);
-  const int flags =
-      (mapping.descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | (hollow() ? MAP_NORESERVE : 0);
+  // The ledger holds memory to its budget, so the kernel need not reserve any.
+  const int flags = (mapping.descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | MAP_NORESERVE;
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, mapping.descriptor, mapping.offset);
   if (data == MAP_FAILED) {
-    refuse(Tier::Host, name, own_part);
+    refuse(Tier::Host, purpose, own_part);
   }
   madvise(data, size, MADV_DONTFORK); // A fork would copy pinned pages, or move them under the device.
-  madvise(data, size, hollow() ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  madvise(data, size, MADV_HUGEPAGE);
 
   const bool registered = pinned == Pinned::Yes && device_.backend().pin(data, size);
   if (pinned == Pinned::Yes && !registered && !pinning_refused_.exchange(true)) {
@@ -94,7 +94,7 @@ at::Tensor Memory::map(const std::string& name, std::int64_t numel, at::ScalarTy
     }
     munmap(start, size);
   });
-  return wrap(data, numel, dtype, c10::kCPU, std::pair(std::move(pages), ledger_.add(Tier::Host, name, own_part)));
+  return wrap(data, numel, dtype, c10::kCPU, std::pair(std::move(pages), ledger_.add(Tier::Host, purpose, own_part)));
 }
 
 std::string Memory::explain(Tier tier) const {
@@ -104,11 +104,12 @@ std::string Memory::explain(Tier tier) const {
                      ledger_.describe(tier), options_.remedy(tier, ledger_));
 }
 
-void Memory::refuse(Tier tier, const std::string& name, std::int64_t bytes) {
+void Memory::refuse(Tier tier, Purpose purpose, std::int64_t bytes) {
   ++refusals_;
-  C10_THROW_ERROR(OutOfMemoryError,
-                  fmt::format("{}: cannot allocate {} {} for {}: {}", options_.who, format_bytes(bytes),
-                              tier == Tier::Host ? "of host memory" : "on " + device_.id().str(), name, explain(tier)));
+  C10_THROW_ERROR(
+      OutOfMemoryError,
+      fmt::format("{}: cannot allocate {} {} for {}: {}", options_.who, format_bytes(bytes),
+                  tier == Tier::Host ? "of host memory" : "on " + device_.id().str(), name_of(purpose), explain(tier)));
 }
 
 at::Tensor view_as(const at::Tensor& bytes, std::int64_t numel, at::ScalarType dtype) {

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <string>
 
 #include "base/shared_file.h"
@@ -26,7 +25,7 @@ struct MemoryOptions {
   std::function<std::string(Tier, const Ledger&)> remedy = [](Tier, const Ledger&) { return std::string(); };
 };
 
-/// Hands out flat tensors on a tier, each under a name on the ledger for as long as it lives, and throws
+/// Hands out flat tensors on a tier, each under its purpose on the ledger for as long as it lives, and throws
 /// c10::OutOfMemoryError past a budget.
 ///
 /// Nothing here tracks streams: a tensor is dropped only once all work on it has ended, and a new device tensor
@@ -35,19 +34,22 @@ class Memory {
  public:
   Memory(const Device& device, MemoryOptions options);
 
-  /// Not initialised.
-  [[nodiscard]] at::Tensor on_device(const std::string& name, std::int64_t numel, at::ScalarType dtype);
-  /// Zeros, in whole pages. Where pinning is refused the memory is pageable, and that is said once.
-  [[nodiscard]] at::Tensor on_host(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned);
+  /// The tensor is not initialised.
+  [[nodiscard]] at::Tensor on_device(Purpose purpose, std::int64_t numel, at::ScalarType dtype);
+  /// The tensor is zeros, and takes whole pages. Where pinning is refused the memory is pageable, and that is said
+  /// once.
+  [[nodiscard]] at::Tensor on_host(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned);
   /// Maps and pins the part of `file` at `offset`, a multiple of the page size, which `sharers` ranks hold together.
-  /// A hollow device needs no file.
-  [[nodiscard]] at::Tensor shared(const std::string& name, std::int64_t numel, at::ScalarType dtype,
-                                  const std::optional<SharedFile>& file, std::int64_t offset, int sharers);
+  [[nodiscard]] at::Tensor shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, const SharedFile& file,
+                                  std::int64_t offset, int sharers);
 
   [[nodiscard]] static std::int64_t whole_pages(std::int64_t bytes);
 
-  /// See Backend::hollow. Host tensors are then address space only, until they are touched.
-  [[nodiscard]] bool hollow() const { return device_.backend().hollow; }
+  /// All work on the contents of homes, buffers and files goes through here, apart from the bookkeeping around it. A
+  /// backend that only accounts for memory can so leave that work out.
+  void access(c10::function_ref<void()> work) const { device_.backend().access(work); }
+
+  [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const Ledger& ledger() const { return ledger_; }
   [[nodiscard]] Ledger& ledger() { return ledger_; }
   [[nodiscard]] const std::string& who() const { return options_.who; }
@@ -63,8 +65,8 @@ class Memory {
     std::int64_t offset = 0;
     int sharers = 1;
   };
-  at::Tensor map(const std::string& name, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping);
-  [[noreturn]] void refuse(Tier tier, const std::string& name, std::int64_t bytes);
+  at::Tensor map(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping);
+  [[noreturn]] void refuse(Tier tier, Purpose purpose, std::int64_t bytes);
 
   const Device& device_;
   MemoryOptions options_;

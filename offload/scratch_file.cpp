@@ -1,5 +1,6 @@
 #include "offload/scratch_file.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <linux/magic.h>
@@ -18,36 +19,35 @@
 namespace dt::offload {
 namespace {
 
-int open_nameless(const std::filesystem::path& folder) {
+/// Calls `prepare` with a new file, which afterwards has no name. WSL2's Windows drives and network file systems have
+/// no nameless files, and the former cannot grow a file whose name has gone. So there the name goes last.
+void open_nameless(const std::filesystem::path& folder, c10::function_ref<void(int descriptor)> prepare) {
   std::filesystem::create_directories(folder);
-  int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
-  if (descriptor < 0) { // Network file systems have no nameless files.
-    std::string name = folder / ".dt-XXXXXX";
-    descriptor = mkostemp(name.data(), O_CLOEXEC);
-    if (descriptor < 0) {
-      throw std::system_error(errno, std::generic_category());
-    }
-    unlink(name.c_str());
+  if (const int nameless = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR); nameless >= 0) {
+    prepare(nameless);
+    return;
   }
-  return descriptor;
+  std::string name = folder / ".dt-XXXXXX";
+  const int descriptor = mkostemp(name.data(), O_CLOEXEC);
+  if (descriptor < 0) {
+    throw std::system_error(errno, std::generic_category());
+  }
+  const auto remove = c10::make_scope_exit([&] { unlink(name.c_str()); });
+  prepare(descriptor);
 }
 
 } // namespace
 
-ScratchFile::ScratchFile(Memory& memory, const HostClock& clock, const Options& options)
-    : memory_(memory), clock_(clock), pool_(memory, options.usual_bytes) {
-  std::int64_t total = 0;
-  for (const auto& [name, bytes] : options.holdings) {
-    total += bytes;
-    entries_.push_back(memory.ledger().add(Tier::Disk, name, bytes));
+ScratchFile::ScratchFile(Memory& memory, const Options& options) : memory_(memory), pool_(memory, options.usual_bytes) {
+  for (const auto& [purpose, bytes] : options.holdings) {
+    entries_.push_back(memory.ledger().add(Tier::Disk, purpose, bytes));
   }
-  if (!memory.hollow()) {
-    take_room(options.folder, std::max(block_ceiling(total), kDiskBlock));
-  }
+  const std::int64_t bytes = std::max(block_ceiling(total(options.holdings)), kDiskBlock);
+  memory.access(
+      [&] { open_nameless(options.folder, [&](int descriptor) { take_room(descriptor, options.folder, bytes); }); });
 }
 
-void ScratchFile::take_room(const std::filesystem::path& folder, std::int64_t bytes) {
-  const int descriptor = open_nameless(folder);
+void ScratchFile::take_room(int descriptor, const std::filesystem::path& folder, std::int64_t bytes) {
   struct statfs disk{};
   const bool known = fstatfs(descriptor, &disk) == 0 && disk.f_blocks > 0;
   const auto free = static_cast<std::int64_t>(disk.f_bavail * disk.f_frsize);
@@ -63,7 +63,7 @@ void ScratchFile::take_room(const std::filesystem::path& folder, std::int64_t by
   } else {
     int code = EINTR;
     while (code == EINTR) {
-      code = posix_fallocate(descriptor, 0, bytes); // Before O_DIRECT, under which glibc cannot emulate it.
+      code = posix_fallocate(descriptor, 0, bytes); // Under O_DIRECT, glibc could not emulate this call.
     }
     obstacle = code == 0 ? "" : std::generic_category().message(code);
   }
@@ -99,7 +99,7 @@ void ScratchFile::transfer(std::span<const Extent> extents, bool writing) {
   }
   pool_.run(std::move(pieces));
   memory_.ledger().count({.read = writing ? 0 : total, .written = writing ? total : 0});
-  clock_.spend_disk(total);
+  memory_.device().clock().spend_disk(total);
 }
 
 void ScratchFile::move_piece(std::int64_t offset, std::span<std::byte> data, bool writing, std::byte* buffer) const {

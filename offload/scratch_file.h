@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,15 +15,14 @@
 
 namespace dt::offload {
 
-/// Room on a disk, which starts as zeros. The file has no name, so it is gone however the process ends. On a hollow
-/// device there is no file, and bytes are only counted.
+/// Room on a disk, which starts as zeros. The file has no name, so it is gone however the process ends.
 class ScratchFile {
  public:
   struct Options {
     /// Made if it is missing.
     std::filesystem::path folder;
-    /// Bytes by their name on the ledger. The file has their sum.
-    std::map<std::string, std::int64_t> holdings;
+    /// The file's size is their sum.
+    Holdings holdings;
     /// See IoPool.
     std::int64_t usual_bytes = 0;
   };
@@ -36,7 +34,7 @@ class ScratchFile {
 
   /// Takes all the room at once. Throws c10::OutOfMemoryError if there is too little, and std::system_error if the
   /// folder cannot be written.
-  ScratchFile(Memory& memory, const HostClock& clock, const Options& options);
+  ScratchFile(Memory& memory, const Options& options);
 
   /// Both return when the work is done, and any thread may call them. Nothing else may use a block that is being
   /// written. Extents that are not aligned to blocks, in the file and in memory, cost a copy.
@@ -44,12 +42,11 @@ class ScratchFile {
   void write(std::span<const Extent> extents) { transfer(extents, true); }
 
  private:
-  void take_room(const std::filesystem::path& folder, std::int64_t bytes);
+  void take_room(int descriptor, const std::filesystem::path& folder, std::int64_t bytes);
   void transfer(std::span<const Extent> extents, bool writing);
   void move_piece(std::int64_t offset, std::span<std::byte> data, bool writing, std::byte* buffer) const;
 
   Memory& memory_;
-  const HostClock& clock_;
   std::optional<DirectFile> file_;
   std::vector<Ledger::Entry> entries_;
   IoPool pool_;

@@ -13,7 +13,8 @@ namespace dt::partition {
 /// What ranks say to rank 0, and what it announces to all.
 struct Note {
   enum class Kind : std::uint8_t {
-    // To rank 0. For the first three `count` is how often the sender has run `key`: if rank 0 has announced it more
+    // These kinds go to rank 0. For the first three `count` is how often the sender has run `key`: if rank 0 has
+    // announced it more
     // often, the announcement on its way answers the note.
     Want,
     Need, // The rank is blocked on it.
@@ -21,10 +22,10 @@ struct Note {
     Join,   // The rank's next joint task is `text`.
     Parked, // The rank is blocked on its joint task number `count`, from 1.
     Failed,
-    // From rank 0.
+    // These kinds come from rank 0.
     RunKeyed,
     RunJoint,
-    StopForFailure,  // Of rank `key`.
+    StopForFailure,  // The rank that has failed is `key`.
     StopForMismatch, // Described by `text`.
   };
   Kind kind = Kind::Want;

@@ -1,13 +1,8 @@
 #include "partition/layout.h"
 
 namespace dt::partition {
-namespace {
 
-std::int64_t round_up(std::int64_t value, std::int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
-} // namespace
+using offload::round_up;
 
 std::vector<BucketLayout> lay_out(std::span<const std::int64_t> numels, std::int64_t target, int ranks) {
   std::vector<BucketLayout> buckets;
@@ -28,7 +23,7 @@ std::vector<BucketLayout> lay_out(std::span<const std::int64_t> numels, std::int
   return buckets;
 }
 
-Range slice_of(std::int64_t numel, int index, int count) {
+Range shard_of(std::int64_t numel, int index, int count) {
   return {numel * index / count, numel * (index + 1) / count};
 }
 

@@ -1,28 +1,16 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "offload/range.h"
+
 namespace dt::partition {
 
-/// Parameters start, and slices are cut, at multiples of this many elements: cuBLAS picks its kernels by alignment.
-inline constexpr std::int64_t kAlignment = 256;
-
-/// Elements of a bucket.
-struct Range {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-  [[nodiscard]] bool empty() const { return end <= begin; }
-  [[nodiscard]] Range intersect(const Range& other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-  bool operator==(const Range&) const = default;
-};
+using offload::kAlignment;
+using offload::Range;
 
 /// Consecutive parameters of one type in one flat run. The gaps between them hold zeros.
 struct BucketLayout {
@@ -38,6 +26,6 @@ struct BucketLayout {
 [[nodiscard]] std::vector<BucketLayout> lay_out(std::span<const std::int64_t> numels, std::int64_t target, int ranks);
 
 /// Part `index` of `count` nearly equal ones. With a bucket's `numel` and its ranks, they are equal.
-[[nodiscard]] Range slice_of(std::int64_t numel, int index, int count);
+[[nodiscard]] Range shard_of(std::int64_t numel, int index, int count);
 
 } // namespace dt::partition

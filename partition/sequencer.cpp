@@ -34,7 +34,7 @@ struct Sequencer::Task {
 
 Sequencer::Sequencer(comm::World& world, Callbacks callbacks, std::chrono::seconds stall_timeout)
     : world_(world), callbacks_(std::move(callbacks)), watchdog_(world, stall_timeout) {
-  if (world_.size() > 1 && !world_.is_rehearsal()) {
+  if (world_.has_peers()) {
     if (world_.rank() == 0) {
       coordinator_.emplace(world_.size(), kPatience);
     }

@@ -22,7 +22,7 @@ namespace dt::partition {
 
 /// Runs all of a rank's collectives on one thread, in an order that rank 0 announces from the ranks' requests. That
 /// thread serves its peers whatever the rank's own code is doing, so ranks may take different paths without hanging.
-/// A rank that is alone or rehearses has no thread: its tasks run in the call that submits them.
+/// A rank without peers has no thread: its tasks run in the call that submits them.
 ///
 /// A *joint* task is submitted by every rank, in the same order. A *keyed* task, such as gathering a bucket, may be
 /// asked for by any rank; those that did not ask take part through `serve`.
@@ -76,7 +76,7 @@ class Sequencer {
   Callbacks callbacks_;
   comm::Watchdog watchdog_;
 
-  // The thread's own.
+  // Only the sequencer's thread uses these members.
   std::optional<Coordinator> coordinator_;
   std::deque<Note> announced_;
   bool finished_ = false;
@@ -90,7 +90,7 @@ class Sequencer {
   std::map<std::int64_t, Ticket> asked_;
   std::map<std::int64_t, std::int64_t> times_run_;
   int waiters_ = 0;
-  std::string awaited_; // By the latest of them.
+  std::string awaited_; // The latest waiter waits for this task.
   bool stopped_ = false;
   std::exception_ptr failure_;
 

@@ -79,6 +79,12 @@ class Mirror : public torch::nn::Module {
   std::map<std::string, torch::nn::Module*> owners_;
 };
 
+/// Python's libraries compare the addresses of parameters to find those that are tied.
+ModelOptions for_python(ModelOptions options) {
+  options.guard_addresses = false;
+  return options;
+}
+
 struct Model {
   py::object module;
   ModelOptions options;
@@ -257,7 +263,7 @@ void bind_models(py::module_& module, py::class_<Handle>& engine) {
   using Type = std::optional<at::ScalarType>;
   py::class_<Model>(module, "TrainedModel")
       .def(py::init([](py::object model, std::optional<Weights> weights, Type dtype, bool store_as_fp8) {
-             return Model{std::move(model), {std::move(weights), dtype, store_as_fp8}};
+             return Model{std::move(model), for_python({std::move(weights), dtype, store_as_fp8})};
            }),
            "module"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(), "store_as_fp8"_a = false);
   engine
@@ -266,7 +272,7 @@ void bind_models(py::module_& module, py::class_<Handle>& engine) {
           [](Handle& self, const py::object& model, std::optional<Weights> weights, Type dtype, bool fp8, bool alone) {
             Mirror mirror(model);
             const py::gil_scoped_release without_gil;
-            self.engine().manage(mirror, {std::move(weights), dtype, fp8, alone});
+            self.engine().manage(mirror, for_python({std::move(weights), dtype, fp8, alone}));
           },
           "module"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(), "store_as_fp8"_a = false,
           "alone"_a = false)
@@ -276,7 +282,7 @@ void bind_models(py::module_& module, py::class_<Handle>& engine) {
              bool fp8) {
             Mirror mirror(model);
             const py::gil_scoped_release without_gil;
-            return self.engine().prepare(mirror, adamw, {std::move(weights), dtype, fp8});
+            return self.engine().prepare(mirror, adamw, for_python({std::move(weights), dtype, fp8}));
           },
           "module"_a, "adamw"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(),
           "store_as_fp8"_a = false)

@@ -8,8 +8,8 @@ namespace dt::runtime {
 
 /// How the public API's other parts reach behind its handles.
 struct Access {
-  [[nodiscard]] static std::shared_ptr<Core>& core(Engine& engine) { return engine.core_; }
-  [[nodiscard]] static ShardedOptimizer& set(const Optimizer& optimizer) { return optimizer.set(); }
+  [[nodiscard]] static std::shared_ptr<EngineImpl>& impl(Engine& engine) { return engine.impl_; }
+  [[nodiscard]] static ShardedOptimizer& sharded(const Optimizer& optimizer) { return optimizer.sharded(); }
 };
 
 } // namespace dt::runtime

@@ -12,8 +12,8 @@
 namespace dt {
 namespace {
 
-std::shared_ptr<runtime::Core> lock(const std::weak_ptr<runtime::Core>& core, const char* what) {
-  auto locked = core.lock();
+std::shared_ptr<runtime::EngineImpl> lock(const std::weak_ptr<runtime::EngineImpl>& impl, const char* what) {
+  auto locked = impl.lock();
   if (!locked) {
     throw InputError(std::string(what) + " cannot be used once its engine is gone. Keep the engine alive for longer.");
   }
@@ -22,40 +22,40 @@ std::shared_ptr<runtime::Core> lock(const std::weak_ptr<runtime::Core>& core, co
 
 } // namespace
 
-Engine::Engine(const Config& config) : core_(std::make_shared<runtime::Core>(config)) {}
+Engine::Engine(const Config& config) : impl_(std::make_shared<runtime::EngineImpl>(config)) {}
 
 Engine::~Engine() = default;
 
 int Engine::rank() const {
-  return core_->rank().world.rank();
+  return impl_->rank().world.rank();
 }
 
 int Engine::world_size() const {
-  return core_->rank().world.size();
+  return impl_->rank().world.size();
 }
 
 int Engine::local_rank() const {
-  return core_->rank().world.local_rank();
+  return impl_->rank().world.local_rank();
 }
 
 at::Device Engine::device() const {
-  return core_->rank().device.id();
+  return impl_->rank().device.id();
 }
 
 at::ScalarType Engine::dtype() const {
-  return core_->dtype();
+  return impl_->dtype();
 }
 
 const Config& Engine::config() const {
-  return core_->config();
+  return impl_->config();
 }
 
 void Engine::manage(torch::nn::Module& module, const ModelOptions& options) {
-  core_->take_over({{module, options}}, {});
+  impl_->take_over({{module, options}}, {});
 }
 
 void Engine::release(torch::nn::Module& module) {
-  core_->release(module);
+  impl_->release(module);
 }
 
 Optimizer Engine::prepare(torch::nn::Module& module, const AdamW& adamw, const ModelOptions& options) {
@@ -72,22 +72,22 @@ Optimizer Engine::prepare(const std::vector<TrainedModel>& models, const std::ve
   if (std::ranges::all_of(groups, [](const ParameterGroup& group) { return group.parameters.empty(); })) {
     throw InputError("Engine::prepare was given no parameter to train. For a frozen model, call Engine::manage.");
   }
-  return {core_, core_->take_over(models, groups)->handle()};
+  return {impl_, impl_->take_over(models, groups)->handle()};
 }
 
 void Engine::backward(const at::Tensor& loss) {
-  core_->backward(loss);
+  impl_->backward(loss);
 }
 
 double Engine::loss_scale() const {
-  return core_->loss_scale().value();
+  return impl_->loss_scale().value();
 }
 
 double Engine::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   if (std::isnan(max_norm) || max_norm < 0) {
     throw InputError("the largest gradient norm cannot be negative. For the norm alone, pass infinity.");
   }
-  return core_->clip_grad_norm(parameters, max_norm);
+  return impl_->clip_grad_norm(parameters, max_norm);
 }
 
 Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
@@ -96,8 +96,8 @@ Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
     for (const runtime::NamedTensor& named : tensors) {
       const at::Tensor& tensor = named.tensor;
       const at::ScalarType type = tensor.is_floating_point() ? dtype : tensor.scalar_type();
-      auto read = [core = std::weak_ptr(core_), tensor, type] {
-        return lock(core, "Engine::weights")->values(tensor, type);
+      auto read = [impl = std::weak_ptr(impl_), tensor, type] {
+        return lock(impl, "Engine::weights")->values(tensor, type);
       };
       weights.set(named.name, {tensor.sizes().vec(), type, std::move(read), "the engine"});
     }
@@ -106,7 +106,7 @@ Weights Engine::weights(const torch::nn::Module& module, at::ScalarType dtype) {
 }
 
 std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction reduction) {
-  const runtime::RankContext& parts = core_->rank();
+  const runtime::RankContext& parts = impl_->rank();
   const auto combine = reduction == Reduction::Max ? comm::Combine::Max : comm::Combine::Sum;
   parts.sequencer.together("all_reduce of " + std::to_string(values.size()) + " values",
                            [&] { parts.world.all_reduce(values, combine); });
@@ -117,7 +117,7 @@ std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction red
 }
 
 at::Tensor Engine::all_gather(const at::Tensor& tensor) {
-  const runtime::RankContext& parts = core_->rank();
+  const runtime::RankContext& parts = impl_->rank();
   std::vector<std::int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), world_size());
   const at::Tensor all = at::empty(sizes, tensor.scalar_type());
@@ -128,65 +128,65 @@ at::Tensor Engine::all_gather(const at::Tensor& tensor) {
 }
 
 void Engine::barrier() {
-  core_->rank().sequencer.together("a barrier");
+  impl_->rank().sequencer.together("a barrier");
 }
 
 void Engine::trim() {
-  core_->give_up_work();
-  core_->cache_sizer().shrink();
+  impl_->give_up_work();
+  impl_->cache_sizer().shrink();
 }
 
 MemoryReport Engine::memory() {
-  const offload::Ledger& ledger = core_->rank().memory.ledger();
-  return {ledger.holdings(offload::Tier::Device), ledger.holdings(offload::Tier::Host),
-          core_->cache_sizer().take_peak(), ledger.holdings(offload::Tier::Disk)};
+  const offload::Ledger& ledger = impl_->rank().memory.ledger();
+  return {by_name(ledger.holdings(offload::Tier::Device)), by_name(ledger.holdings(offload::Tier::Host)),
+          impl_->cache_sizer().take_peak(), by_name(ledger.holdings(offload::Tier::Disk))};
 }
 
-Optimizer::Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::ShardedOptimizer> set)
-    : core_(std::move(core)), set_(std::move(set)) {}
+Optimizer::Optimizer(std::weak_ptr<runtime::EngineImpl> impl, std::weak_ptr<runtime::ShardedOptimizer> sharded)
+    : impl_(std::move(impl)), sharded_(std::move(sharded)) {}
 
-runtime::ShardedOptimizer& Optimizer::set() const {
-  const auto alive = core();
-  const auto set = set_.lock();
-  if (!set) {
+runtime::ShardedOptimizer& Optimizer::sharded() const {
+  const auto alive = impl();
+  const auto sharded = sharded_.lock();
+  if (!sharded) {
     throw InputError("this optimizer has ended, since its models were released. Prepare them again for a new one.");
   }
-  return *set;
+  return *sharded;
 }
 
-std::shared_ptr<runtime::Core> Optimizer::core() const {
-  return lock(core_, "An optimizer");
+std::shared_ptr<runtime::EngineImpl> Optimizer::impl() const {
+  return lock(impl_, "An optimizer");
 }
 
 std::optional<StepResult> Optimizer::step() {
-  const auto alive = core();
-  return alive->step(set(), alive->config().gradient_accumulation_steps);
+  const auto alive = impl();
+  return alive->step(sharded(), alive->config().gradient_accumulation_steps);
 }
 
 std::optional<StepResult> Optimizer::step_now() {
-  return core()->step(set(), 1);
+  return impl()->step(sharded(), 1);
 }
 
 void Optimizer::zero_grad() {
-  core()->zero_grad(set());
+  impl()->zero_grad(sharded());
 }
 
 void Optimizer::set_max_grad_norm(std::optional<double> max_norm) {
   if (max_norm && (std::isnan(*max_norm) || *max_norm <= 0)) {
     throw InputError("the largest gradient norm must be above 0. To turn clipping off, pass std::nullopt.");
   }
-  set().set_max_grad_norm(max_norm);
+  sharded().set_max_grad_norm(max_norm);
 }
 
 std::size_t Optimizer::group_count() const {
-  return set().groups().size();
+  return sharded().groups().size();
 }
 
-AdamW& Optimizer::options(std::size_t group) {
+OptimizerOptions& Optimizer::options(std::size_t group) {
   if (group >= group_count()) {
     throw InputError("the optimizer has no group " + std::to_string(group) + ". Groups count from 0.");
   }
-  return set().groups()[group];
+  return sharded().groups()[group];
 }
 
 } // namespace dt

@@ -18,17 +18,17 @@
 #include "runtime/job/memory_note.h"
 #include "runtime/optim/disk_state.h"
 #include "runtime/paging/module_tensors.h"
-#include "runtime/setup.h"
 
 namespace dt::runtime {
 
-Core::Core(const Config& config)
+EngineImpl::EngineImpl(const Config& config)
     : exceptions_at_start_(std::uncaught_exceptions()),
-      asked_(config),
-      world_(open_world()),
-      device_(open_backend(config, world_)),
-      config_(resolve(config, device_.backend())),
-      policy_(policy_for(config_, world_.size())),
+      asked_(adopt(config)),
+      platform_(platform_chooser()()),
+      world_(platform_->open_world()),
+      device_(platform_->open_backend(config, world_)),
+      config_(resolve(config, *platform_, device_.backend())),
+      placement_(partition::placement_for(config_, world_.size())),
       memory_(device_, memory_options(config_, world_)),
       communicator_(comm::connect(world_, device_.id())),
       timeline_(device_),
@@ -43,8 +43,8 @@ Core::Core(const Config& config)
             memory_,
             worker_,
             timeline_},
-      fetcher_(rank_, policy_.bucket_size),
-      pager_(rank_, fetcher_, policy_.bucket_size),
+      fetcher_(rank_, placement_.bucket_size),
+      pager_(rank_, fetcher_, placement_.bucket_size),
       cache_sizer_(rank_, pager_, config_.weight_cache),
       reducer_(rank_, config_.gradient_accumulation_steps),
       flow_(rank_, reducer_),
@@ -58,8 +58,8 @@ Core::Core(const Config& config)
                                        "{}, type {}, {} accumulation steps "
                                        "and buckets of {} bytes",
                                        c10::DeviceTypeName(device_.id().type(), true), config_.zero_stage.value_or(0),
-                                       policy_.update_on_host, policy_.frozen.on_host, toString(dtype()),
-                                       config_.gradient_accumulation_steps, policy_.bucket_size),
+                                       placement_.update_on_host, placement_.frozen.tier == offload::Tier::Host,
+                                       toString(dtype()), config_.gradient_accumulation_steps, placement_.bucket_size),
                            adopt_device);
   if (world_.size() > 1 && device_.id().is_cuda()) { // Only there can it be a slower fallback.
     say_once(world_, "the ranks communicate over " + communicator_->description());
@@ -67,7 +67,7 @@ Core::Core(const Config& config)
 }
 
 // The threads stop first and the device second; only then may the memory that they use go.
-Core::~Core() {
+EngineImpl::~EngineImpl() {
   const auto attempt = [](const auto& action) {
     try {
       action();
@@ -90,7 +90,7 @@ Core::~Core() {
   attempt([&] { device_.synchronize(); });
 }
 
-at::ScalarType Core::dtype() const {
+at::ScalarType EngineImpl::dtype() const {
   switch (config_.mixed_precision) {
     case Precision::Bf16:
       return at::kBFloat16;
@@ -101,7 +101,7 @@ at::ScalarType Core::dtype() const {
   }
 }
 
-void Core::come_to_rest() {
+void EngineImpl::come_to_rest() {
   settle_writes("changing its models");
   pager_.evict_all();
   rank_.sequencer.together("changing its models");
@@ -109,18 +109,24 @@ void Core::come_to_rest() {
   cache_sizer_.shrink();
 }
 
-void Core::resize_buffers() {
+void EngineImpl::resize_buffers() {
   cache_sizer_.forget();
   cache_sizer_.shrink();
   fetcher_.reserve();
   cache_sizer_.refit();
 }
 
-ShardedOptimizer* Core::take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups) {
+ShardedOptimizer* EngineImpl::take_over(const std::vector<TrainedModel>& models,
+                                        const std::vector<ParameterGroup>& groups) {
+  std::vector<OptimizerOptions> settings;
+  settings.reserve(groups.size());
   for (const ParameterGroup& group : groups) {
-    check(group.options);
+    settings.push_back(group.options);
   }
-  ModelInventory found = survey(models, groups, dtype());
+  ModelInventory found = take_inventory(models, groups, dtype());
+  if (!groups.empty()) {
+    found.keeps_masters = [&rule = rule_for(settings)](at::ScalarType type) { return rule.keeps_masters(type); };
+  }
   found.alone = found.alone && world_.size() > 1;
   if (found.alone) {
     manage_alone(std::move(found));
@@ -131,11 +137,11 @@ ShardedOptimizer* Core::take_over(const std::vector<TrainedModel>& models, const
   for (const Model& other : models_) {
     frozen_before += other.frozen_on_host();
   }
-  Model& model = models_.emplace_back(rank_, std::move(found), policy_, next_bucket_id_, frozen_before);
+  Model& model = models_.emplace_back(rank_, std::move(found), placement_, next_bucket_id_, frozen_before);
   next_bucket_id_ += static_cast<int>(model.buckets().size());
-  ShardedOptimizer* set = nullptr;
+  ShardedOptimizer* sharded = nullptr;
   try {
-    set = groups.empty() ? nullptr : &train(model, groups);
+    sharded = groups.empty() ? nullptr : &train(model, std::move(settings));
   } catch (...) { // It does not fit. The module is still as it was, and may be offered again.
     models_.pop_back();
     throw;
@@ -145,19 +151,19 @@ ShardedOptimizer* Core::take_over(const std::vector<TrainedModel>& models, const
     pager_.add(bucket);
   }
   model.load(pager_);
-  if (set != nullptr) {
-    set->remember(models);
-    for (TrainedBucket& trained : set->buckets()) {
+  if (sharded != nullptr) {
+    sharded->remember(models);
+    for (TrainedBucket& trained : sharded->buckets()) {
       flow_.add(trained);
     }
   }
   resize_buffers();
-  return set;
+  return sharded;
 }
 
-void Core::manage_alone(ModelInventory survey) {
+void EngineImpl::manage_alone(ModelInventory inventory) {
   cache_sizer_.shrink();
-  Model& model = models_.emplace_back(rank_, std::move(survey), policy_, next_lone_bucket_id_, 0);
+  Model& model = models_.emplace_back(rank_, std::move(inventory), placement_, next_lone_bucket_id_, 0);
   next_lone_bucket_id_ += static_cast<int>(model.buckets().size());
   for (Bucket& bucket : model.buckets()) {
     pager_.add(bucket);
@@ -167,37 +173,34 @@ void Core::manage_alone(ModelInventory survey) {
   cache_sizer_.refit();
 }
 
-ShardedOptimizer& Core::train(Model& model, const std::vector<ParameterGroup>& groups) {
-  StateOptions options{.accumulates = config_.gradient_accumulation_steps > 1, .type = groups.front().options.state};
+ShardedOptimizer& EngineImpl::train(Model& model, std::vector<OptimizerOptions> groups) {
+  StateOptions options{.rule = rule_for(groups),
+                       .accumulates = config_.gradient_accumulation_steps > 1,
+                       .stores_weights = placement_.trained.tier == offload::Tier::Disk};
   for (const Bucket& bucket : model.buckets()) {
-    if (!model.groups_of(bucket).empty()) {
-      options.largest_share = std::max(options.largest_share, bucket.share.size());
-      options.largest_share_bytes = std::max(options.largest_share_bytes, bucket.share_bytes());
+    if (bucket.trained) {
+      options.largest_shard = std::max(options.largest_shard, bucket.shard.size());
+      options.largest_shard_bytes = std::max(options.largest_shard_bytes, bucket.shard_bytes());
     }
   }
-  std::vector<AdamW> settings;
-  settings.reserve(groups.size());
-  for (const ParameterGroup& group : groups) {
-    settings.push_back(group.options);
-  }
-  const auto disk = policy_.uses_disk ? std::optional(DiskState(rank_, policy_)) : std::nullopt;
+  const auto disk = placement_.uses_disk ? std::optional(DiskState(rank_, placement_)) : std::nullopt;
   std::list<ShardedOptimizer> pending;
-  ShardedOptimizer& set = pending.emplace_back(
-      rank_, pager_, reducer_, std::move(settings),
-      disk ? disk->tier(options) : (policy_.update_on_host ? host_tier : device_tier)(rank_, options));
+  ShardedOptimizer& sharded = pending.emplace_back(
+      rank_, pager_, reducer_, std::move(groups),
+      disk ? disk->tier(options) : (placement_.update_on_host ? host_tier : device_tier)(rank_, options));
   for (Bucket& bucket : model.buckets()) {
-    if (const auto members = model.groups_of(bucket); !members.empty()) {
-      set.add(bucket, members, policy_.accumulate_locally);
+    if (bucket.trained) {
+      sharded.add(bucket, model.groups_of(bucket), placement_.accumulate_locally);
     }
   }
   if (disk) {
     disk->take_room(model.buckets());
   }
-  sets_.splice(sets_.end(), pending);
-  return set;
+  optimizers_.splice(optimizers_.end(), pending);
+  return sharded;
 }
 
-void Core::release(const torch::nn::Module& module) {
+void EngineImpl::release(const torch::nn::Module& module) {
   std::unordered_set<const c10::TensorImpl*> own;
   for (const NamedTensor& parameter : parameters_of(module)) {
     own.insert(parameter.tensor.unsafeGetTensorImpl());
@@ -236,21 +239,21 @@ void Core::release(const torch::nn::Module& module) {
   }
 }
 
-void Core::end_training(Model& model) {
-  const auto set = std::ranges::find_if(sets_, [&](ShardedOptimizer& candidate) {
+void EngineImpl::end_training(Model& model) {
+  const auto sharded = std::ranges::find_if(optimizers_, [&](ShardedOptimizer& candidate) {
     return candidate.buckets().front().bucket.id >= model.buckets().front().id &&
            candidate.buckets().front().bucket.id <= model.buckets().back().id;
   });
-  if (set != sets_.end()) {
-    for (const TrainedBucket& trained : set->buckets()) {
+  if (sharded != optimizers_.end()) {
+    for (const TrainedBucket& trained : sharded->buckets()) {
       flow_.remove(trained);
     }
-    sets_.erase(set);
+    optimizers_.erase(sharded);
   }
 }
 
-void Core::backward(const at::Tensor& loss) {
-  if (sets_.empty()) {
+void EngineImpl::backward(const at::Tensor& loss) {
+  if (optimizers_.empty()) {
     throw InputError("Engine::backward has nothing to train. Call Engine::prepare first.");
   }
   if (!loss.defined() || loss.numel() != 1) {
@@ -271,23 +274,23 @@ void Core::backward(const at::Tensor& loss) {
                  loss_scale_.value());
 }
 
-std::optional<StepResult> Core::step(ShardedOptimizer& set, int least_micro_batches) {
-  if (set.window().micro_batches < least_micro_batches) {
-    set.window().resting = true;
+std::optional<StepResult> EngineImpl::step(ShardedOptimizer& sharded, int least_micro_batches) {
+  if (sharded.window().micro_batches < least_micro_batches) {
+    sharded.window().resting = true;
     attempts_at_rest_ = attempts();
     return std::nullopt;
   }
   settle_writes("the optimizer's step");
-  const double scale = set.window().loss_scale;
-  const StepResult result = set.step();
+  const double scale = sharded.window().loss_scale;
+  const StepResult result = sharded.step();
   last_update_ = worker_.last_posted();
-  loss_scale_.observe(!result.skipped, scale, set.hopeless_steps());
+  loss_scale_.observe(!result.skipped, scale, sharded.hopeless_steps());
   cache_sizer_.after_step();
   trace_.after_step();
   return result;
 }
 
-double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+double EngineImpl::clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   std::unordered_set<const c10::TensorImpl*> given;
   for (const at::Tensor& parameter : parameters) {
     given.insert(parameter.unsafeGetTensorImpl());
@@ -295,9 +298,9 @@ double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double ma
   const auto is_given = [&](const Parameter& member) { return given.contains(member.tensor.unsafeGetTensorImpl()); };
   std::vector<TrainedBucket*> clipped;
   std::array<double, 1> total{};
-  for (ShardedOptimizer& set : sets_) {
+  for (ShardedOptimizer& sharded : optimizers_) {
     std::vector<TrainedBucket*> chosen;
-    for (TrainedBucket& trained : set.buckets()) {
+    for (TrainedBucket& trained : sharded.buckets()) {
       if (std::ranges::all_of(trained.bucket.parameters, is_given)) {
         chosen.push_back(&trained);
       } else if (std::ranges::any_of(trained.bucket.parameters, is_given)) {
@@ -307,7 +310,7 @@ double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double ma
             trained.bucket.name));
       }
     }
-    total[0] += set.own_sum_of_squares(chosen) / (set.window().loss_scale * set.window().loss_scale);
+    total[0] += sharded.own_sum_of_squares(chosen) / (sharded.window().loss_scale * sharded.window().loss_scale);
     clipped.insert(clipped.end(), chosen.begin(), chosen.end());
   }
   rank_.sequencer.together("clipping gradients", [&] { world_.all_reduce(total, comm::Combine::Sum); });
@@ -318,52 +321,41 @@ double Core::clip_grad_norm(const std::vector<at::Tensor>& parameters, double ma
   return norm;
 }
 
-void Core::zero_grad(ShardedOptimizer& set) {
-  if (set.window().resting) {
+void EngineImpl::zero_grad(ShardedOptimizer& sharded) {
+  if (sharded.window().resting) {
     return;
   }
-  if (set.window().micro_batches > 0) {
+  if (sharded.window().micro_batches > 0) {
     reducer_.drain();
     worker_.finish_all(); // It may still be reading gradients that the next backward overwrites.
   }
-  set.zero_grad(); // A backward that failed may have marked parameters before it was counted.
+  sharded.zero_grad(); // A backward that failed may have marked parameters before it was counted.
 }
 
-std::int64_t Core::attempts() const {
+std::int64_t EngineImpl::attempts() const {
   return pager_.uses() + memory_.refusals();
 }
 
 // Work that began after a resting step() and ends in trim() has been given up, and its window with it. With several
 // ranks that cannot be known alike on all.
-void Core::give_up_work() {
+void EngineImpl::give_up_work() {
   if (world_.size() == 1 && attempts() != attempts_at_rest_) {
-    for (ShardedOptimizer& set : sets_) {
-      set.window().resting = false;
+    for (ShardedOptimizer& sharded : optimizers_) {
+      sharded.window().resting = false;
     }
   }
 }
 
-at::Tensor Core::values(const at::Tensor& tensor, at::ScalarType dtype) {
+at::Tensor EngineImpl::values(const at::Tensor& tensor, at::ScalarType dtype) {
   report_progress();
   const c10::NoGradGuard no_grad;
   const PagedStorage* storage = PagedStorage::of(tensor);
-  const bool managed = storage != nullptr && storage->source == &pager_;
-  if (memory_.hollow()) {
-    // What a real read holds on the way: the tensor as its home has it, and its bucket where ranks gather that.
-    const Bucket* bucket = managed ? storage->bucket : nullptr;
-    const at::ScalarType home_type = managed && bucket->masters != nullptr ? at::kFloat : tensor.scalar_type();
-    const std::int64_t elements =
-        (home_type != dtype ? tensor.numel() : 0) + (managed && bucket->sliced() ? bucket->paged_numel : 0);
-    const auto passing = memory_.ledger().add(offload::Tier::Host, "weights being saved",
-                                              elements * static_cast<std::int64_t>(c10::elementSize(home_type)));
-    return memory_.on_host("weights being saved", tensor.numel(), dtype, offload::Pinned::No).view(tensor.sizes());
-  }
-  if (!managed) {
+  if (storage == nullptr || storage->source != &pager_) {
     return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
   }
   Bucket& bucket = *storage->bucket;
   const at::Tensor& written = storage->stands_for();
-  if (written.defined() && bucket.masters == nullptr) {
+  if (written.defined() && !bucket.trained) {
     return written.view(tensor.sizes()).to(dtype, /*non_blocking=*/false, /*copy=*/true);
   }
   const at::Tensor stored = fetcher_.values(bucket, storage->parameter);

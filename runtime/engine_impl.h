@@ -7,6 +7,9 @@
 #include <vector>
 
 #include "dt/engine.h"
+#include "partition/placement.h"
+#include "partition/reducer.h"
+#include "partition/weight_fetcher.h"
 #include "runtime/autograd/gradient_flow.h"
 #include "runtime/autograd/host_activations.h"
 #include "runtime/autograd/loss_scale.h"
@@ -15,40 +18,38 @@
 #include "runtime/paging/model.h"
 #include "runtime/paging/pager.h"
 #include "runtime/paging/weight_cache_sizer.h"
-#include "runtime/paging/weight_fetcher.h"
-#include "runtime/policy.h"
-#include "runtime/rank_context.h"
-#include "runtime/reducer.h"
+#include "runtime/setup.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 
 /// Owns the parts of one rank's engine, and calls them in the right order.
-class Core {
+class EngineImpl {
  public:
-  explicit Core(const Config& config);
-  ~Core();
-  Core(const Core&) = delete;
-  Core& operator=(const Core&) = delete;
+  explicit EngineImpl(const Config& config);
+  ~EngineImpl();
+  EngineImpl(const EngineImpl&) = delete;
+  EngineImpl& operator=(const EngineImpl&) = delete;
 
   [[nodiscard]] const Config& config() const { return config_; }
-  /// As it was given, before dt's choices were filled in.
+  /// Returns the configuration as it was given, before dt's choices were filled in.
   [[nodiscard]] const Config& asked() const { return asked_; }
   [[nodiscard]] std::list<Model>& models() { return models_; }
   [[nodiscard]] const RankContext& rank() const { return rank_; }
   [[nodiscard]] at::ScalarType dtype() const;
   [[nodiscard]] WeightCacheSizer& cache_sizer() { return cache_sizer_; }
-  [[nodiscard]] std::list<ShardedOptimizer>& sets() { return sets_; }
+  [[nodiscard]] std::list<ShardedOptimizer>& optimizers() { return optimizers_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
   [[nodiscard]] TraceFile& trace() { return trace_; }
 
-  /// Returns the set that trains `groups`, or null if there are none.
+  /// Returns the optimizer that trains `groups`, or null if there are none.
   ShardedOptimizer* take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups);
   void release(const torch::nn::Module& module);
 
   void backward(const at::Tensor& loss);
-  [[nodiscard]] std::optional<StepResult> step(ShardedOptimizer& set, int least_micro_batches);
+  [[nodiscard]] std::optional<StepResult> step(ShardedOptimizer& sharded, int least_micro_batches);
   [[nodiscard]] double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
-  void zero_grad(ShardedOptimizer& set);
+  void zero_grad(ShardedOptimizer& sharded);
   /// Lets zero_grad() discard a window that a failed micro-batch has left unfinished.
   void give_up_work();
 
@@ -62,19 +63,20 @@ class Core {
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
 
  private:
-  ShardedOptimizer& train(Model& model, const std::vector<ParameterGroup>& groups);
+  ShardedOptimizer& train(Model& model, std::vector<OptimizerOptions> groups);
   void resize_buffers();
-  void manage_alone(ModelInventory survey);
+  void manage_alone(ModelInventory inventory);
   void end_training(Model& model);
   /// Grows whenever a managed weight is used or memory is refused.
   [[nodiscard]] std::int64_t attempts() const;
 
   int exceptions_at_start_;
   Config asked_;
+  std::unique_ptr<Platform> platform_;
   comm::World world_;
   offload::Device device_;
   Config config_;
-  Policy policy_;
+  partition::Placement placement_;
   offload::Memory memory_;
   std::unique_ptr<comm::Communicator> communicator_;
   offload::Timeline timeline_;
@@ -84,13 +86,13 @@ class Core {
 
   std::list<Model> models_;
   int next_bucket_id_ = 0;
-  /// Apart from the others, on whose numbers the ranks agree.
+  /// Buckets of one rank alone are numbered apart from those on whose numbers the ranks agree.
   int next_lone_bucket_id_ = 1 << 28;
-  WeightFetcher fetcher_;
+  partition::WeightFetcher fetcher_;
   Pager pager_;
   WeightCacheSizer cache_sizer_;
-  Reducer reducer_;
-  std::list<ShardedOptimizer> sets_;
+  partition::Reducer reducer_;
+  std::list<ShardedOptimizer> optimizers_;
   GradientFlow flow_;
   LossScale loss_scale_;
   TraceFile trace_;

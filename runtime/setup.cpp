@@ -10,31 +10,26 @@
 #include <string>
 
 #include "dt/errors.h"
-#include "dt/rehearsal.h"
 #include "offload/host_limit.h"
-#include "runtime/plan/hardware_budget.h"
-#include "runtime/policy.h"
+#include "partition/placement.h"
+#include "simulator/profile.h"
 
 namespace dt::runtime {
 namespace {
 
+using offload::Purpose;
 using offload::Tier;
 
-std::int64_t held(const offload::Ledger& ledger, Tier tier, std::initializer_list<const char*> names) {
-  auto holdings = ledger.holdings(tier);
-  std::int64_t bytes = 0;
-  for (const char* name : names) {
-    bytes += holdings[name];
-  }
-  return bytes;
+std::int64_t held(const offload::Ledger& ledger, Tier tier, std::initializer_list<Purpose> purposes) {
+  return total(ledger.holdings(tier), purposes);
 }
 
 std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
-  const std::int64_t state = held(ledger, Tier::Device, {"optimizer state", "gradients"});
-  const std::int64_t weights = held(ledger, Tier::Device, {"frozen weights", "trained weights"});
-  if (const std::int64_t cache = held(ledger, Tier::Device, {"cached weights"}); cache > 0) {
+  const std::int64_t state = held(ledger, Tier::Device, {Purpose::OptimizerState, Purpose::Gradients});
+  const std::int64_t weights = held(ledger, Tier::Device, {Purpose::FrozenWeights, Purpose::TrainedWeights});
+  if (const std::int64_t cache = held(ledger, Tier::Device, {Purpose::CachedWeights}); cache > 0) {
     return fmt::format("This work needs more than the step that was measured. Pass --weight_cache 0 to free {}.",
-                       offload::format_bytes(cache));
+                       format_bytes(cache));
   }
   if (state > weights) {
     return "Pass --offload_optimizer_device cpu to keep the optimizer state and gradients in host memory.";
@@ -42,7 +37,7 @@ std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
   if (config.offload_param_device == Offload::None) {
     return "Pass --offload_param_device cpu to keep the weights in host memory.";
   }
-  if (held(ledger, Tier::Device, {"paged weights"}) == 0) { // It is dt's own buffers that do not fit.
+  if (held(ledger, Tier::Device, {Purpose::PagedWeights}) == 0) { // It is dt's own buffers that do not fit.
     return "Pass a smaller --bucket_size, or raise --device_memory: paging needs room for twice the largest parameter.";
   }
   return "Weights and optimizer state are already offloaded. Recompute activations (--gradient_checkpointing), use a "
@@ -50,7 +45,7 @@ std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
 }
 
 std::string host_remedy(const Config& config, int ranks, const offload::Ledger& ledger) {
-  if (2 * held(ledger, Tier::Host, {"frozen weights"}) > ledger.total(Tier::Host)) {
+  if (2 * held(ledger, Tier::Host, {Purpose::FrozenWeights}) > ledger.total(Tier::Host)) {
     return "Pass a smaller --frozen_host_memory to leave more frozen weights in their files, or raise --host_memory.";
   }
   if (ranks > 1 && config.zero_stage == 0) {
@@ -93,6 +88,17 @@ offload::Backend open_device(const Config& config, comm::World& world) {
   return card.uuid.empty() ? offload::open_cpu(request) : offload::open_cuda(request);
 }
 
+void check_card(const std::string& name) {
+  try {
+    if (!name.empty()) {
+      static_cast<void>(sim::profile_named(name));
+    }
+  } catch (const std::invalid_argument& error) {
+    throw InputError(
+        fmt::format("--card: {}. For another GPU, pass the nearest, and its --device_memory.", error.what()));
+  }
+}
+
 void make_deterministic() {
   at::Context& context = at::globalContext();
   context.setDeterministicAlgorithms(true, /*warn_only=*/false);
@@ -111,27 +117,12 @@ void say_once(const comm::World& world, const std::string& text) {
   }
 }
 
-comm::World open_world() {
-  if (rehearsing()) {
-    const HardwareBudget hardware = HardwareBudget::of_rehearsal();
-    return comm::World::rehearsal(hardware.ranks, hardware.local_ranks);
-  }
-  return {};
+PlatformChooser& platform_chooser() {
+  static PlatformChooser chooser = [] { return std::make_unique<Platform>(); };
+  return chooser;
 }
 
-offload::Backend open_backend(const Config& config, comm::World& world) {
-  config.validate();
-  if (config.deterministic) {
-    make_deterministic();
-  }
-  if (rehearsing()) {
-    const HardwareBudget hardware = HardwareBudget::of_rehearsal();
-    return offload::open_simulator({.budget = config.device_memory,
-                                    .card = hardware.card,
-                                    .hollow = true,
-                                    .architecture = hardware.architecture,
-                                    .host_sharers = hardware.local_ranks});
-  }
+offload::Backend Platform::open_backend(const Config& config, comm::World& world) const {
   check_card(config.card);
   offload::Backend backend = open_device(config, world);
   const int capability = backend.architecture.compute_capability;
@@ -142,7 +133,7 @@ offload::Backend open_backend(const Config& config, comm::World& world) {
   }
   if (backend.device.is_cuda() && config.device_memory > backend.budget) {
     say_once(world, fmt::format("--device_memory is more than the GPU has free for a rank, so the budget is {}.",
-                                offload::format_bytes(*backend.budget)));
+                                format_bytes(*backend.budget)));
   }
   if (!backend.why_fragmenting.empty()) {
     say_once(world, fmt::format("expandable segments are off, since {}. Less fits the GPU without them.",
@@ -151,16 +142,23 @@ offload::Backend open_backend(const Config& config, comm::World& world) {
   return backend;
 }
 
-Config resolve(Config config, const offload::Backend& backend) {
+const Config& adopt(const Config& config) {
+  config.validate();
+  if (config.deterministic) {
+    make_deterministic();
+  }
+  return config;
+}
+
+Config resolve(Config config, const Platform& platform, const offload::Backend& backend) {
   if (config.device == DeviceKind::Auto) {
-    const bool cpu = rehearsing() ? HardwareBudget::of_rehearsal().on_cpu() : backend.device.is_cpu();
-    config.device = cpu ? DeviceKind::Cpu : DeviceKind::Cuda;
+    config.device = platform.is_cpu(backend) ? DeviceKind::Cpu : DeviceKind::Cuda;
   }
   config.device_memory = backend.budget;
   if (!config.host_memory) {
     config.host_memory = offload::available_host_memory();
   }
-  return resolve_placement(config);
+  return partition::resolve_placement(config);
 }
 
 offload::MemoryOptions memory_options(const Config& resolved, const comm::World& world) {

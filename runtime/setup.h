@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "comm/world.h"
@@ -7,20 +8,33 @@
 #include "offload/backend.h"
 #include "offload/memory.h"
 
-// From a Config to the lower layers' own options.
+// These turn a Config into the lower layers' own options.
 namespace dt::runtime {
 
-/// The ranks that mpirun started, or in a rehearsal their stand-in.
-[[nodiscard]] comm::World open_world();
+/// The ranks and the device that an engine runs on. These are the real ones, and the planner has another kind.
+class Platform {
+ public:
+  virtual ~Platform() = default;
 
-/// Collective. It is the only code of the runtime that knows which kinds of device there are. Throws InputError.
-[[nodiscard]] offload::Backend open_backend(const Config& config, comm::World& world);
+  [[nodiscard]] virtual comm::World open_world() const { return {}; }
+  /// Collective. It is the only code of the engine that knows which kinds of device there are. Throws InputError.
+  [[nodiscard]] virtual offload::Backend open_backend(const Config& config, comm::World& world) const;
+  /// Whether the run that the backend was opened for is on the CPU.
+  [[nodiscard]] virtual bool is_cpu(const offload::Backend& backend) const { return backend.device.is_cpu(); }
+};
+
+/// The function that gives each new engine its platform.
+using PlatformChooser = std::unique_ptr<Platform> (*)();
+[[nodiscard]] PlatformChooser& platform_chooser();
 
 /// Prints a notice on rank 0, unless an earlier engine of the process has, as a plan's first one does.
 void say_once(const comm::World& world, const std::string& text);
 
+/// Checks the configuration, and makes the settings that hold for the whole process. Throws InputError.
+const Config& adopt(const Config& config);
+
 /// Fills in what was left to dt.
-[[nodiscard]] Config resolve(Config config, const offload::Backend& backend);
+[[nodiscard]] Config resolve(Config config, const Platform& platform, const offload::Backend& backend);
 
 [[nodiscard]] offload::MemoryOptions memory_options(const Config& resolved, const comm::World& world);
 

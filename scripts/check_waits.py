@@ -1,4 +1,4 @@
-"""Drops each wait for the device in runtime/, one at a time, and checks that a test then fails.
+"""Drops each wait for the device in runtime/ and partition/, one at a time, and checks that a test then fails.
 
 Run it with .venv/bin/python after scripts/test. It changes neither the sources nor build/.
 """
@@ -56,7 +56,7 @@ ENGINE_ON_TWO = replace(ENGINE, two_ranks=True)
 # A wait's runs are those listed for its source, which are likeliest to see its race, and then all the others.
 RUNS = [ENGINE, FP8, ENGINE_ON_TWO, STATE, BROAD, DISK, RESUME]
 RUNS += [replace(run, two_ranks=True) for run in (BROAD, FP8, DISK, RESUME)]
-LIKELIEST = {"stager.cpp": [DISK], "host_activations.cpp": [STATE], "pager_writes.cpp": [ENGINE_ON_TWO]}
+LIKELIEST = {"disk_prefetcher.cpp": [DISK], "host_activations.cpp": [STATE], "pager_writes.cpp": [ENGINE_ON_TWO]}
 
 
 def switchable(source: Path, waits: list[Wait]) -> str:
@@ -120,7 +120,8 @@ def catcher(wait: Wait, objects: tuple[Path, ...]) -> str | None:
 
 
 def find_waits() -> list[Wait]:
-    sources = [path for path in sorted((ROOT / "runtime").rglob("*.cpp")) if str(path.relative_to(ROOT)) not in EXEMPT]
+    paths = sorted(path for folder in ("partition", "runtime") for path in (ROOT / folder).rglob("*.cpp"))
+    sources = [path for path in paths if str(path.relative_to(ROOT)) not in EXEMPT]
     found = [(source, match) for source in sources for match in WAIT.finditer(source.read_text())]
     return [Wait(number, source, match) for number, (source, match) in enumerate(found, NO_WAIT + 1)]
 
@@ -128,12 +129,15 @@ def find_waits() -> list[Wait]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help="keeps the waits whose place, as in runtime/paging/pager.cpp:63, contains it"
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help="keeps the waits whose place, as in runtime/paging/pager.cpp:63, contains it",
     )
     parts = parser.parse_args().parts
     waits = [wait for wait in find_waits() if not parts or any(part in wait.place for part in parts)]
     if not waits:
-        parser.error("no wait is in such a place. Name a source or a folder of runtime/.")
+        parser.error("no wait is in such a place. Name a source or a folder of runtime/ or partition/.")
     caught = []
     with tempfile.TemporaryDirectory() as folder:
         objects = compile_switchable(waits, Path(folder))

@@ -11,7 +11,7 @@ namespace dt::sim {
 /// Counts an operator's floating-point operations from its arguments and its first result.
 using FlopRule = double (*)(c10::ArrayRef<c10::IValue> arguments, const at::Tensor& result);
 
-/// Null for an operator that only its memory traffic bounds.
+/// Returns null for an operator that only its memory traffic bounds.
 [[nodiscard]] FlopRule flop_rule(std::string_view name);
 
 [[nodiscard]] double flops_per_second(const Profile& profile, c10::ScalarType type);

@@ -30,8 +30,8 @@ class Flights {
     std::shared_ptr<Block> block; // As in LibTorch's pinned allocator, a freed block outlives its copies.
     Region host;
     Stamp stamp;
-    std::size_t digest = 0;       // Of an upload.
-    std::vector<std::byte> cargo; // Of a download.
+    std::size_t digest = 0;       // An upload keeps a digest of what it read.
+    std::vector<std::byte> cargo; // A download keeps the bytes that it will deliver.
   };
 
   template <class Predicate>

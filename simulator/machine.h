@@ -113,7 +113,7 @@ class Machine {
   Memory memory_;
   Timeline timeline_;
   std::array<Polls, kStreams> stream_polls_;
-  HostClock main_clock_; // Of the thread that installed the device, and of backward().
+  HostClock main_clock_; // The thread that installed the device shares this clock with backward().
   Counters counters_;
   std::atomic<std::int64_t> largest_result_ = 0;
   std::int64_t refusals_ = 0;

@@ -13,7 +13,7 @@ struct Profile {
   std::string name = "a100-80gb";
   /// Bytes of device memory that the GPU is sold with.
   std::int64_t capacity = std::int64_t{80} << 30;
-  /// Major * 10 + minor.
+  /// The compute capability is its major number times 10, plus its minor.
   int compute_capability = 80;
   int multiprocessors = 108;
   /// Matrix products in fp16 and bf16, summed in fp32.

@@ -29,7 +29,7 @@ struct Options {
 /// backward(), and hides every GPU from the process and its children. A later call waits for the device, and needs
 /// every other thread to be clear of it.
 c10::Device install(const Options& options = {});
-/// Those of the last install(), or the defaults.
+/// Returns the options of the last install(), or the defaults.
 [[nodiscard]] Options options();
 
 /// The most bytes that one kernel has written to one tensor since the last call.
@@ -48,7 +48,7 @@ class RaceLog {
   RaceLog(const RaceLog&) = delete;
   RaceLog& operator=(const RaceLog&) = delete;
 
-  /// Those seen since the last call.
+  /// Returns those seen since the last call.
   [[nodiscard]] std::vector<std::string> take();
 };
 

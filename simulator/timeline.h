@@ -45,7 +45,7 @@ class Timeline {
  public:
   /// Appends work that the host issues at `issued`.
   Stamp enqueue(int stream, Lane lane, double issued, double seconds);
-  /// As an event recorded at `issued`.
+  /// Marks the stream as an event that is recorded at `issued` would.
   Point mark(int stream, double issued);
   void wait(int stream, const Point& point, double issued);
 

@@ -41,7 +41,7 @@ struct Counters {
   /// Synchronisations, blocking copies and item() calls, whether or not the device was still busy. Those inside
   /// backward() count for the thread whose clock it uses.
   std::map<std::thread::id, std::int64_t> host_waits;
-  /// By c10::Stream::id().
+  /// Streams are keyed by c10::Stream::id().
   std::map<std::int64_t, double> busy_seconds;
 };
 

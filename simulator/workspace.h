@@ -13,7 +13,8 @@ namespace dt::sim {
 using WorkspaceRule = std::int64_t (*)(c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<c10::IValue> results,
                                        const Profile& profile);
 
-/// Null for an operator that needs none worth counting. cuDNN's own workspaces are left out, since dt bounds them.
+/// Returns null for an operator that needs none worth counting. cuDNN's own workspaces are left out, since dt bounds
+/// them.
 [[nodiscard]] WorkspaceRule workspace_rule(std::string_view name);
 
 } // namespace dt::sim

@@ -23,7 +23,7 @@ struct Driver {
 /// CUDA_VISIBLE_DEVICES, if it is set.
 [[nodiscard]] std::optional<std::string> chosen_gpus();
 
-/// As in "13.2".
+/// Spells a version as in "13.2".
 [[nodiscard]] std::string version_text(int cuda_version);
 
 } // namespace dt::offload::cuda

@@ -137,10 +137,10 @@ void GradientFlow::arrive(Lane& lane, std::size_t parameter, at::Tensor gradient
 void GradientFlow::spill() {
   const auto too_much = [&] { return held_on_device_ > kBucketsHeld * largest_bucket_bytes_; };
   for (auto lane = owned_lanes_.rbegin(); lane != owned_lanes_.rend() && too_much(); ++lane) {
-    for (Gradient& gradient : lane->held) {
+    for (partition::Gradient& gradient : lane->held) {
       if (const at::Tensor values = gradient.values; !values.is_cpu() && too_much()) {
         gradient.values =
-            rank_.memory.on_host("waiting gradients", values.numel(), values.scalar_type(), offload::Pinned::No)
+            rank_.memory.on_host(Purpose::WaitingGradients, values.numel(), values.scalar_type(), offload::Pinned::No)
                 .view(values.sizes())
                 .copy_(values);
         held_on_device_ -= device_bytes(values);
@@ -151,7 +151,7 @@ void GradientFlow::spill() {
 
 void GradientFlow::submit(Lane& lane) {
   const c10::NoGradGuard no_grad;
-  for (const Gradient& gradient : lane.held) {
+  for (const partition::Gradient& gradient : lane.held) {
     held_on_device_ -= device_bytes(gradient.values);
   }
   lane.trained.window.count(backwards_, loss_scale_);

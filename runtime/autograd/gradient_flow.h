@@ -10,10 +10,10 @@
 #include <optional>
 #include <vector>
 
+#include "partition/reducer.h"
 #include "runtime/autograd/autograd_link.h"
 #include "runtime/optim/trained_bucket.h"
-#include "runtime/rank_context.h"
-#include "runtime/reducer.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 
@@ -26,7 +26,7 @@ namespace dt::runtime {
 /// afterwards. Timing decides none of this, so it cannot change a sum.
 class GradientFlow {
  public:
-  GradientFlow(const RankContext& rank, Reducer& reducer) : rank_(rank), reducer_(reducer) {}
+  GradientFlow(const RankContext& rank, partition::Reducer& reducer) : rank_(rank), reducer_(reducer) {}
 
   void add(TrainedBucket& trained);
   void remove(const TrainedBucket& trained);
@@ -44,7 +44,7 @@ class GradientFlow {
     /// For each parameter still to come, the node that delivers it.
     std::vector<std::optional<std::uint64_t>> due;
     std::size_t outstanding = 0;
-    std::vector<Gradient> held;
+    std::vector<partition::Gradient> held;
   };
 
   void plan(const at::Tensor& loss);
@@ -55,7 +55,7 @@ class GradientFlow {
   void abandon();
 
   RankContext rank_;
-  Reducer& reducer_;
+  partition::Reducer& reducer_;
   /// Taps point at their lanes, so those never move.
   std::list<Lane> owned_lanes_;
   std::vector<Lane*> lanes_;

@@ -100,12 +100,12 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
   Shelf(const Shelf&) = delete;
   Shelf& operator=(const Shelf&) = delete;
 
-  /// At most that many bytes.
+  /// Returns a piece of pinned memory with at most that many bytes.
   Parcel::Piece take(std::int64_t bytes) {
     std::shared_ptr<at::Tensor> chunk = open_chunk.lock();
     if (!chunk || filled == kChunk) {
       if (free_chunks.empty()) {
-        free_chunks.push_back(rank->memory.on_host("activations", kChunk, at::kByte, offload::Pinned::Yes));
+        free_chunks.push_back(rank->memory.on_host(Purpose::Activations, kChunk, at::kByte, offload::Pinned::Yes));
       }
       chunk = {new at::Tensor(std::move(free_chunks.back())), [shelf = shared_from_this()](at::Tensor* used) mutable {
                  const std::unique_ptr<at::Tensor> owned(used);
@@ -176,17 +176,17 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
     return {bytes.storage(), 0};
   }
 
-  /// Recursive, since a chunk comes back wherever its last parcel ends.
+  /// The mutex is recursive, since a chunk comes back wherever its last parcel ends.
   std::recursive_mutex mutex;
-  /// Empty once the engine is gone.
+  /// The context is empty once the engine is gone.
   std::optional<RankContext> rank;
-  /// Not the weights' stream: these uploads wait for the computation, and would hold their prefetch up.
+  /// These uploads wait for the computation, so on the weights' stream they would hold the prefetch up.
   c10::Stream returning;
   std::vector<at::Tensor> free_chunks;
   std::weak_ptr<at::Tensor> open_chunk;
   std::int64_t filled = 0;
   std::vector<std::weak_ptr<Parcel>> parcels;
-  /// In the order of forward.
+  /// The calls are in the order of forward.
   std::vector<std::weak_ptr<Stowed>> calls;
 };
 
@@ -247,7 +247,7 @@ class Stowed final : public StowedInputs {
     std::size_t index;
     std::shared_ptr<Parcel> parcel;
     at::ScalarType dtype;
-    /// In elements, from the start of the parcel.
+    /// The offset counts elements from the start of the parcel.
     std::int64_t offset;
     std::vector<std::int64_t> sizes;
     std::vector<std::int64_t> strides;

@@ -108,7 +108,7 @@ variable_list parameters_behind(const variable_list& outputs, const variable_lis
 struct Call {
   c10::intrusive_ptr<Replay> replay;
   variable_list results;
-  /// Null unless some inputs wait on the host.
+  /// This is null unless some inputs wait on the host.
   std::shared_ptr<runtime::StowedInputs> stowed;
 };
 

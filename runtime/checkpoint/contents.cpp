@@ -15,14 +15,14 @@ Range weights_of(const Array& array, Range entries) {
   return array.parameter.intersect({start + (entries.begin * array.block), start + (entries.end * array.block)});
 }
 
-HeldParameter hold(TrainedBucket& trained, std::size_t index, const std::string& name) {
+HeldParameter hold(TrainedBucket& trained, const UpdateRule& rule, std::size_t index, const std::string& name) {
   const Parameter& parameter = trained.bucket.parameters[index];
   HeldParameter held{.member = &trained.members[index]};
   held.arrays.push_back({.key = kWeightsPrefix + name,
                          .shape = parameter.tensor.sizes().vec(),
                          .state = trained.state.get(),
                          .parameter = parameter.range});
-  for (const StateArray& array : trained.state->arrays()) {
+  for (const StateArray& array : rule.arrays()) {
     TORCH_INTERNAL_ASSERT(partition::kAlignment % array.block == 0, "a block of the state would span two ranks");
     held.arrays.push_back({.key = fmt::format("state/{}/{}", name, array.name),
                            .dtype = array.dtype,
@@ -58,30 +58,30 @@ void Array::write(Range entries, const at::Tensor& values) const {
   }
 }
 
-Contents::Contents(Core& core) {
+Contents::Contents(EngineImpl& impl) {
   std::size_t optimizer = 0;
-  for (ShardedOptimizer& set : core.sets()) {
-    add(set, optimizer++);
+  for (ShardedOptimizer& sharded : impl.optimizers()) {
+    add(sharded, optimizer++);
   }
-  for (const c10::Device device : {c10::Device(c10::kCPU), core.rank().device.id()}) {
-    generators.emplace(fmt::format("random/{}/{}", core.rank().world.rank(), c10::DeviceTypeName(device.type(), true)),
+  for (const c10::Device device : {c10::Device(c10::kCPU), impl.rank().device.id()}) {
+    generators.emplace(fmt::format("random/{}/{}", impl.rank().world.rank(), c10::DeviceTypeName(device.type(), true)),
                        at::globalContext().defaultGenerator(device));
   }
 }
 
-void Contents::add(ShardedOptimizer& set, std::size_t optimizer) {
+void Contents::add(ShardedOptimizer& sharded, std::size_t optimizer) {
   std::unordered_map<const c10::TensorImpl*, std::vector<std::string>> names;
-  for (std::size_t model = 0; model < set.models().size(); ++model) {
+  for (std::size_t model = 0; model < sharded.models().size(); ++model) {
     const std::string place = model_place(optimizer, model);
-    for (const auto& [name, tensor] : set.models()[model].parameters) {
+    for (const auto& [name, tensor] : sharded.models()[model].parameters) {
       names[tensor.unsafeGetTensorImpl()].push_back(place + name);
     }
-    for (const auto& [name, tensor] : set.models()[model].buffers) {
+    for (const auto& [name, tensor] : sharded.models()[model].buffers) {
       buffers.push_back({place + name, tensor});
     }
   }
   std::vector<TrainedBucket*> order;
-  for (TrainedBucket& trained : set.buckets()) {
+  for (TrainedBucket& trained : sharded.buckets()) {
     order.push_back(&trained);
   }
   std::ranges::stable_sort(order, std::greater{}, &TrainedBucket::last_submitted);
@@ -89,7 +89,7 @@ void Contents::add(ShardedOptimizer& set, std::size_t optimizer) {
     HeldBucket& held = buckets.emplace_back(HeldBucket{.bucket = &trained->bucket});
     for (std::size_t index = 0; index < trained->members.size(); ++index) {
       const auto& own = names.at(trained->bucket.parameters[index].tensor.unsafeGetTensorImpl());
-      held.parameters.push_back(hold(*trained, index, own.front()));
+      held.parameters.push_back(hold(*trained, sharded.rule(), index, own.front()));
       for (std::size_t other = 1; other < own.size(); ++other) {
         aliases.emplace(kWeightsPrefix + own[other], kWeightsPrefix + own.front());
       }

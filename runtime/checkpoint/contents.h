@@ -11,7 +11,7 @@
 
 #include "runtime/engine_impl.h"
 
-// What of an engine a checkpoint holds, under keys that say nothing of buckets or of the ranks' shares.
+// What of an engine a checkpoint holds, under keys that say nothing of buckets or of the ranks' shards.
 namespace dt::runtime::checkpoint {
 
 /// One parameter's masters, or one of the optimizer's arrays for it. Ranges count the bucket's elements.
@@ -20,7 +20,7 @@ struct Array {
   at::ScalarType dtype = at::kFloat;
   std::vector<std::int64_t> shape;
   OptimizerState* state = nullptr;
-  /// Without it, the masters.
+  /// This is the index among the rule's arrays. An array without one is the masters.
   std::optional<std::size_t> index;
   std::int64_t block = 1;
   Range parameter;
@@ -43,18 +43,18 @@ struct HeldBucket {
 };
 
 struct Contents {
-  explicit Contents(Core& core);
+  explicit Contents(EngineImpl& impl);
 
-  /// In the order in which the next update takes them.
+  /// The buckets are in the order in which the next update takes them.
   std::vector<HeldBucket> buckets;
   std::map<std::string, std::string> aliases;
-  /// Named by their model's place and their own name.
+  /// Buffers are named by their model's place and their own name.
   std::vector<NamedTensor> buffers;
-  /// This rank's defaults, by key.
+  /// These are this rank's default generators, by their keys in the checkpoint.
   std::map<std::string, at::Generator> generators;
 
  private:
-  void add(ShardedOptimizer& set, std::size_t optimizer);
+  void add(ShardedOptimizer& sharded, std::size_t optimizer);
 };
 
 inline constexpr const char* kWeightsPrefix = "weights/";

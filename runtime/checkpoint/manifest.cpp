@@ -205,7 +205,7 @@ std::string to_json(const Manifest& manifest) {
   }
   for (const Manifest::Optimizer& optimizer : manifest.optimizers) {
     Json groups = Json::array();
-    for (const AdamW& group : optimizer.groups) {
+    for (const OptimizerOptions& group : optimizer.groups) {
       groups.push_back({{"lr", group.lr},
                         {"beta1", group.beta1},
                         {"beta2", group.beta2},

@@ -30,7 +30,7 @@ struct Piece {
 struct Entry {
   at::ScalarType dtype = at::kFloat;
   std::vector<std::int64_t> shape;
-  /// In order, without gaps.
+  /// The pieces are in order, without gaps.
   std::vector<Piece> pieces;
 };
 
@@ -44,7 +44,7 @@ struct Shard {
 
 struct Manifest {
   struct Optimizer {
-    std::vector<AdamW> groups;
+    std::vector<OptimizerOptions> groups;
     std::size_t models = 0;
     int hopeless_steps = 0;
   };
@@ -53,7 +53,7 @@ struct Manifest {
     int finite_in_a_row = 0;
   };
 
-  /// One for each rank that saved.
+  /// There is one shard for each rank that saved.
   std::vector<Shard> shards;
   std::map<std::string, Entry> entries;
   std::vector<Optimizer> optimizers;
@@ -61,7 +61,7 @@ struct Manifest {
   std::map<std::string, std::int64_t> steps;
   /// The key of a tied parameter's weights, by each of its other keys.
   std::map<std::string, std::string> aliases;
-  /// Only in fp16.
+  /// Only a run in fp16 has a loss scale.
   std::optional<Scale> loss_scale;
 };
 

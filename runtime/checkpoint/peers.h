@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/world.h"
-#include "runtime/rank_context.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime::checkpoint {
 

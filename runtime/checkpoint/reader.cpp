@@ -218,7 +218,7 @@ void Reader::deliver(Peers& peers, const std::map<std::string, Request>& request
   struct Item {
     const std::string* key;
     const Piece* piece;
-    /// Null unless this rank wants some of the piece.
+    /// The request is null unless this rank wants some of the piece.
     const Request* request;
   };
   constexpr char kHas = '+';

@@ -22,7 +22,7 @@ struct Request {
   /// Gets them in runs, in any order, as flat CPU tensors that it must not keep.
   std::function<void(partition::Range, const at::Tensor&)> take;
 
-  /// For all of a contiguous CPU tensor, which it fills.
+  /// Makes the request that fills all of a contiguous CPU tensor.
   [[nodiscard]] static Request to_fill(const at::Tensor& target);
 };
 
@@ -55,10 +55,10 @@ class Reader {
 
   std::filesystem::path folder_;
   Manifest manifest_;
-  /// Those of which this rank has a sound copy.
+  /// A shard is present if this rank has a sound copy of it.
   std::vector<std::optional<Weights>> shards_;
   NamedBytes shared_;
-  /// One for each rank that saved, and an empty one.
+  /// There is an entry for each rank that saved, and then an empty one.
   std::vector<NamedBytes> own_;
 };
 

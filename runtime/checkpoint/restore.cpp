@@ -18,13 +18,13 @@ namespace {
 /// Puts one checkpoint into one engine.
 class Restore {
  public:
-  Restore(const Reader& reader, Core& core)
-      : reader_(reader), manifest_(reader.manifest()), core_(core), contents_(core) {}
+  Restore(const Reader& reader, EngineImpl& impl)
+      : reader_(reader), manifest_(reader.manifest()), impl_(impl), contents_(impl) {}
 
   void check() const {
-    if (manifest_.optimizers.size() != core_.sets().size()) {
+    if (manifest_.optimizers.size() != impl_.optimizers().size()) {
       refuse(fmt::format("it holds {} optimizers, and the engine has {}", manifest_.optimizers.size(),
-                         core_.sets().size()));
+                         impl_.optimizers().size()));
     }
     std::set<std::string> expected;
     for (const HeldBucket& held : contents_.buckets) {
@@ -43,19 +43,19 @@ class Restore {
 
   void load() {
     const c10::NoGradGuard no_grad;
-    for (ShardedOptimizer& set : core_.sets()) {
-      set.await_saved();
-      set.window().resting = false;
-      core_.zero_grad(set);
+    for (ShardedOptimizer& sharded : impl_.optimizers()) {
+      sharded.await_saved();
+      sharded.window().resting = false;
+      impl_.zero_grad(sharded);
     }
-    core_.come_to_rest();
-    Peers peers(core_.rank(), "restoring a checkpoint");
+    impl_.come_to_rest();
+    Peers peers(impl_.rank(), "restoring a checkpoint");
 
     std::vector<std::shared_ptr<Gate::Change>> changes;
     for (const HeldBucket& held : contents_.buckets) {
       static_cast<void>(held.bucket->gate.pass());
       changes.push_back(held.bucket->gate.close());
-      ask_for_share(held);
+      ask_for_shard(held);
     }
     const auto buffers = ask_for_buffers(peers);
     const auto generators = ask_for_generators();
@@ -69,7 +69,7 @@ class Restore {
     }
     load_settings();
     changes.clear(); // The gates need no fence, since each write has ended when it returns.
-    core_.rank().sequencer.together("the end of restoring a checkpoint");
+    impl_.rank().sequencer.together("the end of restoring a checkpoint");
   }
 
  private:
@@ -85,7 +85,8 @@ class Restore {
     const std::size_t first = name.find('/');
     const std::size_t second = name.find('/', first + 1);
     std::string own = name.substr(second + 1);
-    if (core_.sets().size() == 1 && core_.sets().front().models().size() == 1 && name.starts_with(model_place(0, 0))) {
+    if (impl_.optimizers().size() == 1 && impl_.optimizers().front().models().size() == 1 &&
+        name.starts_with(model_place(0, 0))) {
       return own;
     }
     return fmt::format("{} of optimizer {}'s model {}", own, name.substr(0, first),
@@ -117,14 +118,14 @@ class Restore {
   // The two 8-bit types differ only in what they keep of the masters, so either continues from the other.
   void check_optimizers() const {
     auto saved = manifest_.optimizers.begin();
-    for (ShardedOptimizer& set : core_.sets()) {
-      const std::vector<AdamW>& groups = (saved++)->groups;
-      if (groups.size() != set.groups().size()) {
+    for (ShardedOptimizer& sharded : impl_.optimizers()) {
+      const std::vector<OptimizerOptions>& groups = (saved++)->groups;
+      if (groups.size() != sharded.groups().size()) {
         refuse(fmt::format("an optimizer has {} groups of parameters in it, and {} here", groups.size(),
-                           set.groups().size()));
+                           sharded.groups().size()));
       }
       const StateType then = groups.front().state;
-      const StateType now = set.groups().front().state;
+      const StateType now = sharded.groups().front().state;
       if ((then == StateType::Fp32) != (now == StateType::Fp32)) {
         throw InputError(
             fmt::format("the checkpoint {} holds {} optimizer state, and this run keeps {}. Resume with "
@@ -154,11 +155,11 @@ class Restore {
            });
   }
 
-  void ask_for_share(const HeldBucket& held) {
+  void ask_for_shard(const HeldBucket& held) {
     for (const HeldParameter& parameter : held.parameters) {
       parameter.member->steps = manifest_.steps.at(parameter.arrays.front().key);
       for (const Array& array : parameter.arrays) {
-        requests_[array.key] = {array.entries_in(held.bucket->share),
+        requests_[array.key] = {array.entries_in(held.bucket->shard),
                                 [&array](Range entries, const at::Tensor& values) { array.write(entries, values); }};
       }
     }
@@ -200,21 +201,23 @@ class Restore {
 
   void load_settings() {
     auto saved = manifest_.optimizers.begin();
-    for (ShardedOptimizer& set : core_.sets()) {
-      for (std::size_t index = 0; index < set.groups().size(); ++index) {
-        AdamW& group = set.groups()[index];
-        group.state = std::exchange(group, saved->groups[index]).state;
+    for (ShardedOptimizer& sharded : impl_.optimizers()) {
+      for (std::size_t index = 0; index < sharded.groups().size(); ++index) {
+        OptimizerOptions& group = sharded.groups()[index];
+        const OptimizerOptions live = std::exchange(group, saved->groups[index]);
+        group.state = live.state;
+        group.rule = live.rule;
       }
-      set.hopeless_steps() = (saved++)->hopeless_steps;
+      sharded.hopeless_steps() = (saved++)->hopeless_steps;
     }
-    if (manifest_.loss_scale && core_.loss_scale().dynamic()) {
-      core_.loss_scale().restore(manifest_.loss_scale->value, manifest_.loss_scale->finite_in_a_row);
+    if (manifest_.loss_scale && impl_.loss_scale().dynamic()) {
+      impl_.loss_scale().restore(manifest_.loss_scale->value, manifest_.loss_scale->finite_in_a_row);
     }
   }
 
   const Reader& reader_;
   const Manifest& manifest_;
-  Core& core_;
+  EngineImpl& impl_;
   Contents contents_;
   std::map<std::string, Request> requests_;
 };
@@ -227,7 +230,7 @@ namespace dt {
 namespace checkpoint = runtime::checkpoint;
 
 Checkpoint Checkpoint::open(Engine& engine, const std::filesystem::path& folder) {
-  checkpoint::Peers peers(runtime::Access::core(engine)->rank(), "opening a checkpoint");
+  checkpoint::Peers peers(runtime::Access::impl(engine)->rank(), "opening a checkpoint");
   return Checkpoint(std::make_shared<const checkpoint::Reader>(peers, folder));
 }
 
@@ -276,12 +279,10 @@ Weights Checkpoint::weights(std::size_t optimizer, std::size_t model) const {
 }
 
 void Checkpoint::restore(Engine& engine) const {
-  runtime::Core& core = *runtime::Access::core(engine);
-  checkpoint::Restore restore(*reader_, core);
+  runtime::EngineImpl& impl = *runtime::Access::impl(engine);
+  checkpoint::Restore restore(*reader_, impl);
   restore.check();
-  if (!core.rank().device.backend().hollow) {
-    restore.load();
-  }
+  impl.rank().memory.access([&] { restore.load(); });
 }
 
 } // namespace dt

@@ -48,18 +48,18 @@ std::string attempt(const Action& action) {
 /// One rank's part in one checkpoint. It is made on the training thread, and run on a thread of its own.
 class Save {
  public:
-  Save(Core& core, const fs::path& folder, const CheckpointOptions& options)
-      : device_(core.rank().device),
-        peers_(core.rank(), "saving a checkpoint"),
+  Save(EngineImpl& impl, const fs::path& folder, const CheckpointOptions& options)
+      : device_(impl.rank().device),
+        peers_(impl.rank(), "saving a checkpoint"),
         token_(peers_.gather(fresh_token()).front()),
         staging_(folder, token_) {
     for (const fs::path& old : options.replaces) {
       replaced_.push_back(fs::absolute(old));
     }
-    const Contents contents(core);
+    const Contents contents(impl);
     // The last update on the host must have ended here: once the next one has closed a gate, nobody can tell. One on
     // the device may go on, since each read of its state waits for it.
-    core.rank().worker.finish_all();
+    impl.rank().worker.finish_all();
     for (const HeldBucket& held : contents.buckets) {
       static_cast<void>(held.bucket->gate.pass());
     }
@@ -67,7 +67,7 @@ class Save {
     for (const HeldBucket& held : contents.buckets) {
       add_bucket(held);
     }
-    add_buffers(contents.buffers, core);
+    add_buffers(contents.buffers, impl);
     for (auto [key, generator] : contents.generators) {
       const std::scoped_lock lock(generator.mutex());
       add_copy(key, generator.get_state());
@@ -75,12 +75,12 @@ class Save {
     add_bytes(own_prefix(peers_.rank()), options.own);
     if (peers_.rank() == 0) {
       add_bytes(kSharedPrefix, options.shared);
-      add_settings(core, contents);
+      add_settings(impl, contents);
     }
     failure_ = attempt([&] { staging_.create(); });
     peers_.barrier(); // No caller makes the folder before every rank has looked whether it exists.
-    for (ShardedOptimizer& set : core.sets()) {
-      set.saving() = ended_;
+    for (ShardedOptimizer& sharded : impl.optimizers()) {
+      sharded.saving() = ended_;
     }
   }
 
@@ -107,7 +107,7 @@ class Save {
  private:
   struct Source {
     std::string key;
-    /// Among its entry's pieces.
+    /// The source fills this one of its entry's pieces.
     std::size_t place = 0;
     std::function<at::Tensor()> read;
   };
@@ -123,10 +123,11 @@ class Save {
     pieces.push_back({static_cast<std::size_t>(peers_.rank()), entries.begin, entries.size()});
   }
 
-  // Where every rank has the whole bucket, each still writes only a slice.
+  // Where every rank has the whole bucket, each still writes only a shard.
   void add_bucket(const HeldBucket& held) {
     Bucket& bucket = *held.bucket;
-    const Range own = bucket.sliced() ? bucket.share : partition::slice_of(bucket.numel, peers_.rank(), peers_.size());
+    const Range own =
+        bucket.is_sharded() ? bucket.shard : partition::shard_of(bucket.numel, peers_.rank(), peers_.size());
     for (const HeldParameter& parameter : held.parameters) {
       for (const Array& array : parameter.arrays) {
         const Range range = own.intersect(array.parameter);
@@ -152,11 +153,11 @@ class Save {
   }
 
   // Forward changes buffers, so they are copied now. They may differ between ranks, as running statistics do.
-  void add_buffers(const std::vector<NamedTensor>& buffers, Core& core) {
+  void add_buffers(const std::vector<NamedTensor>& buffers, EngineImpl& impl) {
     std::vector<at::Tensor> copies;
     std::string checksums;
     for (const NamedTensor& buffer : buffers) {
-      checksums += checksum_of(copies.emplace_back(core.values(buffer.tensor, buffer.tensor.scalar_type())));
+      checksums += checksum_of(copies.emplace_back(impl.values(buffer.tensor, buffer.tensor.scalar_type())));
     }
     const std::vector<std::string> all = peers_.gather(checksum_of(checksums));
     if (peers_.rank() == 0 || all[peers_.rank()] != all.front()) {
@@ -172,9 +173,9 @@ class Save {
     }
   }
 
-  void add_settings(Core& core, const Contents& contents) {
-    for (ShardedOptimizer& set : core.sets()) {
-      part_.optimizers.push_back({set.groups(), set.models().size(), set.hopeless_steps()});
+  void add_settings(EngineImpl& impl, const Contents& contents) {
+    for (ShardedOptimizer& sharded : impl.optimizers()) {
+      part_.optimizers.push_back({sharded.groups(), sharded.models().size(), sharded.hopeless_steps()});
     }
     for (const HeldBucket& held : contents.buckets) {
       for (const HeldParameter& parameter : held.parameters) {
@@ -182,7 +183,7 @@ class Save {
       }
     }
     part_.aliases = contents.aliases;
-    if (const LossScale& scale = core.loss_scale(); scale.dynamic()) {
+    if (const LossScale& scale = impl.loss_scale(); scale.dynamic()) {
       part_.loss_scale = {scale.value(), scale.finite_in_a_row()};
     }
   }
@@ -249,7 +250,8 @@ class Save {
         staging_.folder().string(), all.size() > 1 ? fmt::format(" by rank {}", first - all.begin()) : "", *first));
   }
 
-  // First, so that it goes last. A promise that is dropped ends the waits for it, as one that is kept does.
+  // This member is first, so that it goes last. A promise that is dropped ends the waits for it, as one that is kept
+  // does.
   std::promise<void> end_;
   std::shared_future<void> ended_ = end_.get_future();
   const offload::Device& device_; // The engine's optimizers wait for `ended_` before they, and then it, go.
@@ -271,24 +273,24 @@ namespace dt {
 
 PendingCheckpoint save_checkpoint(Engine& engine, const std::filesystem::path& folder,
                                   const CheckpointOptions& options) {
-  runtime::Core& core = *runtime::Access::core(engine);
-  if (core.sets().empty()) {
+  runtime::EngineImpl& impl = *runtime::Access::impl(engine);
+  if (impl.optimizers().empty()) {
     throw InputError("save_checkpoint has nothing to save. Call Engine::prepare first.");
   }
   if (folder.empty()) {
     throw InputError("save_checkpoint was given an empty path. Name a folder.");
   }
-  if (core.rank().device.backend().hollow) {
-    return PendingCheckpoint({});
-  }
-  for (runtime::ShardedOptimizer& set : core.sets()) {
-    std::ranges::for_each(set.groups(), [](const AdamW& group) { runtime::check(group); });
-    set.await_saved();
-  }
-  core.settle_writes("saving a checkpoint", /*holds_back=*/options.joins);
-  auto save = std::make_unique<runtime::checkpoint::Save>(core, folder, options);
-  return PendingCheckpoint(
-      std::async(std::launch::async, [own = std::move(save)]() mutable { std::exchange(own, nullptr)->run(); }));
+  std::future<void> outcome;
+  impl.rank().memory.access([&] {
+    for (runtime::ShardedOptimizer& sharded : impl.optimizers()) {
+      sharded.check_groups();
+      sharded.await_saved();
+    }
+    impl.settle_writes("saving a checkpoint", /*holds_back=*/options.joins);
+    auto save = std::make_unique<runtime::checkpoint::Save>(impl, folder, options);
+    outcome = std::async(std::launch::async, [own = std::move(save)]() mutable { std::exchange(own, nullptr)->run(); });
+  });
+  return PendingCheckpoint(std::move(outcome));
 }
 
 PendingCheckpoint& PendingCheckpoint::operator=(PendingCheckpoint&& other) noexcept {

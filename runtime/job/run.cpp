@@ -247,14 +247,14 @@ class Watch {
   std::optional<Outcome> own_; // Guarded by mutex_.
   std::optional<Clock::time_point> told_at_;
   int status_ = 0;
-  int last_world_ = 0; // On any rank.
+  int last_world_ = 0; // Every rank uses these members.
 
-  // On rank 0. A rank that has not ended counts as one that succeeded.
+  // Only rank 0 uses these members. A rank that has not ended counts as one that succeeded.
   std::vector<Outcome> outcomes_;
   int ended_ = 0;
   Clock::time_point deadline_ = Clock::time_point::max();
 
-  std::thread thread_; // Last, since it starts at once.
+  std::thread thread_; // The thread is last, since it starts at once.
 };
 
 /// Names a rank that calls exit() in the body. A launcher would say little, and might take a status of 0 for success.

@@ -7,28 +7,21 @@
 #include <vector>
 
 #include "dt/errors.h"
-#include "dt/rehearsal.h"
 
 namespace dt::runtime {
 namespace {
 
-/// Enough to show the steady step, and few enough for a viewer to open.
+/// This many steps show the steady one, and still make a file that a viewer opens.
 constexpr int kStepsTraced = 10;
-
-/// A dry run takes no steps but those of its rehearsal.
-bool is_written_here(const std::filesystem::path& path) {
-  return !path.empty() && rehearsing() == dry_run();
-}
 
 } // namespace
 
 TraceFile::TraceFile(const RankContext& rank, std::filesystem::path path)
-    : rank_(rank), path_(std::move(path)), phase_(is_written_here(path_) ? Phase::Waiting : Phase::Done) {
+    : rank_(rank), path_(std::move(path)), phase_(path_.empty() ? Phase::Done : Phase::Waiting) {
   if (!path_.empty() && rank_.world.rank() == 0) {
     std::error_code ignored; // Opening the file says what is wrong.
     std::filesystem::create_directories(path_.parent_path(), ignored);
-    file_.open(path_, phase_ == Phase::Done ? std::ios::app : std::ios::trunc); // A bad path is refused either way.
-    if (!file_) {
+    if (!std::ofstream(path_, std::ios::app)) { // An engine that takes no step leaves what the file holds.
       throw InputError("--trace cannot write " + path_.string() + ": " + std::generic_category().message(errno) +
                        ". Name a file in a folder that you can write to.");
     }
@@ -38,9 +31,12 @@ TraceFile::TraceFile(const RankContext& rank, std::filesystem::path path)
 void TraceFile::before_backward() {
   if (phase_ == Phase::Waiting) {
     rank_.device.synchronize();
-    // Together, so that the timelines of all ranks and threads share their zero.
+    // The ranks start together, so that the timelines of all ranks and threads share their zero.
     const offload::HostClock& clock = rank_.device.clock();
     rank_.sequencer.together("starting the trace", [&, now = clock.now()] { clock.reach(now); });
+    if (rank_.world.rank() == 0) {
+      file_.open(path_);
+    }
     rank_.timeline.start();
     phase_ = Phase::Recording;
   }
@@ -53,16 +49,16 @@ void TraceFile::after_step() {
 }
 
 void TraceFile::finish() {
-  if (std::exchange(phase_, Phase::Done) == Phase::Done) {
+  if (std::exchange(phase_, Phase::Done) != Phase::Recording) {
     return;
   }
   rank_.worker.finish_all();
   const std::string own = rank_.timeline.stop(rank_.world.rank());
   std::vector<std::string> all{own};
-  if (!rehearsing()) { // There the other ranks are stand-ins, which do nothing.
+  if (rank_.world.has_peers()) {
     rank_.sequencer.together("writing the trace", [&] { all = rank_.world.all_gather_text(own); });
   }
-  if (!file_.is_open()) {
+  if (rank_.world.rank() != 0) {
     return;
   }
   file_ << R"({"otherData": {"dt_trace_version": 1}, "traceEvents": [)";

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <string>
 
-#include "runtime/rank_context.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 

@@ -1,23 +1,18 @@
-#include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <mutex>
 
-#include "runtime/optim/coded_update.h"
 #include "runtime/optim/optimizer_state.h"
 
 namespace dt::runtime {
 namespace {
 
-using offload::codes::kBlock;
-using offload::codes::Rounded;
+using offload::kAlignment;
 
-/// Coded moments are updated this many at a time: enough to outlast the launches of their operators.
+/// A rule that needs scratch takes this many elements at a time, which is enough to outlast its operators' launches.
 constexpr std::int64_t kPiece = std::int64_t{1} << 22;
 
 c10::Stream reading_stream(const offload::Device& device) {
@@ -30,47 +25,46 @@ class DeviceTier final : public StateTier {
   DeviceTier(const RankContext& owner, const StateOptions& settings)
       : rank(owner),
         options(settings),
-        coded(options.type != StateType::Fp32),
-        piece(coded ? std::min(kPiece, options.largest_share) : options.largest_share),
+        piece(options.rule.scratch_count(at::kFloat) > 0 ? std::min(kPiece, options.largest_shard)
+                                                         : options.largest_shard),
         reading(reading_stream(rank.device)) {}
 
   std::unique_ptr<OptimizerState> make_state(Bucket& bucket) override;
 
   RankContext rank;
   StateOptions options;
-  bool coded;
   std::int64_t piece;
   /// For copies to the host that must not queue behind training.
   c10::Stream reading;
-  /// A piece each, in fp32: the gradient, and then the bits of the rounding; decoded moments; weights without masters.
+  /// These hold a piece each, in fp32: a gradient of 16 bits, and what the rule asks for.
+  at::Tensor widened;
   std::vector<at::Tensor> scratch;
-  /// Weights whose home is on the host, during their update.
+  /// Weights whose home is on the host are here during their update.
   at::Tensor visiting;
 };
 
 class DeviceState final : public OptimizerState {
  public:
   DeviceState(DeviceTier& tier, Bucket& bucket)
-      : tier_(tier), bucket_(bucket), layout_(moment_arrays(tier.options.type)) {
-    const auto take = [&](const char* name, at::ScalarType dtype, std::int64_t block = 1) {
-      return tier.rank.memory.on_device(name, bucket.share.size() / block, dtype).zero_();
+      : tier_(tier), bucket_(bucket), weights_(bucket.home->memory()), layout_(tier.options.rule.arrays()) {
+    const auto take = [&](Purpose purpose, at::ScalarType dtype, std::int64_t block = 1) {
+      return tier.rank.memory.on_device(purpose, bucket.shard.size() / block, dtype).zero_();
     };
-    gradient_ = take("gradients", tier.options.accumulates ? at::kFloat : bucket.dtype);
+    gradient_ = take(Purpose::Gradients, tier.options.accumulates ? at::kFloat : bucket.dtype);
     for (const StateArray& array : layout_) {
-      arrays_.push_back(take("optimizer state", array.dtype, array.block));
+      arrays_.push_back(take(Purpose::OptimizerState, array.dtype, array.block));
     }
-    if (keeps_masters(tier.options.type, bucket.dtype)) {
-      masters_ = take("optimizer state", at::kFloat);
+    if (weights_.scalar_type() != bucket.dtype) { // The home holds the masters, and rounds them when it is fetched.
+      masters_ = std::exchange(weights_, {});
+    } else if (tier.options.rule.keeps_masters(bucket.dtype)) {
+      masters_ = take(Purpose::OptimizerState, at::kFloat);
     }
-    if (!bucket.original().defined()) {
-      bucket.unrounded = masters_;
-    }
-    if (tier.coded) {
-      blocks_ = take("optimizer state", at::kInt, kBlock);
+    if (std::ranges::any_of(layout_, [](const StateArray& array) { return array.block > 1; })) {
+      blocks_ = take(Purpose::OptimizerState, at::kInt, kAlignment);
       for (const Parameter& parameter : bucket.parameters) {
-        if (const Range range = parameter.range.intersect(bucket.share); !range.empty()) {
-          at::Tensor indices = entries(blocks_, range, kBlock);
-          const std::int64_t first = (range.begin - parameter.range.begin) / kBlock;
+        if (const Range range = parameter.range.intersect(bucket.shard); !range.empty()) {
+          at::Tensor indices = entries(blocks_, range, kAlignment);
+          const std::int64_t first = (range.begin - parameter.range.begin) / kAlignment;
           at::arange_out(indices, first, first + indices.numel(), 1);
         }
       }
@@ -79,19 +73,15 @@ class DeviceState final : public OptimizerState {
   }
 
   [[nodiscard]] at::Tensor read(Range range) const override {
-    return hollow() ? at::empty({range.size()}, at::kFloat)
-                    : download(entries(masters_.defined() ? masters_ : bucket_.original(), range)).to(at::kFloat);
+    return download(entries(masters_.defined() ? masters_ : weights_, range)).to(at::kFloat);
   }
 
   void write(Range range, const at::Tensor& values) override {
-    if (hollow()) {
-      return;
-    }
     if (masters_.defined()) {
       entries(masters_, range).copy_(values);
     }
-    if (!bucket_.unrounded.defined()) {
-      entries(bucket_.original(), range).copy_(rounded_masters(values, bucket_.dtype));
+    if (weights_.defined()) {
+      entries(weights_, range).copy_(offload::rounded_masters(values, bucket_.dtype));
     }
     mark_change();
   }
@@ -113,11 +103,8 @@ class DeviceState final : public OptimizerState {
     return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
   }
 
-  [[nodiscard]] std::vector<StateArray> arrays() const override { return layout_; }
-
   [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
-    const at::Tensor stored = entries(arrays_.at(array), range, layout_[array].block);
-    return hollow() ? at::empty(stored.sizes(), stored.scalar_type()) : download(stored);
+    return download(entries(arrays_.at(array), range, layout_[array].block));
   }
 
   void write_array(std::size_t array, Range range, const at::Tensor& values) override {
@@ -134,42 +121,38 @@ class DeviceState final : public OptimizerState {
       reader.hold(stream);
     }
     const auto span = tier_.rank.timeline.span(offload::Lane::Compute, "update " + bucket_.name, stream);
-    const bool visiting = bucket_.host.defined();
+    const bool visiting = bucket_.home->tier() == offload::Tier::Host;
     const at::Tensor weights =
-        visiting ? offload::view_as(tier_.visiting, bucket_.share.size(), bucket_.dtype) : bucket_.device;
+        visiting ? offload::view_as(tier_.visiting, bucket_.shard.size(), bucket_.dtype) : weights_;
     if (visiting && !masters_.defined()) {
-      weights.copy_(bucket_.host, /*non_blocking=*/true);
+      weights.copy_(weights_, /*non_blocking=*/true);
     }
-    if (tier_.coded) {
-      update_coded(masters_.defined() ? masters_ : weights, update);
-    } else {
-      update_exact(masters_.defined() ? masters_ : weights, update);
+    for (const Segment& segment : update.segments) {
+      for (const Range piece : pieces(segment.range)) {
+        tier_.options.rule.step(
+            run_of(segment, piece, masters_.defined() ? masters_ : weights, update.gradient_factor));
+      }
     }
-    if (masters_.defined() && !bucket_.unrounded.defined()) {
-      for (const Range piece : pieces(bucket_.share)) {
-        round_masters(entries(weights, piece), entries(masters_, piece), scratch(0, piece));
+    if (masters_.defined() && weights.defined()) {
+      for (const Range piece : pieces(bucket_.shard)) {
+        offload::round_masters(entries(weights, piece), entries(masters_, piece),
+                               tier_.widened.narrow(0, 0, piece.size()));
       }
     }
     if (visiting) {
-      bucket_.host.copy_(weights, /*non_blocking=*/true);
+      weights_.copy_(weights, /*non_blocking=*/true);
     }
     update.change->done = mark_change();
   }
 
  private:
-  [[nodiscard]] bool hollow() const { return tier_.rank.device.backend().hollow; }
-
   [[nodiscard]] at::Tensor entries(const at::Tensor& array, Range range, std::int64_t block = 1) const {
-    return array.narrow(0, (range.begin - bucket_.share.begin) / block, (range.size() + block - 1) / block);
+    return array.narrow(0, (range.begin - bucket_.shard.begin) / block, (range.size() + block - 1) / block);
   }
 
-  [[nodiscard]] at::Tensor scratch(std::size_t index, Range piece) const {
-    return tier_.scratch.at(index).narrow(0, 0, piece.size());
-  }
-
-  /// Whole blocks, with the padding that follows the range.
+  /// Cuts a range, and the padding that follows it, into whole blocks.
   [[nodiscard]] std::vector<Range> pieces(Range range) const {
-    const std::int64_t end = (range.end + kBlock - 1) / kBlock * kBlock;
+    const std::int64_t end = offload::round_up(range.end, kAlignment);
     std::vector<Range> result;
     for (std::int64_t begin = range.begin; begin < end; begin += tier_.piece) {
       result.push_back({begin, std::min(begin + tier_.piece, end)});
@@ -192,66 +175,36 @@ class DeviceState final : public OptimizerState {
     return source.to(at::kCPU, source.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
-  static void adamw(const Segment& segment, const at::Tensor& masters, const at::Tensor& gradient,
-                    const at::Tensor& mean, const at::Tensor& square) {
-    const AdamW& options = segment.options;
-    at::_fused_adamw_({masters}, {gradient}, {mean}, {square}, {}, {at::full({}, segment.step, masters.options())},
-                      options.lr, options.beta1, options.beta2, options.weight_decay, options.eps, /*amsgrad=*/false,
-                      /*maximize=*/false);
-  }
-
-  /// In fp32, unscaled and clipped.
-  [[nodiscard]] at::Tensor take_gradient(Range piece, double factor) const {
-    const at::Tensor stored = entries(gradient_, piece);
-    const at::Tensor gradient = stored.scalar_type() == at::kFloat ? stored : scratch(0, piece).copy_(stored);
-    return factor == 1 ? gradient : gradient.mul_(factor);
-  }
-
-  void update_exact(const at::Tensor& masters, const Update& update) const {
-    const at::Tensor gradient = take_gradient(bucket_.share, update.gradient_factor);
-    for (const Segment& segment : update.segments) {
-      const Range range = segment.range;
-      adamw(segment, entries(masters, range), entries(gradient, range), entries(arrays_[0], range),
-            entries(arrays_[1], range));
+  [[nodiscard]] TensorRun run_of(const Segment& segment, Range piece, const at::Tensor& weights, double factor) const {
+    TensorRun run{segment.options, segment.step, entries(weights, piece), entries(gradient_, piece)};
+    if (gradient_.scalar_type() != at::kFloat) {
+      run.gradient = tier_.widened.narrow(0, 0, piece.size()).copy_(run.gradient);
     }
-  }
-
-  /// `target` is the masters, or bf16 weights that have none.
-  void update_coded(const at::Tensor& target, const Update& update) const {
-    const auto rows = [](const at::Tensor& flat) { return flat.view({-1, kBlock}); };
-    for (const Segment& segment : update.segments) {
-      for (const Range piece : pieces(segment.range)) {
-        const auto column = [&](const at::Tensor& array) { return entries(array, piece, kBlock).unsqueeze(1); };
-        const CodedMoment coded_mean{Rounded::Mean, rows(entries(arrays_[0], piece)), column(arrays_[2])};
-        const CodedMoment coded_square{Rounded::Square, rows(entries(arrays_[1], piece)), column(arrays_[3])};
-        const at::Tensor mean = rows(scratch(1, piece));
-        const at::Tensor square = rows(scratch(2, piece));
-        decode(coded_mean, mean);
-        decode(coded_square, square);
-
-        const at::Tensor stored = rows(entries(target, piece));
-        const bool exact = stored.scalar_type() == at::kFloat;
-        const at::Tensor masters = exact ? stored : rows(scratch(3, piece)).copy_(stored);
-        adamw(segment, masters, rows(take_gradient(piece, update.gradient_factor)), mean, square);
-
-        const StochasticRounding rounding{segment.step, column(blocks_), rows(scratch(0, piece))};
-        rounding.encode(mean, coded_mean);
-        rounding.encode(square, coded_square);
-        if (!exact) {
-          rounding.to_bf16(masters, stored);
-        }
-      }
+    if (factor != 1) {
+      run.gradient.mul_(factor);
     }
+    for (std::size_t array = 0; array < arrays_.size(); ++array) {
+      run.arrays.push_back(entries(arrays_[array], piece, layout_[array].block));
+    }
+    if (blocks_.defined()) {
+      run.block_indices = entries(blocks_, piece, kAlignment);
+    }
+    for (const at::Tensor& buffer : tier_.scratch) {
+      run.scratch.push_back(buffer.narrow(0, 0, piece.size()));
+    }
+    return run;
   }
 
   DeviceTier& tier_;
   Bucket& bucket_;
+  /// The shard in the bucket's home. It is undefined where the masters are all there is.
+  at::Tensor weights_;
   std::vector<StateArray> layout_;
   std::vector<at::Tensor> arrays_;
   at::Tensor gradient_;
-  /// Undefined where the weights are all there is.
+  /// The masters are undefined where the weights are all there is.
   at::Tensor masters_;
-  /// Beside coded moments, each block's index within its parameter.
+  /// See TensorRun::block_indices.
   at::Tensor blocks_;
   offload::Fence received_;
   mutable std::mutex mutex_;
@@ -259,14 +212,14 @@ class DeviceState final : public OptimizerState {
 };
 
 std::unique_ptr<OptimizerState> DeviceTier::make_state(Bucket& bucket) {
-  const bool narrow = bucket.dtype != at::kFloat;
-  const bool lone = !keeps_masters(options.type, bucket.dtype) && narrow;
-  const std::size_t buffers = coded ? 3 + static_cast<std::size_t>(lone) : static_cast<std::size_t>(narrow);
-  while (scratch.size() < buffers) {
-    scratch.push_back(rank.memory.on_device("transfer buffers", piece, at::kFloat));
+  if (bucket.dtype != at::kFloat && !widened.defined()) {
+    widened = rank.memory.on_device(Purpose::TransferBuffers, piece, at::kFloat);
   }
-  if (bucket.host.defined() && !visiting.defined()) {
-    visiting = rank.memory.on_device("transfer buffers", options.largest_share_bytes, at::kByte);
+  while (scratch.size() < options.rule.scratch_count(bucket.dtype)) {
+    scratch.push_back(rank.memory.on_device(Purpose::TransferBuffers, piece, at::kFloat));
+  }
+  if (bucket.home->tier() == offload::Tier::Host && !visiting.defined()) {
+    visiting = rank.memory.on_device(Purpose::TransferBuffers, options.largest_shard_bytes, at::kByte);
   }
   return std::make_unique<DeviceState>(*this, bucket);
 }

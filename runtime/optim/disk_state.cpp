@@ -17,7 +17,6 @@
 #include "dt/errors.h"
 #include "offload/scratch_file.h"
 #include "runtime/optim/state_store.h"
-#include "runtime/spread.h"
 
 namespace dt::runtime {
 namespace {
@@ -31,10 +30,10 @@ constexpr std::int64_t kWindowStep = partition::kAlignment * offload::kDiskBlock
 constexpr std::int64_t kWindowDivisor = 8;
 constexpr std::uint32_t kAllArrays = ~std::uint32_t{0};
 
-/// One array of a bucket's share.
+/// One array of a bucket's shard.
 struct Column {
   StateArray array;
-  /// Without it, the array lies in the file, at `offset`.
+  /// An array without memory lies in the file, at `offset`.
   at::Tensor memory;
   std::int64_t offset = 0;
 
@@ -44,9 +43,9 @@ struct Column {
   [[nodiscard]] std::int64_t room(std::int64_t elements) const { return offload::block_ceiling(bytes(elements)); }
 };
 
-struct Shelf {
+struct StoredShard {
   std::string name;
-  Range share;
+  Range shard;
   std::vector<Column> columns;
   /// The last of the columns is the weights.
   bool has_weights = false;
@@ -64,19 +63,19 @@ struct Shelf {
   }
 };
 
-struct Window {
+struct DiskWindow {
   StateWindow shown;
-  /// Those of its arrays that lie in the file.
+  /// These are the window's arrays that lie in the file.
   Extents extents;
 };
 
 /// Lays the `wanted` arrays that are in the file out in `buffer`, or without one in memory of their own.
-Window window_of(const Shelf& shelf, Range range, std::uint32_t wanted, const at::Tensor& buffer) {
-  Window window{.shown = {.range = range}};
-  const std::int64_t skipped = range.begin - shelf.share.begin;
+DiskWindow window_of(const StoredShard& stored, Range range, std::uint32_t wanted, const at::Tensor& buffer) {
+  DiskWindow window{.shown = {.range = range}};
+  const std::int64_t skipped = range.begin - stored.shard.begin;
   std::int64_t used = 0;
-  for (std::size_t index = 0; index < shelf.columns.size(); ++index) {
-    const Column& column = shelf.columns[index];
+  for (std::size_t index = 0; index < stored.columns.size(); ++index) {
+    const Column& column = stored.columns[index];
     const std::int64_t count = range.size() / column.array.block;
     at::Tensor values;
     if (column.memory.defined()) {
@@ -96,56 +95,56 @@ Window window_of(const Shelf& shelf, Range range, std::uint32_t wanted, const at
 
 class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
  public:
-  Pipeline(const RankContext& rank, const Policy& policy)
+  Pipeline(const RankContext& rank, const partition::Placement& placement)
       : rank_(rank),
-        policy_(policy),
-        window_(std::max<std::int64_t>(policy.bucket_size / kWindowDivisor / kWindowStep, 1) * kWindowStep),
+        placement_(placement),
+        window_(std::max<std::int64_t>(placement.bucket_size / kWindowDivisor / kWindowStep, 1) * kWindowStep),
         writer_(rank.device.clock()),
         reader_(rank.device.clock()) {}
 
   [[nodiscard]] const RankContext& rank() const { return rank_; }
 
   std::unique_ptr<StateStore> make_store(const Bucket& bucket, const std::vector<StateArray>& arrays) {
-    Shelf& shelf = shelves_[bucket.id];
-    shelf.name = bucket.name;
-    shelf.share = bucket.share;
+    StoredShard& stored = stored_[bucket.id];
+    stored.name = bucket.name;
+    stored.shard = bucket.shard;
     for (const StateArray& array : arrays) {
-      shelf.columns.push_back({array});
+      stored.columns.push_back({array});
     }
-    shelf.has_weights = !bucket.host.defined();
-    return std::make_unique<Store>(*this, shelf);
+    stored.has_weights = placement_.trained.tier == offload::Tier::Disk;
+    return std::make_unique<Store>(*this, stored);
   }
 
   void take_room(std::deque<Bucket>& buckets) {
     keep_some_in_memory();
-    offload::ScratchFile::Options options{.folder = policy_.nvme_path, .usual_bytes = policy_.bucket_size};
+    offload::ScratchFile::Options options{.folder = placement_.nvme_path, .usual_bytes = placement_.bucket_size};
     std::int64_t end = 0;
     std::int64_t largest_window = 0;
-    for (auto& [id, shelf] : shelves_) {
-      for (std::size_t index = 0; index < shelf.columns.size(); ++index) {
-        if (Column& column = shelf.columns[index]; !column.memory.defined()) {
-          const std::int64_t room = column.room(shelf.share.size());
+    for (auto& [id, stored] : stored_) {
+      for (std::size_t index = 0; index < stored.columns.size(); ++index) {
+        if (Column& column = stored.columns[index]; !column.memory.defined()) {
+          const std::int64_t room = column.room(stored.shard.size());
           column.offset = std::exchange(end, end + room);
-          options.holdings[index < shelf.state_columns() ? "optimizer state" : "trained weights"] += room;
+          options.holdings[index < stored.state_columns() ? Purpose::OptimizerState : Purpose::TrainedWeights] += room;
         }
       }
-      largest_window = std::max(largest_window, shelf.room(std::min(window_, shelf.share.size())));
+      largest_window = std::max(largest_window, stored.room(std::min(window_, stored.shard.size())));
     }
     if (end == 0) {
       return;
     }
     for (Slot& slot : slots_) {
-      slot.buffer = rank_.memory.on_host("disk buffers", largest_window, at::kByte, offload::Pinned::No);
+      slot.buffer = rank_.memory.on_host(Purpose::DiskBuffers, largest_window, at::kByte, offload::Pinned::No);
     }
     try {
-      file_.emplace(rank_.memory, rank_.device.clock(), options);
+      file_.emplace(rank_.memory, options);
     } catch (const std::system_error& error) {
       throw InputError(fmt::format("cannot make a file in {}: {}. Pass an --nvme_path that can be written to.",
-                                   policy_.nvme_path, error.code().message()));
+                                   placement_.nvme_path, error.code().message()));
     }
     for (Bucket& bucket : buckets) {
-      if (const auto found = shelves_.find(bucket.id); found != shelves_.end() && found->second.has_weights) {
-        bucket.backing = std::make_shared<const WeightBacking>(shared_from_this(), found->second);
+      if (const auto found = stored_.find(bucket.id); found != stored_.end() && found->second.has_weights) {
+        bucket.home = std::make_shared<ScratchHome>(shared_from_this(), found->second);
       }
     }
   }
@@ -153,59 +152,61 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
  private:
   class Store final : public StateStore {
    public:
-    Store(Pipeline& pipeline, Shelf& shelf) : pipeline_(pipeline), shelf_(shelf) {}
+    Store(Pipeline& pipeline, StoredShard& stored) : pipeline_(pipeline), shard_(stored) {}
 
-    void expect_update() override { pipeline_.expect_update(shelf_); }
+    void expect_update() override { pipeline_.expect_update(shard_); }
     void visit(Range range, Use use, const Visitor& visitor, std::uint32_t wanted) override {
       if (use == Use::Update) {
-        pipeline_.update(shelf_, visitor);
+        pipeline_.update(shard_, visitor);
       } else {
-        pipeline_.look(shelf_, range, use == Use::Change, wanted, visitor);
+        pipeline_.look(shard_, range, use == Use::Change, wanted, visitor);
       }
     }
 
    private:
     Pipeline& pipeline_;
-    Shelf& shelf_;
+    StoredShard& shard_;
   };
 
-  class WeightBacking final : public Backing {
+  /// The home of trained weights that are a column of the file.
+  class ScratchHome final : public offload::Home {
    public:
-    WeightBacking(std::shared_ptr<Pipeline> pipeline, const Shelf& shelf)
-        : pipeline_(std::move(pipeline)), shelf_(shelf) {}
+    ScratchHome(std::shared_ptr<Pipeline> pipeline, const StoredShard& stored)
+        : pipeline_(std::move(pipeline)), shard_(stored) {}
 
     void read(Range range, const at::Tensor& into) const override {
-      const Column& column = shelf_.columns.back();
-      pipeline_->writer_.finish(shelf_.last_write);
-      pipeline_->file_->read(Extents{{column.offset + column.bytes(range.begin - shelf_.share.begin), into}});
+      const Column& column = shard_.columns.back();
+      pipeline_->writer_.finish(shard_.last_write);
+      pipeline_->file_->read(Extents{{column.offset + column.bytes(range.begin), into}});
     }
 
    private:
     std::shared_ptr<Pipeline> pipeline_;
-    const Shelf& shelf_;
+    const StoredShard& shard_;
   };
 
   /// Where one window is read, updated and written.
   struct Slot {
     at::Tensor buffer;
-    Window window;
+    DiskWindow window;
     Job read = 0;
     Job written = 0;
   };
 
   void keep_some_in_memory() {
     std::vector<std::int64_t> sizes;
-    for (const auto& [id, shelf] : shelves_) {
-      const std::int64_t elements = shelf.share.size();
-      sizes.push_back(shelf.room(elements) - (shelf.has_weights ? shelf.columns.back().room(elements) : 0));
+    for (const auto& [id, stored] : stored_) {
+      const std::int64_t elements = stored.shard.size();
+      sizes.push_back(stored.room(elements) - (stored.has_weights ? stored.columns.back().room(elements) : 0));
     }
     // The allowance is for all of an engine's optimizers.
-    const std::int64_t held = rank_.memory.ledger().holdings(offload::Tier::Host)["optimizer state"];
-    const std::vector<bool> keep = keep_evenly(sizes, (policy_.state_host_memory / rank_.world.local_size()) - held);
+    const std::int64_t held = rank_.memory.ledger().holdings(offload::Tier::Host)[Purpose::OptimizerState];
+    const std::vector<bool> keep =
+        partition::keep_evenly(sizes, (placement_.state_host_memory / rank_.world.local_size()) - held);
     auto kept = keep.begin();
-    for (auto& [id, shelf] : shelves_) {
-      for (Column& column : std::span(shelf.columns).first(*kept++ ? shelf.state_columns() : 0)) {
-        column.memory = rank_.memory.on_host("optimizer state", shelf.share.size() / column.array.block,
+    for (auto& [id, stored] : stored_) {
+      for (Column& column : std::span(stored.columns).first(*kept++ ? stored.state_columns() : 0)) {
+        column.memory = rank_.memory.on_host(Purpose::OptimizerState, stored.shard.size() / column.array.block,
                                              column.array.dtype, offload::Pinned::No);
       }
     }
@@ -220,11 +221,12 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
   }
 
   /// Outside the pipeline, on the calling thread: it serves loading, saving and checkpoints.
-  void look(const Shelf& shelf, Range range, bool changes, std::uint32_t wanted, const StateStore::Visitor& visitor) {
+  void look(const StoredShard& stored, Range range, bool changes, std::uint32_t wanted,
+            const StateStore::Visitor& visitor) {
     constexpr std::int64_t kBlock = partition::kAlignment;
-    writer_.finish(shelf.last_write);
+    writer_.finish(stored.last_write);
     for (const Range part : cut({range.begin / kBlock * kBlock, (range.end + kBlock - 1) / kBlock * kBlock})) {
-      const Window window = window_of(shelf, part, wanted, {});
+      const DiskWindow window = window_of(stored, part, wanted, {});
       if (!window.extents.empty()) {
         file_->read(window.extents);
       }
@@ -235,13 +237,13 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
     }
   }
 
-  void expect_update(const Shelf& shelf) {
-    if (shelf.room(window_) == 0) {
+  void expect_update(const StoredShard& stored) {
+    if (stored.room(window_) == 0) {
       return;
     }
     const std::scoped_lock lock(mutex_);
-    for (const Range range : cut(shelf.share)) {
-      expected_.emplace_back(&shelf, range);
+    for (const Range range : cut(stored.shard)) {
+      expected_.emplace_back(&stored, range);
     }
     read_ahead();
   }
@@ -249,11 +251,11 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
   // A read waits only for writes that are already posted, so a failed update leaves no thread waiting.
   void read_ahead() {
     for (; !expected_.empty() && reads_ < updates_ + slots_.size(); expected_.pop_front()) {
-      const auto [shelf, range] = expected_.front();
+      const auto [stored, range] = expected_.front();
       Slot& slot = slots_.at(reads_++ % slots_.size());
-      slot.window = window_of(*shelf, range, kAllArrays, slot.buffer);
-      slot.read = reader_.post([this, name = shelf->name, extents = slot.window.extents,
-                                written = std::max(slot.written, shelf->last_write.load())] {
+      slot.window = window_of(*stored, range, kAllArrays, slot.buffer);
+      slot.read = reader_.post([this, name = stored->name, extents = slot.window.extents,
+                                written = std::max(slot.written, stored->last_write.load())] {
         writer_.finish(written);
         const auto span = rank_.timeline.span(offload::Lane::DiskRead, "state " + name);
         file_->read(extents);
@@ -261,12 +263,12 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
     }
   }
 
-  void update(Shelf& shelf, const StateStore::Visitor& visitor) {
-    if (shelf.room(window_) == 0) {
-      visitor(window_of(shelf, shelf.share, kAllArrays, {}).shown);
+  void update(StoredShard& stored, const StateStore::Visitor& visitor) {
+    if (stored.room(window_) == 0) {
+      visitor(window_of(stored, stored.shard, kAllArrays, {}).shown);
       return;
     }
-    for (const Range range : cut(shelf.share)) {
+    for (const Range range : cut(stored.shard)) {
       std::unique_lock lock(mutex_);
       Slot& slot = slots_.at(updates_ % slots_.size());
       TORCH_INTERNAL_ASSERT(updates_ < reads_ && slot.window.shown.range == range, "an update was not announced");
@@ -275,28 +277,28 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
       visitor(slot.window.shown);
 
       lock.lock();
-      slot.written = writer_.post([this, name = shelf.name, extents = slot.window.extents] {
+      slot.written = writer_.post([this, name = stored.name, extents = slot.window.extents] {
         const auto span = rank_.timeline.span(offload::Lane::DiskWrite, "state " + name);
         file_->write(extents);
       });
-      shelf.last_write = slot.written;
+      stored.last_write = slot.written;
       ++updates_;
       read_ahead();
     }
   }
 
   RankContext rank_;
-  Policy policy_;
-  /// Elements.
+  partition::Placement placement_;
+  /// A window has at most this many elements.
   std::int64_t window_;
-  /// By the bucket's id.
-  std::map<int, Shelf> shelves_;
+  /// The shards are keyed by their buckets' ids.
+  std::map<int, StoredShard> stored_;
   std::optional<offload::ScratchFile> file_;
 
   std::mutex mutex_;
-  /// One each to read, update and write, and one so that none waits for another's slower turn.
+  /// One slot each is read, updated and written, and the fourth keeps any from waiting for another's slower turn.
   std::array<Slot, 4> slots_;
-  std::deque<std::pair<const Shelf*, Range>> expected_;
+  std::deque<std::pair<const StoredShard*, Range>> expected_;
   std::size_t reads_ = 0;
   std::size_t updates_ = 0;
 
@@ -306,8 +308,8 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
   offload::HostWorker reader_;
 };
 
-DiskState::DiskState(const RankContext& rank, const Policy& policy)
-    : pipeline_(std::make_shared<Pipeline>(rank, policy)) {}
+DiskState::DiskState(const RankContext& rank, const partition::Placement& placement)
+    : pipeline_(std::make_shared<Pipeline>(rank, placement)) {}
 
 std::unique_ptr<StateTier> DiskState::tier(const StateOptions& options) const {
   return stored_tier(pipeline_->rank(), options,

@@ -3,8 +3,8 @@
 #include <deque>
 #include <memory>
 
+#include "partition/placement.h"
 #include "runtime/optim/optimizer_state.h"
-#include "runtime/policy.h"
 
 namespace dt::runtime {
 
@@ -12,7 +12,7 @@ namespace dt::runtime {
 /// sees the state a window at a time, while the next windows are read and the last is written.
 class DiskState {
  public:
-  DiskState(const RankContext& rank, const Policy& policy);
+  DiskState(const RankContext& rank, const partition::Placement& placement);
 
   /// It may outlive this object.
   [[nodiscard]] std::unique_ptr<StateTier> tier(const StateOptions& options) const;

@@ -8,24 +8,20 @@
 
 #include "offload/element.h"
 #include "offload/kernels/host_kernels.h"
-#include "offload/kernels/moment_codes.h"
 #include "runtime/optim/state_store.h"
 
 namespace dt::runtime {
 namespace {
 
 using offload::Pinned;
-using offload::codes::kBlock;
 using Use = StateStore::Use;
 
 offload::Element element_of(const at::Tensor& tensor) {
   return offload::element_of(tensor.scalar_type());
 }
 
-template <typename T = void>
-T* address(const at::Tensor& array, std::int64_t index) {
-  void* element = static_cast<char*>(array.data_ptr()) + (index * array.element_size());
-  return static_cast<T*>(element);
+void* address(const at::Tensor& array, std::int64_t index) {
+  return static_cast<char*>(array.data_ptr()) + (index * array.element_size());
 }
 
 /// The entries for `part`, of an array that has those for `whole`.
@@ -34,12 +30,12 @@ at::Tensor entries(const at::Tensor& array, Range whole, Range part, std::int64_
 }
 
 /// See StoreMaker.
-std::vector<StateArray> stored_arrays(const Bucket& bucket, StateType type) {
-  std::vector<StateArray> arrays = moment_arrays(type);
-  if (keeps_masters(type, bucket.dtype)) {
+std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {
+  std::vector<StateArray> arrays = options.rule.arrays();
+  if (options.rule.keeps_masters(bucket.dtype)) {
     arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
   }
-  if (!bucket.host.defined()) {
+  if (options.stores_weights) {
     arrays.push_back({"weights", bucket.dtype});
   }
   return arrays;
@@ -48,10 +44,10 @@ std::vector<StateArray> stored_arrays(const Bucket& bucket, StateType type) {
 class MemoryStore final : public StateStore {
  public:
   MemoryStore(const RankContext& rank, const Bucket& bucket, const std::vector<StateArray>& arrays)
-      : whole_{.range = bucket.share} {
+      : whole_{.range = bucket.shard} {
     for (const StateArray& array : arrays) {
       whole_.arrays.push_back(
-          rank.memory.on_host("optimizer state", bucket.share.size() / array.block, array.dtype, Pinned::No));
+          rank.memory.on_host(Purpose::OptimizerState, bucket.shard.size() / array.block, array.dtype, Pinned::No));
     }
   }
 
@@ -83,7 +79,8 @@ class HostTier final : public StateTier {
   void reserve_landings() {
     for (Landing& landing : landings_) {
       if (!landing.bytes.defined()) {
-        landing.bytes = rank.memory.on_host("transfer buffers", options.largest_share_bytes, at::kByte, Pinned::Yes);
+        landing.bytes =
+            rank.memory.on_host(Purpose::TransferBuffers, options.largest_shard_bytes, at::kByte, Pinned::Yes);
       }
     }
   }
@@ -109,11 +106,12 @@ class HostState final : public OptimizerState {
   HostState(HostTier& tier, Bucket& bucket)
       : tier_(tier),
         bucket_(bucket),
-        has_rest_(keeps_masters(tier.options.type, bucket.dtype)),
-        moments_(moment_arrays(tier.options.type).size()),
-        layout_(stored_arrays(bucket, tier.options.type)) {
+        weights_(tier.options.stores_weights ? at::Tensor() : bucket.home->memory()),
+        has_rest_(tier.options.rule.keeps_masters(bucket.dtype)),
+        rule_arrays_(tier.options.rule.arrays().size()),
+        layout_(stored_arrays(bucket, tier.options)) {
     const at::ScalarType gradient_type = tier.options.accumulates ? at::kFloat : bucket.dtype;
-    gradient_ = tier.rank.memory.on_host("gradients", bucket.share.size(), gradient_type,
+    gradient_ = tier.rank.memory.on_host(Purpose::Gradients, bucket.shard.size(), gradient_type,
                                          gradient_type == bucket.dtype ? Pinned::Yes : Pinned::No);
     store_ = tier.make_store(bucket, layout_);
   }
@@ -161,13 +159,12 @@ class HostState final : public OptimizerState {
     const auto job = rank.worker.post([this, downloaded, target, direct, first] {
       downloaded.await();
       const auto working = work("gradient ", target.nbytes() + (direct ? 0 : 2 * gradient_.nbytes()));
-      if (hollow()) {
-        return;
-      }
-      offload::HostKernels& kernels = tier_.kernels;
-      sum_of_squares_ = direct ? kernels.sum_of_squares(target.data_ptr(), element_of(target), target.numel())
-                               : kernels.accumulate(gradient_.data_ptr(), element_of(gradient_), target.data_ptr(),
-                                                    element_of(target), target.numel(), 1, first);
+      tier_.rank.memory.access([&] {
+        offload::HostKernels& kernels = tier_.kernels;
+        sum_of_squares_ = direct ? kernels.sum_of_squares(target.data_ptr(), element_of(target), target.numel())
+                                 : kernels.accumulate(gradient_.data_ptr(), element_of(gradient_), target.data_ptr(),
+                                                      element_of(target), target.numel(), 1, first);
+      });
     });
     if (landing != nullptr) {
       landing->last_reader = job;
@@ -179,8 +176,6 @@ class HostState final : public OptimizerState {
     tier_.rank.worker.finish_all();
     return at::scalar_tensor(sum_of_squares_, at::kDouble);
   }
-
-  [[nodiscard]] std::vector<StateArray> arrays() const override { return moment_arrays(tier_.options.type); }
 
   [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
     const std::int64_t block = layout_.at(array).block;
@@ -208,7 +203,7 @@ class HostState final : public OptimizerState {
         job.saved.wait();
       }
       const auto pass = [&](const StateWindow& window) {
-        const std::int64_t weight_size = bucket_.host.defined() ? bucket_.host.element_size() : 0;
+        const std::int64_t weight_size = weights_.defined() ? weights_.element_size() : 0;
         std::size_t bytes = window.range.size() * (gradient_.element_size() + (2 * weight_size));
         for (const at::Tensor& array : window.arrays) {
           bytes += 2 * array.nbytes();
@@ -216,30 +211,26 @@ class HostState final : public OptimizerState {
         // Smaller state is no faster to update, since decoding and rounding it take what its traffic saves.
         const auto working =
             work("update ", std::max<std::size_t>(bytes, window.range.size() * offload::kHostUpdateBytes));
-        if (!hollow()) {
-          tier_.kernels.adamw(runs(window, job));
-        }
+        tier_.rank.memory.access([&] { tier_.options.rule.step_on_host(tier_.kernels, runs(window, job)); });
       };
-      store_->visit(bucket_.share, Use::Update, pass, ~0U);
+      store_->visit(bucket_.shard, Use::Update, pass, ~0U);
       job.change->done_at = tier_.rank.device.clock().now();
     });
   }
 
  private:
-  [[nodiscard]] bool hollow() const { return tier_.rank.device.backend().hollow; }
-
-  /// Calls `action` with each window and its part of `range`, unless there are no values.
+  /// Calls `action` with each window and its part of `range`.
   void visit(Range range, Use use, std::uint32_t wanted,
              const std::function<void(const StateWindow&, Range)>& action) const {
     const auto visitor = [&](const StateWindow& window) {
-      if (const Range part = range.intersect(window.range); !part.empty() && !hollow()) {
-        action(window, part);
+      if (const Range part = range.intersect(window.range); !part.empty()) {
+        tier_.rank.memory.access([&] { action(window, part); });
       }
     };
     store_->visit(range, use, visitor, wanted);
   }
 
-  [[nodiscard]] std::uint32_t master_arrays() const { return (1U << layout_.size()) - (1U << moments_); }
+  [[nodiscard]] std::uint32_t master_arrays() const { return (1U << layout_.size()) - (1U << rule_arrays_); }
 
   /// Accounts for a pass of the worker over that many bytes.
   [[nodiscard]] offload::Timeline::Span work(const char* kind, std::size_t bytes) const {
@@ -251,44 +242,32 @@ class HostState final : public OptimizerState {
   [[nodiscard]] offload::MasterWeights masters(const StateWindow& window, Range part) const {
     const std::int64_t index = part.begin - window.range.begin;
     return {.element = offload::element_of(bucket_.dtype),
-            .weight = bucket_.host.defined() ? address(bucket_.host, part.begin - bucket_.share.begin)
-                                             : address(window.arrays.back(), index),
-            .rest = has_rest_ ? address(window.arrays[moments_], index) : nullptr,
+            .weight = weights_.defined() ? address(weights_, part.begin - bucket_.shard.begin)
+                                         : address(window.arrays.back(), index),
+            .rest = has_rest_ ? address(window.arrays[rule_arrays_], index) : nullptr,
             .count = part.size()};
   }
 
-  /// One for each parameter, since rounding counts within it.
-  [[nodiscard]] std::vector<offload::AdamWRun> runs(const StateWindow& window, const Update& update) const {
-    std::vector<offload::AdamWRun> result;
+  /// Each parameter gets runs of its own, since stochastic rounding counts the elements within it.
+  [[nodiscard]] std::vector<HostRun> runs(const StateWindow& window, const Update& update) const {
+    std::vector<HostRun> result;
     for (const auto& [range, options, step] : update.segments) {
       for (const Parameter& parameter : bucket_.parameters) {
         const Range part = parameter.range.intersect(range).intersect(window.range);
         if (part.empty()) {
           continue;
         }
-        offload::AdamWRun run{.master = masters(window, part),
-                              .gradient = address(gradient_, part.begin - bucket_.share.begin),
-                              .gradient_element = element_of(gradient_),
-                              .gradient_factor = update.gradient_factor,
-                              .lr = options.lr,
-                              .beta1 = options.beta1,
-                              .beta2 = options.beta2,
-                              .eps = options.eps,
-                              .weight_decay = options.weight_decay,
-                              .step = step};
-        const std::int64_t index = part.begin - window.range.begin;
-        if (tier_.options.type == StateType::Fp32) {
-          run.exp_avg = address<float>(window.arrays[0], index);
-          run.exp_avg_sq = address<float>(window.arrays[1], index);
-        } else {
-          run.master.count = (part.size() + kBlock - 1) / kBlock * kBlock; // The padding is zeros, and stays so.
-          run.coded = {.exp_avg = address<std::int8_t>(window.arrays[0], index),
-                       .exp_avg_sq = address<std::uint8_t>(window.arrays[1], index),
-                       .exp_avg_scale = address<float>(window.arrays[2], index / kBlock),
-                       .exp_avg_sq_scale = address<float>(window.arrays[3], index / kBlock),
-                       .first = part.begin - parameter.range.begin};
+        result.push_back({.options = options,
+                          .step = step,
+                          .first = part.begin - parameter.range.begin,
+                          .master = masters(window, part),
+                          .gradient = address(gradient_, part.begin - bucket_.shard.begin),
+                          .gradient_type = gradient_.scalar_type(),
+                          .gradient_factor = update.gradient_factor});
+        for (std::size_t array = 0; array < rule_arrays_; ++array) {
+          result.back().arrays.push_back(
+              address(window.arrays[array], (part.begin - window.range.begin) / layout_[array].block));
         }
-        result.push_back(run);
       }
     }
     return result;
@@ -296,9 +275,11 @@ class HostState final : public OptimizerState {
 
   HostTier& tier_;
   Bucket& bucket_;
+  /// The shard in the bucket's home. It is undefined if the weights are the store's last array.
+  at::Tensor weights_;
   bool has_rest_;
-  /// How many of the stored arrays are the moments'.
-  std::size_t moments_;
+  /// How many of the stored arrays are the rule's.
+  std::size_t rule_arrays_;
   std::vector<StateArray> layout_;
   std::unique_ptr<StateStore> store_;
   at::Tensor gradient_;

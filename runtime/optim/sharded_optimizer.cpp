@@ -15,7 +15,7 @@ namespace {
 
 void check_attached(const Bucket& bucket) {
   for (const Parameter& parameter : bucket.parameters) {
-    if (PagedStorage::of(parameter.tensor) != parameter.storage.get()) {
+    if (PagedStorage::of(parameter.tensor) != &storage_of(parameter)) {
       throw InputError(
           "a trained parameter's data was replaced, as by Module::to or set_data, after the engine took it over. The "
           "engine moves and converts models itself; to change values, use copy_.");
@@ -30,28 +30,23 @@ double clip_factor(double norm, double max_norm) {
   return std::min(max_norm / (norm + kEpsilon), 1.0);
 }
 
-void check(const AdamW& options) {
-  const auto require = [](bool holds, const char* name, double value, const char* range) {
-    if (!holds || !std::isfinite(value)) {
-      throw InputError(fmt::format("AdamW's {} is {}, but must be {}.", name, value, range));
-    }
-  };
-  require(options.lr >= 0, "learning rate", options.lr, "0 or more");
-  require(options.beta1 >= 0 && options.beta1 < 1, "beta1", options.beta1, "from 0 to below 1");
-  require(options.beta2 >= 0 && options.beta2 < 1, "beta2", options.beta2, "from 0 to below 1");
-  require(options.eps >= 0, "epsilon", options.eps, "0 or more");
-  require(options.weight_decay >= 0, "weight decay", options.weight_decay, "0 or more");
-}
-
-ShardedOptimizer::ShardedOptimizer(const RankContext& rank, Pager& pager, Reducer& reducer, std::vector<AdamW> groups,
-                                   std::unique_ptr<StateTier> tier)
+ShardedOptimizer::ShardedOptimizer(const RankContext& rank, Pager& pager, partition::Reducer& reducer,
+                                   std::vector<OptimizerOptions> groups, std::unique_ptr<StateTier> tier)
     : rank_(rank),
       pager_(pager),
       reducer_(reducer),
       groups_(std::move(groups)),
-      state_type_(groups_.front().state),
-      tier_(std::move(tier)) {
-  check_state_types(groups_);
+      rule_(rule_for(groups_)),
+      rule_name_(rule_name(groups_.front())),
+      tier_(std::move(tier)) {}
+
+void ShardedOptimizer::check_groups() const {
+  if (&rule_for(groups_) != &rule_) {
+    throw InputError(
+        fmt::format("the optimizer was changed from {} to {} after Engine::prepare, which fixes its `state` and "
+                    "`rule`. Set them before.",
+                    rule_name_, rule_name(groups_.front())));
+  }
 }
 
 ShardedOptimizer::~ShardedOptimizer() {
@@ -65,13 +60,14 @@ void ShardedOptimizer::await_saved() const {
 }
 
 void ShardedOptimizer::add(Bucket& bucket, const std::vector<std::size_t>& groups, bool accumulate_locally) {
-  buckets_.push_back({.bucket = bucket, .window = window_, .state = tier_->make_state(bucket)});
+  std::unique_ptr<OptimizerState> state = tier_->make_state(bucket);
+  buckets_.push_back({{bucket, window_, *state}, std::move(state)});
   TrainedBucket& trained = buckets_.back();
   for (const std::size_t group : groups) {
     trained.members.push_back({.group = group});
   }
   if (accumulate_locally) {
-    trained.local_sum.data = rank_.memory.on_device("gradients", bucket.numel, at::kFloat);
+    trained.local_sum.whole = rank_.memory.on_device(Purpose::Gradients, bucket.numel, at::kFloat);
   }
   bucket.masters = trained.state.get();
   reducer_.reserve(trained);
@@ -95,7 +91,7 @@ double ShardedOptimizer::own_sum_of_squares(const std::vector<TrainedBucket*>& c
     if (trained->reduced) {
       const at::Tensor sum = trained->state->sum_of_squares();
       sums.push_back(trained->clip == 1 ? sum : sum.mul(trained->clip * trained->clip));
-      counts = trained->bucket.sliced() || rank_.world.rank() == 0; // Whole gradients are the same on every rank.
+      counts = trained->bucket.is_sharded() || rank_.world.rank() == 0; // Whole gradients are the same on every rank.
     }
   }
   return counts ? at::stack(sums).sum().item<double>() : 0;
@@ -103,8 +99,7 @@ double ShardedOptimizer::own_sum_of_squares(const std::vector<TrainedBucket*>& c
 
 StepResult ShardedOptimizer::step() {
   const c10::NoGradGuard no_grad;
-  std::ranges::for_each(groups_, check);
-  check_state_unchanged(groups_, state_type_);
+  check_groups();
   std::vector<TrainedBucket*> stepping;
   for (TrainedBucket& trained : buckets_) {
     check_attached(trained.bucket);
@@ -163,7 +158,7 @@ std::vector<Segment> ShardedOptimizer::advance(TrainedBucket& trained) const {
   for (std::size_t index = 0; index < trained.members.size(); ++index) {
     TrainedBucket::Member& member = trained.members[index];
     member.steps += member.touched ? 1 : 0;
-    const Range range = trained.bucket.parameters[index].range.intersect(trained.bucket.share);
+    const Range range = trained.bucket.parameters[index].range.intersect(trained.bucket.shard);
     if (!member.touched || range.empty()) {
       previous = nullptr;
       continue;

@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "dt/engine.h"
+#include "partition/placement.h"
+#include "partition/reducer.h"
 #include "runtime/optim/trained_bucket.h"
 #include "runtime/paging/module_tensors.h"
 #include "runtime/paging/pager.h"
-#include "runtime/policy.h"
-#include "runtime/rank_context.h"
-#include "runtime/reducer.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 
@@ -25,13 +25,13 @@ struct NamedModel {
 /// The buckets behind one Optimizer, and its step.
 class ShardedOptimizer {
  public:
-  ShardedOptimizer(const RankContext& rank, Pager& pager, Reducer& reducer, std::vector<AdamW> groups,
-                   std::unique_ptr<StateTier> tier);
+  ShardedOptimizer(const RankContext& rank, Pager& pager, partition::Reducer& reducer,
+                   std::vector<OptimizerOptions> groups, std::unique_ptr<StateTier> tier);
   ~ShardedOptimizer();
   ShardedOptimizer(const ShardedOptimizer&) = delete;
   ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
 
-  /// Expires with the set.
+  /// The handle expires with the optimizer.
   [[nodiscard]] std::weak_ptr<ShardedOptimizer> handle() const { return self_; }
 
   /// `groups` has an entry for each of the bucket's parameters.
@@ -40,7 +40,7 @@ class ShardedOptimizer {
   /// Keeps the names under which a checkpoint holds the models' tensors.
   void remember(const std::vector<TrainedModel>& models);
   [[nodiscard]] const std::vector<NamedModel>& models() const { return models_; }
-  /// Where valid, the end of the last checkpoint that was begun. The destructor waits for it.
+  /// The future, if it is valid, is ready once the last checkpoint has ended. The destructor waits for it.
   [[nodiscard]] std::shared_future<void>& saving() { return saving_; }
   void await_saved() const;
 
@@ -50,11 +50,14 @@ class ShardedOptimizer {
   [[nodiscard]] StepResult step();
   void zero_grad();
 
-  [[nodiscard]] AccumulationWindow& window() { return window_; }
+  [[nodiscard]] partition::AccumulationWindow& window() { return window_; }
   /// Steps in a row that were skipped although the loss scale could fall no further.
   [[nodiscard]] int& hopeless_steps() { return hopeless_steps_; }
   [[nodiscard]] std::deque<TrainedBucket>& buckets() { return buckets_; }
-  [[nodiscard]] std::vector<AdamW>& groups() { return groups_; }
+  [[nodiscard]] std::vector<OptimizerOptions>& groups() { return groups_; }
+  [[nodiscard]] const UpdateRule& rule() const { return rule_; }
+  /// Throws InputError if the program has given a group settings that the rule cannot work with.
+  void check_groups() const;
   void set_max_grad_norm(std::optional<double> max_norm) { max_grad_norm_ = max_norm; }
 
  private:
@@ -63,13 +66,14 @@ class ShardedOptimizer {
   std::shared_ptr<ShardedOptimizer> self_{this, [](ShardedOptimizer*) {}};
   RankContext rank_;
   Pager& pager_;
-  Reducer& reducer_;
-  std::vector<AdamW> groups_;
-  StateType state_type_;
+  partition::Reducer& reducer_;
+  std::vector<OptimizerOptions> groups_;
+  const UpdateRule& rule_;
+  std::string rule_name_;
   std::vector<NamedModel> models_;
   std::optional<double> max_grad_norm_;
   std::shared_future<void> saving_;
-  AccumulationWindow window_;
+  partition::AccumulationWindow window_;
   int hopeless_steps_ = 0;
   std::unique_ptr<StateTier> tier_;
   std::deque<TrainedBucket> buckets_;
@@ -77,8 +81,5 @@ class ShardedOptimizer {
 
 /// What torch.nn.utils.clip_grad_norm_ multiplies a gradient by.
 [[nodiscard]] double clip_factor(double norm, double max_norm);
-
-/// Throws InputError for a setting that torch.optim.AdamW would refuse.
-void check(const AdamW& options);
 
 } // namespace dt::runtime

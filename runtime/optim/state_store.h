@@ -13,21 +13,21 @@ namespace dt::runtime {
 
 /// A part of a bucket's state, while it is in host memory.
 struct StateWindow {
-  /// Elements of the bucket. It begins and ends at a block.
+  /// The range counts the bucket's elements, and begins and ends at a block.
   Range range;
   /// Flat CPU tensors, one for each of the store's arrays, with the entries for `range`.
   std::vector<at::Tensor> arrays;
 };
 
-/// Where the arrays of one bucket's share lie between updates on the host. They start as zeros. Gradients are not
+/// Where the arrays of one bucket's shard lie between updates on the host. They start as zeros. Gradients are not
 /// among them.
 class StateStore {
  public:
   enum class Use : std::uint8_t {
     Read,
-    /// Reads and writes.
+    /// The visitor reads and writes.
     Change,
-    /// The same, for the update that expect_update() announced.
+    /// The visitor does the update that expect_update() announced.
     Update
   };
   using Visitor = std::function<void(const StateWindow&)>;
@@ -37,17 +37,16 @@ class StateStore {
   StateStore(const StateStore&) = delete;
   StateStore& operator=(const StateStore&) = delete;
 
-  /// Called on the training thread. The host worker will visit the whole share once, and the stores in this order.
+  /// Called on the training thread. The host worker will visit the whole shard once, and the stores in this order.
   /// Until then the arrays may be read by others, but do not change.
   virtual void expect_update() {}
 
   /// Shows windows that do not overlap and together cover `range`, which they may exceed. Any thread may call it.
-  /// Array i may be undefined unless bit i of `wanted` is set. On a hollow device the visitor leaves the memory alone.
+  /// Array i may be undefined unless bit i of `wanted` is set.
   virtual void visit(Range range, Use use, const Visitor& visitor, std::uint32_t wanted) = 0;
 };
 
-/// The arrays are those of moment_arrays(); then the masters' rest, if any; then the weights, if the bucket has no
-/// `host`.
+/// The arrays are the rule's; then the masters' rest, if any; then the weights, if StateOptions::stores_weights.
 using StoreMaker = std::function<std::unique_ptr<StateStore>(const Bucket&, const std::vector<StateArray>&)>;
 
 /// A tier that updates on the host, with each bucket's arrays in the store that `make_store` gives it. The tier keeps

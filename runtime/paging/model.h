@@ -2,14 +2,12 @@
 
 #include <cstdint>
 #include <deque>
-#include <optional>
-#include <string>
 #include <vector>
 
-#include "runtime/bucket.h"
+#include "partition/placement.h"
 #include "runtime/paging/model_inventory.h"
-#include "runtime/policy.h"
-#include "runtime/rank_context.h"
+#include "runtime/paging/paged_storage.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 
@@ -18,7 +16,8 @@ class Model {
  public:
   /// Collective, unless it is one rank's alone. Lays the parameters out and takes their memory, but leaves the tensors
   /// as they are. `frozen_before` is the sum of frozen_on_host() over the engine's other models.
-  Model(const RankContext& rank, ModelInventory survey, const Policy& policy, int first_id, std::int64_t frozen_before);
+  Model(const RankContext& rank, ModelInventory inventory, const partition::Placement& placement, int first_id,
+        std::int64_t frozen_before);
   /// Leaves the parameters empty, and the buffers on the CPU. Nothing may be using the buckets.
   ~Model();
   Model(const Model&) = delete;
@@ -35,20 +34,15 @@ class Model {
   void load(PageSource& source);
 
  private:
-  void lay_out(std::vector<Incoming> parameters, const Policy& policy, int first_id);
+  void lay_out(std::vector<Incoming> parameters, const partition::Placement& placement, int first_id);
   [[nodiscard]] const std::vector<Incoming>& given_for(const Bucket& bucket) const;
-  void take_homes(const Policy& policy, StateType state);
-  void join_trained_homes();
-  void offload_frozen(const Policy& policy, std::int64_t frozen_before);
-  [[nodiscard]] std::int64_t spare_host_memory() const;
-  [[nodiscard]] std::optional<SharedFile> share_on_machine(std::int64_t bytes) const;
-  void fill(Bucket& bucket, const Parameter& parameter, const Incoming& incoming) const;
+  void fill(Bucket& bucket, std::size_t parameter, const Incoming& incoming) const;
   [[nodiscard]] at::Tensor values_of(const Incoming& incoming) const;
 
   RankContext rank_;
   bool alone_;
   std::deque<Bucket> buckets_;
-  /// For each bucket, its parameters as they were given.
+  /// Each bucket has an entry, with its parameters as they were given.
   std::vector<std::vector<Incoming>> incoming_;
   std::vector<Incoming> buffers_;
   std::int64_t frozen_on_host_ = 0;

@@ -19,6 +19,11 @@ bool is_managed(const at::Tensor& tensor) {
   return storage != nullptr && storage->source != nullptr;
 }
 
+bool is_away(const at::Tensor& tensor) {
+  const PagedStorage* storage = PagedStorage::of(tensor);
+  return storage != nullptr ? !storage->has_memory() : tensor.storage().data() == nullptr;
+}
+
 /// Adds the tensors that `list` lacks. A tied tensor is found in the weights under any of its names.
 void enlist(const std::vector<NamedTensor>& tensors, const ModelOptions& options, at::ScalarType dtype,
             std::vector<Incoming>& list, Index& index) {
@@ -86,7 +91,7 @@ void refuse_aliases(const std::vector<Incoming>& parameters) {
   std::unordered_map<const void*, const Incoming*> starts;
   for (const Incoming& parameter : parameters) {
     const at::Tensor& tensor = parameter.tensor;
-    if (tensor.numel() == 0 || tensor.storage().data() == nullptr) {
+    if (tensor.numel() == 0 || is_away(tensor)) {
       continue;
     }
     const auto [first, added] = starts.try_emplace(tensor.const_data_ptr(), &parameter);
@@ -101,10 +106,9 @@ void refuse_aliases(const std::vector<Incoming>& parameters) {
 
 } // namespace
 
-ModelInventory survey(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups,
-                      at::ScalarType default_dtype) {
+ModelInventory take_inventory(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups,
+                              at::ScalarType default_dtype) {
   ModelInventory result;
-  result.state = groups.empty() ? result.state : groups.front().options.state;
   Index parameter_index;
   Index buffer_index;
   for (std::size_t model = 0; model < models.size(); ++model) {
@@ -123,6 +127,7 @@ ModelInventory survey(const std::vector<TrainedModel>& models, const std::vector
     for (std::size_t index = first; index < result.parameters.size(); ++index) {
       require_values(result.parameters[index], options);
       result.parameters[index].store_as_fp8 = options.store_as_fp8;
+      result.parameters[index].guard_addresses = options.guard_addresses;
       result.parameters[index].model = model;
     }
   }

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -16,28 +17,29 @@ struct Incoming {
   at::Tensor tensor;
   std::string name;
   at::ScalarType dtype = at::kFloat;
-  /// Without it, the values are the tensor's own on rank 0.
+  /// Without this, the values are the tensor's own on rank 0.
   std::optional<StoredTensor> stored;
-  /// Without it, frozen.
+  /// A parameter without a group is frozen.
   std::optional<std::size_t> group;
-  /// Its model asks for that, which holds if it is a large frozen matrix.
+  /// These two are from its model's options.
   bool store_as_fp8 = false;
-  /// Its model's place among those given together.
+  bool guard_addresses = true;
+  /// The parameter's model has this place among those given together.
   std::size_t model = 0;
 };
 
 struct ModelInventory {
-  /// Each once, and none that the engine already has.
+  /// Each parameter is listed once, and none that the engine already has.
   std::vector<Incoming> parameters;
   std::vector<Incoming> buffers;
-  /// Of the optimizer that trains some of them, if any does.
-  StateType state = StateType::Fp32;
+  /// Whether the optimizer keeps masters for trained parameters of a type.
+  std::function<bool(at::ScalarType)> keeps_masters;
   /// The other ranks take no part.
   bool alone = false;
 };
 
 /// Lists the models' tensors and checks them against their weights and groups. Changes nothing; throws InputError.
-[[nodiscard]] ModelInventory survey(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups,
-                                    at::ScalarType default_dtype);
+[[nodiscard]] ModelInventory take_inventory(const std::vector<TrainedModel>& models,
+                                            const std::vector<ParameterGroup>& groups, at::ScalarType default_dtype);
 
 } // namespace dt::runtime

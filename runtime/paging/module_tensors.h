@@ -17,7 +17,7 @@ struct NamedTensor {
   at::Tensor tensor;
 };
 
-/// In order of registration. A tied tensor appears once for each of its names.
+/// These two list the tensors in order of registration. A tied tensor appears once for each of its names.
 [[nodiscard]] std::vector<NamedTensor> parameters_of(const torch::nn::Module& module);
 [[nodiscard]] std::vector<NamedTensor> buffers_of(const torch::nn::Module& module);
 

@@ -14,7 +14,6 @@
 
 #include "dt/empty.h"
 #include "dt/resident.h"
-#include "runtime/bucket.h"
 
 namespace dt::runtime {
 namespace {
@@ -22,6 +21,10 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+constexpr const char* kAway =
+    "this parameter is managed by a dt::Engine, and has an address only while an operator uses it. To save its model, "
+    "call engine.weights(model).save(path) in place of torch::save. For a kernel of your own, hold a "
+    "dt::ResidentGuard.";
 
 constexpr std::array kReadOnlyShape{"aten::_has_compatible_shallow_copy_type"sv,
                                     "aten::empty_like"sv,
@@ -69,16 +72,18 @@ bool skips_initialiser(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IVa
   PagedStorage* storage = PagedStorage::of(self);
   if (storage != nullptr && storage->is_empty()) {
     if (is_one_of(schema, kOverwrites) && covers_storage(self)) {
-      storage->set_data_ptr_noswap(c10::GetAllocator(self.device().type())->allocate(storage->nbytes()));
+      storage->allocate();
       return false;
     }
     return building && schema.returns().size() == 1;
   }
   if (building && storage == nullptr && is_one_of(schema, kRandomInitialisers) && self.requires_grad() &&
       self.is_leaf() && covers_storage(self)) {
-    PagedStorage::install(self, self.scalar_type(), self.device())->why_empty =
-        "this parameter was built under dt::BuildEmpty and has no values. Give its model to the engine with Weights "
-        "before using it.";
+    PagedStorage::install(self, self.scalar_type(), self.device())
+        ->make_empty(
+            "this parameter was built under dt::BuildEmpty and has no values. Give its model to the engine with "
+            "Weights "
+            "before using it.");
     return true;
   }
   return false;
@@ -236,8 +241,26 @@ c10::intrusive_ptr<PagedStorage> PagedStorage::install(const at::Tensor& paramet
   return replace_data(parameter, dtype, device, std::nullopt);
 }
 
-void PagedStorage::set_memory(void* memory) {
-  set_data_ptr_noswap(c10::DataPtr(memory, device()));
+void PagedStorage::set_memory(c10::DataPtr memory) {
+  has_memory_ = memory.get() != nullptr;
+  set_data_ptr_noswap(std::move(memory));
+  if (has_memory_ || !guard_address_ || nbytes() == 0) {
+    clear_data_ptr_access_error_msg_();
+  } else {
+    release_data_and_set_meta_custom_data_ptr_error_msg_(is_empty() ? why_empty_ : kAway);
+  }
+}
+
+void PagedStorage::attach(PageSource& pager, Bucket& owner, std::size_t index, bool guard_address) {
+  source = &pager;
+  bucket = &owner;
+  parameter = index;
+  guard_address_ = guard_address;
+  set_memory(nullptr);
+}
+
+void PagedStorage::allocate() {
+  set_memory(c10::GetAllocator(device().type())->allocate(nbytes()));
 }
 
 void PagedStorage::point_at(void* memory) {
@@ -246,11 +269,13 @@ void PagedStorage::point_at(void* memory) {
   }
 }
 
-void PagedStorage::forget() {
+void PagedStorage::make_empty(std::string why) {
   const std::scoped_lock lock(mutex_);
+  why_empty_ = std::move(why);
   source = nullptr;
   bucket = nullptr;
   stands_for_.reset();
+  has_memory_ = false;
   set_memory(nullptr);
 }
 
@@ -265,7 +290,7 @@ void PagedStorage::stand_for(at::Tensor original, at::ScalarType dtype, at::Tens
 }
 
 void PagedStorage::hold() {
-  TORCH_CHECK(!is_empty(), why_empty);
+  TORCH_CHECK(!is_empty(), why_empty_);
   const std::scoped_lock lock(mutex_);
   if (stands_for_.defined()) {
     if (!converted_.defined()) {

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <string>
 
-namespace dt::runtime {
+#include "runtime/vocabulary.h"
 
-struct Bucket;
+namespace dt::runtime {
 
 /// What stands behind managed parameters.
 class PageSource {
@@ -47,13 +47,17 @@ class PagedStorage final : public c10::StorageImpl {
   static c10::intrusive_ptr<PagedStorage> install(const at::Tensor& parameter, at::ScalarType dtype,
                                                   c10::Device device);
 
-  /// Where its bucket has it. Of no effect while it stands for a tensor.
+  /// Puts a bucket's parameter behind the storage. See ModelOptions::guard_addresses.
+  void attach(PageSource& pager, Bucket& owner, std::size_t index, bool guard_address);
+  /// Says where the bucket has it on the device, if anywhere. This has no effect while it stands for a tensor.
   void point_at(void* memory);
-  /// Leaves it empty.
-  void forget();
-  /// Nothing stands behind it, so it has no values.
+  /// Takes its values away. An operator that reads it then throws `why`.
+  void make_empty(std::string why);
+  /// Gives an empty storage memory of its own.
+  void allocate();
+  [[nodiscard]] bool has_memory() const { return has_memory_; }
   [[nodiscard]] bool is_empty() const {
-    return source == nullptr && !stands_for_.defined() && data() == nullptr && nbytes() > 0;
+    return source == nullptr && !stands_for_.defined() && !has_memory_ && nbytes() > 0;
   }
 
   /// From now on its values are those of `original`, as `dtype`, and not its bucket's. An undefined tensor ends that.
@@ -70,12 +74,14 @@ class PagedStorage final : public c10::StorageImpl {
   PageSource* source = nullptr;
   Bucket* bucket = nullptr;
   std::size_t parameter = 0;
-  /// The message for an operator that reads it while it is empty.
-  std::string why_empty;
 
  private:
-  void set_memory(void* memory);
+  void set_memory(c10::DataPtr memory);
+  void set_memory(void* memory) { set_memory(c10::DataPtr(memory, device())); }
 
+  std::string why_empty_;
+  bool has_memory_ = false;
+  bool guard_address_ = false;
   std::mutex mutex_; // Backward may run on several threads.
   at::Tensor stands_for_;
   at::ScalarType dtype_ = at::kFloat;
@@ -83,5 +89,9 @@ class PagedStorage final : public c10::StorageImpl {
   int bucket_holds_ = 0;
   int stand_in_holds_ = 0;
 };
+
+[[nodiscard]] inline PagedStorage& storage_of(const Parameter& parameter) {
+  return static_cast<PagedStorage&>(*parameter.storage.unsafeGetStorageImpl()); // NOLINT(*-static-cast-downcast)
+}
 
 } // namespace dt::runtime

@@ -10,26 +10,28 @@
 namespace dt::runtime {
 namespace {
 
+using partition::DiskPrefetcher;
+
 constexpr int kStepMark = -1;
 constexpr std::int64_t kAnyTime = -2;
-/// For the buckets that are about to be used, which nothing but a fault displaces.
+/// Buckets that are about to be used have this time, so nothing but a fault displaces them.
 constexpr std::int64_t kRightAway = -1;
 constexpr std::size_t kLongestLookahead = 64;
-/// Further, since only a few of the buckets may be on a disk.
+/// Reading looks further ahead, since only a few of the buckets may be on a disk.
 constexpr std::size_t kLongestReadAhead = 256;
-/// Beyond any forecast. Such buckets leave first, the least recently wanted before the others.
+/// This time lies beyond any forecast. Such buckets leave first, the least recently wanted before the others.
 constexpr std::int64_t kNotForeseen = std::int64_t{1} << 40;
 
 /// The room that a bucket takes in a slab: up to a 64th more than its size, so that buckets that differ only by a bias
 /// fit each other's places.
 std::int64_t footprint(const Bucket& bucket) {
-  const auto step = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bucket.paged_bytes())) / 64);
-  return (bucket.paged_bytes() + step - 1) / step * step;
+  const auto step = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(bucket.bytes())) / 64);
+  return (bucket.bytes() + step - 1) / step * step;
 }
 
 } // namespace
 
-Pager::Pager(const RankContext& rank, WeightFetcher& fetcher, std::int64_t bucket_size)
+Pager::Pager(const RankContext& rank, partition::WeightFetcher& fetcher, std::int64_t bucket_size)
     : rank_(rank), fetcher_(fetcher), bucket_size_(bucket_size) {}
 
 void Pager::add(Bucket& bucket) {
@@ -78,12 +80,13 @@ void Pager::bring(Residence& residence, bool news) {
       residence.state == State::Present ? nullptr : rank_.timeline.span(offload::Lane::HostWait, bucket.name);
   residence.last_wanted = tick_;
   if (residence.state == State::Absent && !place(residence, kAnyTime)) {
-    add_slab("paged weights", footprint(bucket)); // One operator needs more buckets at once than there is room for.
+    add_slab(Purpose::PagedWeights,
+             footprint(bucket)); // One operator needs more buckets at once than there is room for.
     const bool placed = place(residence, kAnyTime);
     TORCH_INTERNAL_ASSERT(placed, "a new slab has no room");
   }
   if (residence.state == State::Placed) {
-    if (bucket.backing) { // The launch may have to wait for the disk, which then has more to go on with.
+    if (bucket.is_on_disk()) { // The launch may have to wait for the disk, which then has more to go on with.
       read_ahead(residence);
     }
     launch(residence);
@@ -104,8 +107,8 @@ void Pager::release(Bucket& bucket) noexcept {
 
 bool Pager::place(Residence& residence, std::int64_t displaces_after) {
   const Bucket& bucket = *residence.bucket;
-  if (bucket.permanent.defined()) {
-    residence.whole = bucket.permanent;
+  if (at::Tensor own = bucket.home->place(); own.defined()) {
+    residence.whole = std::move(own);
     residence.state = State::Placed;
     return true;
   }
@@ -132,7 +135,7 @@ bool Pager::place(Residence& residence, std::int64_t displaces_after) {
   residence.slab = slab;
   residence.offset = window.offset;
   residence.guards = slab->take(bucket.id, window.offset, footprint(bucket));
-  residence.whole = slab->bytes(window.offset, bucket.paged_bytes()).view(bucket.paged_type);
+  residence.whole = slab->bytes(window.offset, bucket.bytes()).view(bucket.dtype);
   residence.state = State::Placed;
   return true;
 }
@@ -153,7 +156,7 @@ void Pager::arrive(Residence& residence) {
   rank_.sequencer.wait(residence.ticket);
   auto* base = static_cast<std::byte*>(residence.whole.data_ptr());
   for (const Parameter& parameter : residence.bucket->parameters) {
-    parameter.storage->point_at(base + (parameter.place.begin * residence.whole.element_size()));
+    storage_of(parameter).point_at(base + (parameter.range.begin * residence.whole.element_size()));
   }
   residence.state = State::Present;
 }
@@ -171,7 +174,7 @@ void Pager::evict(Residence& residence) {
       last_uses.emplace_back(stream);
     }
     for (const Parameter& parameter : residence.bucket->parameters) {
-      parameter.storage->point_at(nullptr);
+      storage_of(parameter).point_at(nullptr);
     }
   } else if (residence.state == State::Placed || rank_.sequencer.withdraw(residence.ticket)) {
     last_uses = residence.guards;
@@ -213,7 +216,7 @@ void Pager::foresee(int current, std::size_t events, const Visit& visit) {
     const int id = future.empty() ? current + 1 + static_cast<int>(ahead) : future[ahead];
     past_step = past_step || id == kStepMark;
     const auto found = residences_.find(id);
-    const bool wanted = found != residences_.end() && !(past_step && found->second.bucket->masters != nullptr);
+    const bool wanted = found != residences_.end() && !(past_step && found->second.bucket->trained);
     if (wanted && !visit(found->second, ahead)) {
       return;
     }
@@ -238,7 +241,7 @@ std::vector<Pager::Expected> Pager::upcoming(int current) {
     if (residence.last_wanted == tick_) {
       return true;
     }
-    bytes += residence.bucket->paged_bytes();
+    bytes += residence.bucket->bytes();
     if (bytes <= lookahead_bytes_ || result.empty()) {
       residence.last_wanted = tick_;
       result.push_back({&residence, kRightAway});
@@ -258,8 +261,8 @@ void Pager::prefetch(int current) {
     }
     const Bucket& bucket = *residence->bucket;
     if (residence->state == State::Placed &&
-        (bucket.backing ? fetcher_.disk_prefetcher().is_ready(bucket)
-                        : bucket.sliced() || bucket.gate.is_open(rank_.device.clock().now()))) {
+        (bucket.is_on_disk() ? fetcher_.disk_prefetcher().is_ready(bucket)
+                             : bucket.is_sharded() || bucket.gate.is_open(rank_.device.clock().now()))) {
       launch(*residence);
     }
   }
@@ -274,10 +277,10 @@ void Pager::read_ahead(const Residence& current) {
   std::vector<DiskPrefetcher::Wish> wishes;
   const auto wish = [&](const Residence& residence, std::size_t /*ahead*/) {
     const Bucket* bucket = residence.bucket;
-    if (bucket->backing && residence.state != State::Present &&
+    if (bucket->is_on_disk() && residence.state != State::Present &&
         std::ranges::find(wishes, bucket, &DiskPrefetcher::Wish::bucket) == wishes.end()) {
       wishes.push_back({bucket, residence.state == State::Arriving});
-      room -= residence.state == State::Arriving ? 0 : bucket->share_bytes();
+      room -= residence.state == State::Arriving ? 0 : bucket->shard_bytes();
     }
     return room > 0;
   };
@@ -289,7 +292,7 @@ void Pager::read_ahead(const Residence& current) {
 std::int64_t Pager::paged_bytes() const {
   std::int64_t total = 0;
   for (const auto& [id, residence] : residences_) {
-    total += residence.bucket->permanent.defined() ? 0 : footprint(*residence.bucket);
+    total += residence.bucket->home->place().defined() ? 0 : footprint(*residence.bucket);
   }
   return total;
 }
@@ -298,7 +301,7 @@ void Pager::shrink() {
   const std::scoped_lock lock(mutex_);
   std::int64_t largest = 0;
   for (auto& [id, residence] : residences_) {
-    if (!residence.bucket->permanent.defined()) {
+    if (!residence.bucket->home->place().defined()) {
       evict(residence);
     }
     largest = std::max(largest, footprint(*residence.bucket));
@@ -309,7 +312,7 @@ void Pager::shrink() {
   // The largest bucket finds a place on one side of whichever is in use, and smaller ones queue up behind it.
   const std::int64_t least = (2 * largest) + (4 * std::min(largest, bucket_size_));
   lookahead_bytes_ = least / 2;
-  add_slab("paged weights", std::min(least, paged_bytes()));
+  add_slab(Purpose::PagedWeights, std::min(least, paged_bytes()));
 }
 
 void Pager::grow(std::int64_t bytes) {
@@ -319,12 +322,12 @@ void Pager::grow(std::int64_t bytes) {
     room += slab.size();
   }
   // With room for everything the first slab counts for nothing: its free pieces may be too small to use.
-  add_slab("cached weights", room < paged_bytes() ? std::min(bytes, paged_bytes()) : 0);
+  add_slab(Purpose::CachedWeights, room < paged_bytes() ? std::min(bytes, paged_bytes()) : 0);
 }
 
-void Pager::add_slab(const char* name, std::int64_t bytes) {
+void Pager::add_slab(Purpose purpose, std::int64_t bytes) {
   if (bytes > 0) {
-    at::Tensor block = rank_.memory.on_device(name, bytes, at::kByte);
+    at::Tensor block = rank_.memory.on_device(purpose, bytes, at::kByte);
     slabs_.emplace_back(std::move(block), offload::Fence(rank_.device.current()));
   }
 }

@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "offload/slab.h"
-#include "runtime/bucket.h"
+#include "partition/weight_fetcher.h"
 #include "runtime/paging/forecast.h"
-#include "runtime/paging/weight_fetcher.h"
-#include "runtime/rank_context.h"
+#include "runtime/paging/paged_storage.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 
@@ -20,7 +20,7 @@ namespace dt::runtime {
 /// forecast only costs time.
 class Pager final : public PageSource {
  public:
-  Pager(const RankContext& rank, WeightFetcher& fetcher, std::int64_t bucket_size);
+  Pager(const RankContext& rank, partition::WeightFetcher& fetcher, std::int64_t bucket_size);
 
   void add(Bucket& bucket);
   void remove(Bucket& bucket);
@@ -90,17 +90,15 @@ class Pager final : public PageSource {
   [[nodiscard]] std::vector<Expected> upcoming(int current);
   void prefetch(int current);
   void read_ahead(const Residence& current);
-  /// Flat, in an acquired bucket.
+  /// Returns a parameter's flat part of a bucket that has been acquired.
   [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
-  /// The device must be done with the home. `masters` are this rank's from before the write, if the home no longer has
-  /// them.
-  void store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
-             const at::Tensor& masters = {}) const;
-  void add_slab(const char* name, std::int64_t bytes);
+  /// The device must be done with the home. `masters` are those from before the write, if the home may have lost them.
+  void store(Bucket& bucket, std::size_t parameter, const at::Tensor& weights, const at::Tensor& masters = {}) const;
+  void add_slab(Purpose purpose, std::int64_t bytes);
   [[nodiscard]] std::int64_t paged_bytes() const;
 
   RankContext rank_;
-  WeightFetcher& fetcher_;
+  partition::WeightFetcher& fetcher_;
   std::int64_t bucket_size_;
 
   std::mutex mutex_; // Backward may run on several threads.
@@ -110,11 +108,11 @@ class Pager final : public PageSource {
   Forecast forecast_;
   int last_recorded_ = -1;
   std::int64_t tick_ = 0;
-  /// While an operator writes to weights that are in place.
+  /// The masters of the trained weights that an operator is writing to, since it may be writing to their home.
   std::map<const Parameter*, at::Tensor> masters_before_write_;
   std::atomic<bool> unsettled_ = false;
   std::atomic<std::int64_t> uses_ = 0;
-  /// From the first operator on one bucket to the first on the next.
+  /// The span lasts from the first operator on one bucket to the first on the next.
   offload::Timeline::Span computing_;
 };
 

@@ -20,41 +20,41 @@ namespace dt::runtime {
 namespace {
 
 bool has_copy(const Parameter& parameter) {
-  return parameter.storage->stands_for().defined();
+  return storage_of(parameter).stands_for().defined();
 }
 
 } // namespace
 
 at::Tensor with_masters(const at::Tensor& weights, const at::Tensor& masters, at::ScalarType dtype) {
   const at::Tensor wide = weights.to(at::kFloat);
-  return at::where(rounded_masters(masters, dtype).eq(wide), masters, wide);
+  return at::where(offload::rounded_masters(masters, dtype).eq(wide), masters, wide);
 }
 
 void Pager::before_write(Bucket& bucket, std::size_t parameter) {
   const Parameter& written = bucket.parameters.at(parameter);
   if (bucket.alone || rank_.world.size() == 1) {
     bucket.await_saved(); // The operator may write straight into the home.
-
-    if (bucket.in_place && bucket.masters != nullptr) { // There a weight is part of its master.
-      at::Tensor masters = bucket.read(written.range);
+    if (bucket.trained) {
+      at::Tensor masters;
+      rank_.memory.access([&] { masters = bucket.read(written.range); });
       const std::scoped_lock lock(mutex_);
       masters_before_write_[&written] = std::move(masters);
     }
   } else if (!has_copy(written)) {
     const c10::NoGradGuard no_grad;
     const at::Tensor copy =
-        rank_.memory.on_host("written weights", written.place.size(), bucket.paged_type, offload::Pinned::No);
-    written.storage->hold();
-    const auto let_go = c10::make_scope_exit([&] { written.storage->let_go(); });
+        rank_.memory.on_host(Purpose::WrittenWeights, written.range.size(), bucket.dtype, offload::Pinned::No);
+    storage_of(written).hold();
+    const auto let_go = c10::make_scope_exit([&] { storage_of(written).let_go(); });
     copy.copy_(on_device(bucket, written));
-    written.storage->stand_for(copy, bucket.paged_type);
+    storage_of(written).stand_for(copy, bucket.dtype);
     unsettled_ = true;
   }
 }
 
 at::Tensor Pager::on_device(const Bucket& bucket, const Parameter& parameter) {
   const std::scoped_lock lock(mutex_);
-  return residences_.at(bucket.id).whole.narrow(0, parameter.place.begin, parameter.place.size());
+  return residences_.at(bucket.id).whole.narrow(0, parameter.range.begin, parameter.range.size());
 }
 
 void Pager::write_back(Bucket& bucket, std::size_t parameter) {
@@ -68,31 +68,27 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
       masters = std::move(kept.mapped());
     }
   }
-  // The download waits for the operator, which followed every transfer and update that used the home.
-  store(bucket, written, rank_.memory.hollow() ? weights : weights.cpu(), masters);
+  store(bucket, parameter, weights, masters);
 }
 
-void Pager::store(Bucket& bucket, const Parameter& parameter, const at::Tensor& weights,
-                  const at::Tensor& masters) const {
+void Pager::store(Bucket& bucket, std::size_t parameter, const at::Tensor& weights, const at::Tensor& masters) const {
   const c10::NoGradGuard no_grad;
   bucket.await_saved();
   static_cast<void>(bucket.gate.pass());
-  if (bucket.backing && bucket.masters == nullptr) { // A model's own files are never written.
-    const at::Tensor home = rank_.memory.on_host("frozen weights", bucket.numel, bucket.dtype, offload::Pinned::Yes);
-    bucket.backing->read(bucket.share, home);
-    bucket.host = home;
-    bucket.backing.reset();
+  if (auto copy = bucket.home->writable_copy()) {
+    bucket.home = std::move(copy);
   }
-  if (rank_.memory.hollow()) {
-    return;
-  }
-  const at::Tensor values =
-      weights.to(bucket.masters != nullptr ? at::kFloat : bucket.paged_type, /*non_blocking=*/false, /*copy=*/true);
-  if (const Range own = parameter.range.intersect(bucket.owned); bucket.masters != nullptr && !own.empty()) {
-    const at::Tensor part = values.narrow(0, own.begin - parameter.range.begin, own.size());
-    part.copy_(with_masters(part, masters.defined() ? masters : bucket.read(own), bucket.dtype));
-  }
-  bucket.write(parameter, values);
+  rank_.memory.access([&] {
+    // The download waits for the operator, which followed every transfer and update that used the home.
+    const at::Tensor values =
+        weights.cpu().to(bucket.trained ? at::kFloat : bucket.dtype, /*non_blocking=*/false, /*copy=*/true);
+    const Range range = bucket.parameters[parameter].range;
+    if (const Range own = range.intersect(bucket.owned); bucket.trained && !own.empty()) {
+      const at::Tensor part = values.narrow(0, own.begin - range.begin, own.size());
+      part.copy_(with_masters(part, masters.defined() ? masters : bucket.read(own), bucket.dtype));
+    }
+    bucket.write(parameter, values);
+  });
 }
 
 void Pager::settle_writes(const char* occasion, bool holds_back) {
@@ -129,16 +125,16 @@ void Pager::settle_writes(const char* occasion, bool holds_back) {
     if (writer == world.size()) {
       continue;
     }
-    const at::Tensor weights = offers(*parameter) ? parameter->storage->stands_for()
-                                                  : at::empty({parameter->place.size()}, bucket->paged_type);
+    const at::Tensor weights =
+        offers(*parameter) ? storage_of(*parameter).stands_for() : at::empty({parameter->range.size()}, bucket->dtype);
     if (facts[(2 * index) + 1] > 0) {
       rank_.sequencer.together("sharing a written parameter", [&] {
         world.broadcast({static_cast<std::byte*>(weights.data_ptr()), weights.nbytes()}, writer);
       });
     }
-    store(*bucket, *parameter, weights);
+    store(*bucket, storage_of(*parameter).parameter, weights);
     if (!holds_back) {
-      parameter->storage->stand_for({}, bucket->paged_type);
+      storage_of(*parameter).stand_for({}, bucket->dtype);
     }
   }
   rank_.sequencer.together("the end of settling writes"); // Or a rank could gather half-written homes.

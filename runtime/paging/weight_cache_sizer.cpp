@@ -11,7 +11,7 @@
 namespace dt::runtime {
 namespace {
 
-/// Of the measured peak, for fragmentation and for steps that need a little more than the measured one.
+/// This part of the measured peak is kept free, for fragmentation and for steps that need a little more.
 constexpr std::int64_t kMarginDivisor = 8;
 
 /// A cache that halving leaves smaller than this is given up whole.
@@ -68,8 +68,7 @@ void WeightCacheSizer::grow(std::int64_t bytes) {
       return;
     } catch (const c10::OutOfMemoryError&) {
       std::cerr << fmt::format("dt: {} ran out of device memory for {} of cached weights, and keeps {}.\n",
-                               rank_.memory.who(), offload::format_bytes(size),
-                               halved(size) > 0 ? "half of that" : "none");
+                               rank_.memory.who(), format_bytes(size), halved(size) > 0 ? "half of that" : "none");
     }
   }
 }

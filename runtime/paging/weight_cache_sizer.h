@@ -7,7 +7,7 @@
 #include <string>
 
 #include "runtime/paging/pager.h"
-#include "runtime/rank_context.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
 

@@ -10,23 +10,19 @@ namespace {
 
 /// How much of the work that could hide behind the busiest part's does not.
 constexpr double kImperfectOverlap = 0.1;
-/// Of host memory traffic, adding a gradient to its sum against a whole update.
+/// Adding a gradient to its sum takes this part of a whole update's traffic in host memory.
 constexpr double kAccumulationCost = 10.0 / 26;
-/// Of device memory traffic, for each element that is updated there. Moments in 8 bits take dozens of operators.
-constexpr double kDeviceUpdateBytes = 40;
-constexpr double kCodedDeviceUpdateBytes = 307;
 /// Activations on the host take pinned memory and the link, so they must gain more than the estimate can be off by.
 constexpr double kOffloadHandicap = 1.03;
 
-double bytes_of(const Bytes& bytes, std::initializer_list<const char*> names) {
-  return static_cast<double>(total(bytes, names));
+double bytes_of(const Holdings& holdings, std::initializer_list<Purpose> purposes) {
+  return static_cast<double>(total(holdings, purposes));
 }
 
 } // namespace
 
 double device_update_seconds(const HardwareBudget& hardware, const Record& record) {
-  return static_cast<double>(record.trained_elements) *
-         (record.coded_state ? kCodedDeviceUpdateBytes : kDeviceUpdateBytes) /
+  return static_cast<double>(record.trained_elements) * record.device_update_bytes /
          sim::profile_named(hardware.card).memory_bytes;
 }
 
@@ -37,11 +33,12 @@ double host_update_seconds(const HardwareBudget& hardware, const Record& record)
 
 void Estimator::learn(const Candidate& candidate, const Record& record) {
   const PhaseRecord& phase = *record.phase(kTrainingPhase);
-  const auto homes = {"frozen weights", "trained weights", "optimizer state", "gradients", "paged weights"};
+  const auto homes = {Purpose::FrozenWeights, Purpose::TrainedWeights, Purpose::OptimizerState, Purpose::Gradients,
+                      Purpose::PagedWeights};
   samples_[candidate.activations][candidate.micro_batch] = {
       .device_bytes =
           static_cast<double>(phase.device_peak + phase.fragmentation(hardware_)) - bytes_of(phase.on_device, homes),
-      .host_bytes = bytes_of(phase.on_host, {"activations"}),
+      .host_bytes = bytes_of(phase.on_host, {Purpose::Activations}),
       .compute = record.load.compute,
       .launching = record.load.launching,
       .upload = record.load.upload};
@@ -52,10 +49,10 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
   trained_elements_ = static_cast<double>(record.trained_elements);
   device_update_ = device_update_seconds(hardware_, record);
   host_update_ = host_update_seconds(hardware_, record);
-  paging_bytes_ = bytes_of(phase.on_device, {"paged weights"});
+  paging_bytes_ = bytes_of(phase.on_device, {Purpose::PagedWeights});
   state_bytes_ = 0;
-  for (const Bytes* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
-    state_bytes_ += bytes_of(*tier, {"optimizer state"}) * (candidate.stage > 0 ? hardware_.ranks : 1);
+  for (const Holdings* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
+    state_bytes_ += bytes_of(*tier, {Purpose::OptimizerState}) * (candidate.stage > 0 ? hardware_.ranks : 1);
   }
 }
 

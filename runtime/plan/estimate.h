@@ -28,14 +28,14 @@ struct Candidate {
 };
 
 struct Estimate {
-  /// For each rank, without a cache.
+  /// Each rank needs this much of the device, without a cache.
   std::int64_t device_bytes = 0;
-  /// For each machine, without frozen weights.
+  /// Each machine needs this much host memory, without frozen weights.
   std::int64_t host_bytes = 0;
   double seconds = 0;
 };
 
-/// Modelled, for a rank that updates every trained parameter. The ranks of a machine share its host.
+/// These times are modelled, for a rank that updates every trained parameter. The ranks of a machine share its host.
 [[nodiscard]] double device_update_seconds(const HardwareBudget& hardware, const Record& record);
 [[nodiscard]] double host_update_seconds(const HardwareBudget& hardware, const Record& record);
 
@@ -58,7 +58,7 @@ class Estimator {
     double host_bytes = 0;
     double compute = 0;
     double launching = 0;
-    /// Of the weights that it uses, if none were on the device.
+    /// Uploading the weights would take this long if none were on the device.
     double upload = 0;
   };
 
@@ -66,7 +66,7 @@ class Estimator {
 
   HardwareBudget hardware_;
   std::map<Activations, std::map<std::int64_t, Sample>> samples_;
-  // Of whole models.
+  // These figures are for whole models, whichever ranks hold them.
   double frozen_bytes_ = 0;
   double trained_bytes_ = 0;
   double mastered_bytes_ = 0;

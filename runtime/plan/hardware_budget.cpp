@@ -1,18 +1,11 @@
 #include "runtime/plan/hardware_budget.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
 #include <fstream>
-#include <sstream>
-
-#include "dt/errors.h"
-#include "runtime/rank_context.h"
-#include "simulator/profile.h"
 
 namespace dt::runtime {
 namespace {
@@ -21,7 +14,7 @@ constexpr std::int64_t kGiB = std::int64_t{1} << 30;
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 50;
 /// What a GPU loses to its context, before a budget is taken of what is free.
 constexpr std::int64_t kContext = std::int64_t{384} << 20;
-/// Of the rest, half for cuDNN's workspaces, and half for what the rehearsal gets wrong.
+/// This part of the budget stays free, half for cuDNN's workspaces and half for what the rehearsal gets wrong.
 constexpr std::int64_t kSlackDivisor = 16;
 /// On a small budget, cuBLAS's workspaces and the allocator's pages of 20 MiB need more than that.
 constexpr std::int64_t kLeastSlack = std::int64_t{112} << 20;
@@ -49,11 +42,11 @@ std::string nearest_card(const offload::Backend& backend) {
 
 } // namespace
 
-HardwareBudget HardwareBudget::survey(const RankContext& rank, const Config& resolved) {
+HardwareBudget HardwareBudget::measure(const RankContext& rank, const Config& resolved) {
   comm::World& world = rank.world;
   const offload::Backend& backend = rank.device.backend();
   const std::int64_t process = resident_bytes();
-  // Negated where the least is wanted.
+  // A figure is negated where the least of any rank is wanted.
   std::array<double, 6> worst{-static_cast<double>(resolved.device_memory.value_or(kUnlimited)),
                               -static_cast<double>(resolved.host_memory.value_or(kUnlimited)) / world.local_size(),
                               static_cast<double>(process),
@@ -70,26 +63,6 @@ HardwareBudget HardwareBudget::survey(const RankContext& rank, const Config& res
           .process_bytes = static_cast<std::int64_t>(worst[2]),
           .architecture = {static_cast<int>(-worst[3]), static_cast<int>(worst[4])},
           .fragments = worst[5] > 0};
-}
-
-std::string HardwareBudget::text() const {
-  return fmt::format("{} {} {} {} {} {} {} {} {} {:d}", ranks, local_ranks, static_cast<int>(device), card,
-                     device_bytes, host_bytes, process_bytes, architecture.compute_capability,
-                     architecture.multiprocessors, fragments);
-}
-
-HardwareBudget HardwareBudget::of_rehearsal() {
-  const char* text = std::getenv(kRehearsalVariable);
-  std::istringstream words(text != nullptr ? text : "");
-  HardwareBudget hardware;
-  int device = 0;
-  if (!(words >> hardware.ranks >> hardware.local_ranks >> device >> hardware.card >> hardware.device_bytes >>
-        hardware.host_bytes >> hardware.process_bytes >> hardware.architecture.compute_capability >>
-        hardware.architecture.multiprocessors >> hardware.fragments)) {
-    throw InputError(fmt::format("{} is for dt's own use. Remove it from the environment.", kRehearsalVariable));
-  }
-  hardware.device = static_cast<DeviceKind>(device);
-  return hardware;
 }
 
 bool HardwareBudget::has_cuda() const {
@@ -127,17 +100,6 @@ std::int64_t HardwareBudget::usable_host_bytes() const {
 
 std::int64_t HardwareBudget::host_overhead() const {
   return (process_bytes + kWorkingMemory) * local_ranks;
-}
-
-void check_card(const std::string& name) {
-  try {
-    if (!name.empty()) {
-      static_cast<void>(sim::profile_named(name));
-    }
-  } catch (const std::invalid_argument& error) {
-    throw InputError(
-        fmt::format("--card: {}. For another GPU, pass the nearest, and its --device_memory.", error.what()));
-  }
 }
 
 } // namespace dt::runtime

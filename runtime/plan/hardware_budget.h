@@ -4,11 +4,9 @@
 #include <string>
 
 #include "dt/config.h"
-#include "offload/backend.h"
+#include "runtime/vocabulary.h"
 
 namespace dt::runtime {
-
-struct RankContext;
 
 /// The variable that marks the rehearsing process, and holds its HardwareBudget.
 inline constexpr const char* kRehearsalVariable = "DT_REHEARSAL";
@@ -20,19 +18,19 @@ struct HardwareBudget {
   DeviceKind device = DeviceKind::Cpu;
   /// The profile that times are modelled on.
   std::string card;
-  /// For each rank: the simulated GPU's size, or the budget on a real one or on the CPU.
+  /// Each rank has this much of the device: a simulated GPU's size, or else the budget.
   std::int64_t device_bytes = 0;
-  /// For each machine.
+  /// Each machine has this much host memory.
   std::int64_t host_bytes = 0;
   /// What each rank's process holds before it has a model.
   std::int64_t process_bytes = 0;
-  /// Of the GPU itself, which need not be the profile's.
+  /// This is the architecture of the GPU itself, which need not be the profile's.
   offload::Architecture architecture;
   /// Whether the allocator has no expandable segments.
   bool fragments = false;
 
   /// Collective.
-  [[nodiscard]] static HardwareBudget survey(const RankContext& rank, const Config& resolved);
+  [[nodiscard]] static HardwareBudget measure(const RankContext& rank, const Config& resolved);
   [[nodiscard]] static HardwareBudget of_rehearsal();
   [[nodiscard]] std::string text() const;
 
@@ -48,8 +46,5 @@ struct HardwareBudget {
   /// What a machine's processes hold while they train, beside what their engines count.
   [[nodiscard]] std::int64_t host_overhead() const;
 };
-
-/// Throws InputError unless the name is empty, or that of a simulated GPU.
-void check_card(const std::string& name);
 
 } // namespace dt::runtime

@@ -36,8 +36,8 @@ std::int64_t free_space(const std::string& folder) {
   return folder.empty() || error ? std::numeric_limits<std::int64_t>::max() : static_cast<std::int64_t>(available);
 }
 
-void check_request(const PlanRequest& request, Core& core) {
-  if (!core.models().empty()) {
+void check_request(const PlanRequest& request, EngineImpl& impl) {
+  if (!impl.models().empty()) {
     throw InputError("dt::plan comes before the engine is given any model.");
   }
   if (!request.start || !request.loss || request.batch_size < 1) {
@@ -46,7 +46,7 @@ void check_request(const PlanRequest& request, Core& core) {
   if (std::ranges::any_of(request.tradeoffs, [](const Tradeoff& tradeoff) { return tradeoff.values.empty(); })) {
     throw InputError("dt::plan needs a value for every tradeoff.");
   }
-  const std::int64_t batch = request.batch_size * core.asked().gradient_accumulation_steps;
+  const std::int64_t batch = request.batch_size * impl.asked().gradient_accumulation_steps;
   if (request.micro_batch && (*request.micro_batch < 1 || batch % *request.micro_batch != 0)) {
     throw InputError(fmt::format("a micro-batch of {} does not divide the {} samples that a rank takes in a step.",
                                  *request.micro_batch, batch));
@@ -87,7 +87,7 @@ std::optional<Question> continuing(Question question) {
   const std::string told = std::getenv(kRehearsalVariable); // This process has opened no checkpoint.
   question.request.earlier_plan = told.substr(told.find(kSeparator) + 1);
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  Access::core(engine).reset();
+  Access::impl(engine).reset();
   const Stage stage = [&](const std::vector<Trial>& trials) { return rehearse(engine, question.request, trials); };
   const auto continued = continuing(question);
   Verdict verdict = search(continued.value_or(question), stage);
@@ -144,20 +144,20 @@ std::string ask_the_child(const Question& question) {
 } // namespace runtime
 
 Plan plan(Engine& engine, const PlanRequest& request) {
-  std::shared_ptr<runtime::Core>& core = runtime::Access::core(engine);
-  runtime::check_request(request, *core);
+  std::shared_ptr<runtime::EngineImpl>& impl = runtime::Access::impl(engine);
+  runtime::check_request(request, *impl);
   const runtime::Question question{.hardware = rehearsing()
                                                    ? runtime::HardwareBudget::of_rehearsal()
-                                                   : runtime::HardwareBudget::survey(core->rank(), core->config()),
-                                   .asked = core->asked(),
+                                                   : runtime::HardwareBudget::measure(impl->rank(), impl->config()),
+                                   .asked = impl->asked(),
                                    .request = request,
-                                   .free_disk = runtime::free_space(core->asked().nvme_path)};
+                                   .free_disk = runtime::free_space(impl->asked().nvme_path)};
   if (rehearsing()) {
     runtime::answer_the_parent(engine, question);
   }
 
   std::string answer = engine.rank() == 0 ? runtime::ask_the_child(question) : "";
-  const runtime::RankContext& rank = core->rank();
+  const runtime::RankContext& rank = impl->rank();
   rank.sequencer.together("sharing the plan", [&] { answer = rank.world.all_gather_text(answer).front(); });
   const std::size_t cut = answer.find(runtime::kSeparator);
   Plan result{.summary = answer.substr(cut + 1), .json = answer.substr(0, cut)};
@@ -172,22 +172,22 @@ Plan plan(Engine& engine, const PlanRequest& request) {
 
   Config config = stored->setup.config;
   // What is available changes from moment to moment.
-  config.host_memory = core->config().host_memory;
-  config.device_memory = core->config().device_memory;
-  core.reset();
-  core = std::make_shared<runtime::Core>(config);
+  config.host_memory = impl->config().host_memory;
+  config.device_memory = impl->config().device_memory;
+  impl.reset();
+  impl = std::make_shared<runtime::EngineImpl>(config);
   if (result.fits) {
-    core->cache_sizer().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
+    impl->cache_sizer().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
   }
   return result;
 }
 
 void enter_phase(Engine& engine, const std::string& name, double times) {
-  runtime::Access::core(engine)->cache_sizer().enter(name, times);
+  runtime::Access::impl(engine)->cache_sizer().enter(name, times);
 }
 
 bool make_room(Engine& engine) {
-  return runtime::Access::core(engine)->cache_sizer().make_room();
+  return runtime::Access::impl(engine)->cache_sizer().make_room();
 }
 
 } // namespace dt

@@ -17,7 +17,6 @@ namespace dt::runtime {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using offload::format_bytes;
 
 constexpr int kVersion = 1;
 constexpr std::int64_t kMiB = 1 << 20;
@@ -102,11 +101,11 @@ Json choices_of(const Setup& setup) {
           {"weight_cache", setup.caches}};
 }
 
-std::string list_homes(const Bytes& bytes) {
+std::string list_homes(const Holdings& bytes) {
   std::multimap<std::int64_t, std::string, std::greater<>> largest_first;
-  for (const auto& [name, size] : bytes) {
+  for (const auto& [purpose, size] : bytes) {
     if (size > total(bytes) / 200) {
-      largest_first.emplace(size, name + " " + format_bytes(size));
+      largest_first.emplace(size, fmt::format("{} {}", name_of(purpose), format_bytes(size)));
     }
   }
   std::vector<std::string> items;
@@ -132,12 +131,12 @@ std::string tabulate(const Question& question, const Verdict& verdict) {
   const HardwareBudget& hardware = question.hardware;
   const PhaseRecord& step = *verdict.record.phase(kTrainingPhase);
   std::string text = describe_setup(question, verdict.setup);
-  Bytes on_device = step.on_device;
-  on_device["activations"] += step.device_peak - total(step.on_device);
-  on_device["fragmentation"] = step.fragmentation(hardware);
-  Bytes on_host = step.on_host;
-  for (const auto& [name, size] : hardware.on_cpu() ? on_device : Bytes()) {
-    on_host[name] += size;
+  Holdings on_device = step.on_device;
+  on_device[Purpose::Activations] += step.device_peak - total(step.on_device);
+  on_device[Purpose::Fragmentation] = step.fragmentation(hardware);
+  Holdings on_host = step.on_host;
+  for (const auto& [purpose, size] : hardware.on_cpu() ? on_device : Holdings()) {
+    on_host[purpose] += size;
   }
   text += hardware.on_cpu() ? "" : "  Device:  " + list_homes(on_device) + "\n";
   text += "  Host:    " + list_homes(on_host) + "\n";
@@ -250,7 +249,8 @@ std::string to_json(const Question& question, const Verdict& verdict) {
   json["device_reserve_bytes"] = on_card(hardware.device_bytes - hardware.usable_device_bytes());
   json["host_memory"] = hardware.host_bytes;
   json["host_reserve_bytes"] = hardware.host_bytes - hardware.usable_host_bytes();
-  json["homes"] = {{"device", step.on_device}, {"host", step.on_host}, {"disk", record.on_disk}};
+  json["homes"] = {
+      {"device", by_name(step.on_device)}, {"host", by_name(step.on_host)}, {"disk", by_name(record.on_disk)}};
   for (const PhaseRecord& phase : record.phases) {
     const Needs own = needs_of(hardware, phase);
     json["phases"][phase.name] = {{"peak_device_bytes", on_card(own.device)}, {"peak_host_bytes", own.host}};

@@ -15,7 +15,7 @@ constexpr std::int64_t kBoundless = std::int64_t{1} << 50;
 constexpr double kEstimateError = 1.03;
 /// Rehearsals in which caches and allowances are corrected by what the last one showed.
 constexpr int kCorrections = 4;
-/// Of a step, the least gain for which a run that is known to fit is planned again.
+/// A run that is known to fit is planned again only to gain at least this part of a step.
 constexpr double kWorthSearching = 0.02;
 
 template <typename Value>
@@ -55,7 +55,7 @@ std::vector<Activations> treatments(const Question& question) {
   return all;
 }
 
-/// Roughly from the fastest to the leanest.
+/// Lists the candidates roughly from the fastest to the leanest.
 std::vector<Candidate> list_candidates(const Question& question) {
   const auto& [hardware, asked, request, free_disk] = question;
   const std::int64_t batch = request.batch_size * asked.gradient_accumulation_steps;
@@ -206,11 +206,12 @@ class Search {
     return needs_of(hardware_, phase).device - hardware_.usable_device_bytes();
   }
 
-  /// Those that only less device memory can help. On the CPU that is host memory too.
+  /// Returns the phases that only less device memory can help. On the CPU that is host memory too.
   [[nodiscard]] std::set<std::string> tight_phases(const Record& record) const {
     std::set<std::string> names;
     for (const PhaseRecord& phase : record.phases) {
-      const std::int64_t homes = total(phase.on_host, {"frozen weights", "optimizer state"}) * hardware_.local_ranks;
+      const std::int64_t homes =
+          total(phase.on_host, {Purpose::FrozenWeights, Purpose::OptimizerState}) * hardware_.local_ranks;
       if (device_excess(phase) > 0 ||
           (hardware_.on_cpu() && needs_of(hardware_, phase).host - homes > hardware_.usable_host_bytes())) {
         names.insert(phase.name);
@@ -311,7 +312,7 @@ class Search {
     return estimate.host_bytes + (hardware_.on_cpu() ? estimate.device_bytes * hardware_.local_ranks : 0);
   }
 
-  /// Those that may fit, the fastest first.
+  /// Returns the candidates that may fit, the fastest first.
   [[nodiscard]] std::vector<Candidate> promising() const {
     std::vector<Candidate> kept;
     for (const Candidate& candidate : candidates_) {
@@ -373,7 +374,7 @@ class Search {
       const std::int64_t useful = phase.name == kTrainingPhase ? kBoundless : 2 * phase.uploaded * hardware_.ranks;
       const std::int64_t wanted = asked_.weight_cache.value_or(hardware_.on_cpu() ? 0 : kBoundless);
       const std::int64_t cache = std::min({-device_excess(phase), useful, wanted});
-      if (cache > 0 && total(phase.on_device, {"paged weights"}) > 0) {
+      if (cache > 0 && total(phase.on_device, {Purpose::PagedWeights}) > 0) {
         setup.caches[phase.name] = cache;
       }
     }
@@ -386,7 +387,7 @@ class Search {
     std::int64_t frozen = 0;
     for (const PhaseRecord& phase : record.phases) {
       const std::int64_t held =
-          asked_.frozen_host_memory ? 0 : total(phase.on_host, {"frozen weights"}) * hardware_.local_ranks;
+          asked_.frozen_host_memory ? 0 : total(phase.on_host, {Purpose::FrozenWeights}) * hardware_.local_ranks;
       spare = std::min(spare, hardware_.usable_host_bytes() - needs_of(hardware_, phase).host + held);
       frozen = std::max(frozen, held);
     }
@@ -395,7 +396,7 @@ class Search {
     // Asked for by name, the disk takes all of the state.
     if (!asked_.optimizer_host_memory && asked_.offload_optimizer_device != Offload::Nvme) {
       config.optimizer_host_memory =
-          std::min(spare, total(record.on_disk, {"optimizer state"}) * hardware_.local_ranks);
+          std::min(spare, total(record.on_disk, {Purpose::OptimizerState}) * hardware_.local_ranks);
       spare -= *config.optimizer_host_memory;
     }
     if (frozen > spare &&
@@ -418,8 +419,8 @@ class Search {
     std::int64_t frozen = 0;
     for (const PhaseRecord& phase : record.phases) {
       std::int64_t excess = device_excess(phase);
-      lower(setup.caches[phase.name], total(phase.on_device, {"cached weights"}), excess);
-      frozen = std::max(frozen, total(phase.on_host, {"frozen weights"}) * hardware_.local_ranks);
+      lower(setup.caches[phase.name], total(phase.on_device, {Purpose::CachedWeights}), excess);
+      frozen = std::max(frozen, total(phase.on_host, {Purpose::FrozenWeights}) * hardware_.local_ranks);
     }
     std::int64_t excess = needs_of(hardware_, record).host - hardware_.usable_host_bytes();
     if (!asked_.frozen_host_memory) {
@@ -471,7 +472,7 @@ Needs needs_of(const HardwareBudget& hardware, const PhaseRecord& phase) {
 }
 
 Needs needs_of(const HardwareBudget& hardware, const Record& record) {
-  Needs most{.disk = (total(record.on_disk) - total(record.on_disk, {"frozen weights"})) * hardware.local_ranks};
+  Needs most{.disk = (total(record.on_disk) - total(record.on_disk, {Purpose::FrozenWeights})) * hardware.local_ranks};
   for (const PhaseRecord& phase : record.phases) {
     const Needs needs = needs_of(hardware, phase);
     most.device = std::max(most.device, needs.device);

@@ -12,11 +12,11 @@ namespace dt::runtime {
 
 /// What a rehearsed run takes, beside what the HardwareBudget keeps in reserve.
 struct Needs {
-  /// For each rank.
+  /// Each rank takes this much of the device.
   std::int64_t device = 0;
-  /// For each machine.
+  /// Each machine takes this much host memory.
   std::int64_t host = 0;
-  /// Under `nvme_path`, for each machine.
+  /// Each machine takes this much under `nvme_path`.
   std::int64_t disk = 0;
 };
 
@@ -25,16 +25,16 @@ struct Needs {
 
 struct Verdict {
   bool fits = false;
-  /// If nothing fits, the one that comes nearest.
+  /// If nothing fits, this is the setup that comes nearest.
   Setup setup;
   Record record;
 };
 
 struct Question {
   HardwareBudget hardware;
-  /// As the user gave it.
+  /// This is the configuration as the user gave it.
   Config asked;
-  /// Its functions are not called.
+  /// The search does not call the request's functions.
   PlanRequest request;
   std::int64_t free_disk = 0;
 };

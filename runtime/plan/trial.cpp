@@ -9,7 +9,6 @@
 
 #include "runtime/access.h"
 #include "runtime/engine_impl.h"
-#include "runtime/optim/optimizer_state.h"
 #include "runtime/plan/child.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
@@ -20,7 +19,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, largest_tenso
                                    disk_bytes, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
-                                   mastered_bytes, trained_elements, coded_state)
+                                   mastered_bytes, trained_elements, device_update_bytes)
 
 namespace {
 
@@ -29,21 +28,21 @@ using offload::Tier;
 /// The last of them is steady, and follows a steady one.
 constexpr int kStepsTraced = 3;
 
-/// Runs a trial on the engine's new core, and books what happens to the phase in which it does.
+/// Runs a trial on the engine's new EngineImpl, and books what happens to the phase in which it does.
 class Recorder {
  public:
   Recorder(Engine& engine, const PlanRequest& request, const Trial& trial, Record& record)
-      : engine_(engine), core_(*Access::core(engine)), request_(request), trial_(trial), record_(record) {
-    core_.cache_sizer().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
+      : engine_(engine), impl_(*Access::impl(engine)), request_(request), trial_(trial), record_(record) {
+    impl_.cache_sizer().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
                                [this](const std::string& name, double times) { begin(name, times); });
     last_ = read_meters();
-    idle_host_bytes_ = core_.rank().memory.ledger().total(Tier::Host);
+    idle_host_bytes_ = impl_.rank().memory.ledger().total(Tier::Host);
   }
 
   void run() {
     const Choices& choices = trial_.setup.choices;
     Optimizer optimizer = request_.start(choices);
-    count_models(optimizer.options().state);
+    count_models(Access::sharded(optimizer).rule());
     if (trial_.script.steps == Script::Steps::One) {
       step(optimizer, 1, 0);
     } else if (trial_.script.steps == Script::Steps::Steady) {
@@ -58,9 +57,7 @@ class Recorder {
       request_.finish(choices);
     }
     enter_phase(engine_, "saving", 0);
-    if (largest_trained_.defined()) { // Saving reads one tensor at a time.
-      static_cast<void>(core_.values(largest_trained_, at::kFloat));
-    }
+    count_saving();
     begin({}, 0);
   }
 
@@ -71,7 +68,7 @@ class Recorder {
     sim::Counters counters;
   };
 
-  [[nodiscard]] int accumulation() const { return core_.config().gradient_accumulation_steps; }
+  [[nodiscard]] int accumulation() const { return impl_.config().gradient_accumulation_steps; }
 
   /// `times` is 1 for the step that is timed. Its last micro-batch stands for all but the first.
   void step(Optimizer& optimizer, int micro_batches, double times) {
@@ -94,11 +91,11 @@ class Recorder {
       engine_.backward(request_.loss(trial_.setup.choices));
       static_cast<void>(optimizer.step());
     }
-    core_.trace().finish();
+    impl_.trace().finish();
   }
 
   [[nodiscard]] Meters read_meters() const {
-    const RankContext& rank = core_.rank();
+    const RankContext& rank = impl_.rank();
     if (!updating_) {
       offload::Fence(rank.device.current()).await();
     }
@@ -107,7 +104,7 @@ class Recorder {
   }
 
   [[nodiscard]] Load load_between(sim::Counters before, sim::Counters after) const {
-    const offload::Device& device = core_.rank().device;
+    const offload::Device& device = impl_.rank().device;
     const auto busy = [&](const c10::Stream& stream) {
       return after.busy_seconds[stream.id()] - before.busy_seconds[stream.id()];
     };
@@ -121,9 +118,9 @@ class Recorder {
   /// Closes the stretch of work before it.
   void begin(const std::string& name, double times) {
     const Meters now = read_meters();
-    const std::int64_t peak = core_.cache_sizer().take_peak().value_or(0);
+    const std::int64_t peak = impl_.cache_sizer().take_peak().value_or(0);
     const std::int64_t largest_tensor = sim::take_largest_result();
-    auto& ledger = core_.rank().memory.ledger();
+    auto& ledger = impl_.rank().memory.ledger();
     const auto on_device = ledger.take_peak(Tier::Device);
     const auto on_host = ledger.take_peak(Tier::Host);
     const auto on_disk = ledger.take_peak(Tier::Disk);
@@ -142,8 +139,8 @@ class Recorder {
       record_.on_disk = ledger.holdings(Tier::Disk);
     }
     if (name != name_) { // The last phase's cache is not this one's.
-      core_.cache_sizer().shrink();
-      static_cast<void>(core_.cache_sizer().take_peak());
+      impl_.cache_sizer().shrink();
+      static_cast<void>(impl_.cache_sizer().take_peak());
       static_cast<void>(ledger.take_peak(Tier::Device));
     }
     name_ = name;
@@ -151,7 +148,7 @@ class Recorder {
     last_ = read_meters();
   }
 
-  static void keep_larger(Bytes& kept, const Bytes& other) {
+  static void keep_larger(Holdings& kept, const Holdings& other) {
     if (total(other) > total(kept)) {
       kept = other;
     }
@@ -162,29 +159,34 @@ class Recorder {
     return found != record_.phases.end() ? *found : record_.phases.emplace_back(PhaseRecord{.name = name_});
   }
 
-  void count_models(StateType state) {
-    record_.coded_state = state != StateType::Fp32;
-    for (Model& model : core_.models()) {
+  void count_models(const UpdateRule& rule) {
+    record_.device_update_bytes = rule.device_bytes_moved();
+    for (Model& model : impl_.models()) {
       for (const Bucket& bucket : model.buckets()) {
-        (bucket.masters != nullptr ? record_.trained_bytes : record_.frozen_bytes) += bucket.bytes();
-        record_.mastered_bytes += bucket.masters != nullptr && keeps_masters(state, bucket.dtype) ? bucket.bytes() : 0;
-        record_.trained_elements += bucket.masters != nullptr ? bucket.numel : 0;
+        (bucket.trained ? record_.trained_bytes : record_.frozen_bytes) += bucket.format.bytes();
+        record_.mastered_bytes += bucket.trained && rule.keeps_masters(bucket.dtype) ? bucket.bytes() : 0;
+        record_.trained_elements += bucket.trained ? bucket.numel : 0;
         for (const Parameter& parameter : bucket.parameters) {
-          if (bucket.masters != nullptr &&
-              (!largest_trained_.defined() || parameter.range.size() > largest_trained_.numel())) {
-            largest_trained_ = parameter.tensor;
+          if (bucket.trained) {
+            largest_saved_ =
+                std::max(largest_saved_, parameter.range.size() + (bucket.is_sharded() ? bucket.numel : 0));
           }
         }
       }
     }
   }
 
+  /// Saving holds one tensor's fp32 masters at a time, and its whole bucket where the ranks gather that.
+  void count_saving() const {
+    static_cast<void>(impl_.rank().memory.ledger().add(Tier::Host, Purpose::WeightsBeingSaved, largest_saved_ * 4));
+  }
+
   Engine& engine_;
-  Core& core_;
+  EngineImpl& impl_;
   const PlanRequest& request_;
   const Trial& trial_;
   Record& record_;
-  at::Tensor largest_trained_;
+  std::int64_t largest_saved_ = 0;
   std::string name_;
   double times_ = 0;
   /// A real run does not wait for an update: it goes on beside the next micro-batch, and is booked with that.
@@ -197,7 +199,7 @@ class Recorder {
 std::string run_trial(Engine& engine, const PlanRequest& request, const Trial& trial) {
   Record record;
   try {
-    Access::core(engine) = std::make_shared<Core>(trial.setup.config);
+    Access::impl(engine) = std::make_shared<EngineImpl>(trial.setup.config);
     Recorder(engine, request, trial, record).run();
   } catch (const c10::OutOfMemoryError& error) {
     record.failure = error.what_without_backtrace();
@@ -228,29 +230,13 @@ std::int64_t PhaseRecord::fragmentation(const HardwareBudget& hardware) const {
     return std::min(activations / 4, 2 * largest_tensor);
   }
   // A fixed segment is also rounded up, which counts where there is one for each bucket.
-  const std::int64_t in_buckets = total(on_device) - total(on_device, {"cached weights", "paged weights"});
+  const std::int64_t in_buckets = total(on_device) - total(on_device, {Purpose::CachedWeights, Purpose::PagedWeights});
   return std::min(activations / 2, 4 * largest_tensor) + (in_buckets / 16);
 }
 
 const PhaseRecord* Record::phase(const std::string& name) const {
   const auto found = std::ranges::find(phases, name, &PhaseRecord::name);
   return found == phases.end() ? nullptr : &*found;
-}
-
-std::int64_t total(const Bytes& bytes) {
-  std::int64_t sum = 0;
-  for (const auto& entry : bytes) {
-    sum += entry.second;
-  }
-  return sum;
-}
-
-std::int64_t total(const Bytes& bytes, std::initializer_list<const char*> names) {
-  std::int64_t sum = 0;
-  for (const char* name : names) {
-    sum += bytes.contains(name) ? bytes.at(name) : 0;
-  }
-  return sum;
 }
 
 std::vector<Record> rehearse(Engine& engine, const PlanRequest& request, const std::vector<Trial>& trials) {

@@ -10,11 +10,12 @@
 
 namespace dt::runtime {
 
+using offload::Holdings;
 using Bytes = std::map<std::string, std::int64_t>;
 
 /// One way to run.
 struct Setup {
-  /// With nothing left to dt.
+  /// This configuration leaves no choice to dt.
   Config config;
   Choices choices;
   /// Device memory that keeps weights, by phase.
@@ -46,12 +47,12 @@ struct PhaseRecord {
   std::string name;
   std::int64_t device_peak = 0;
   std::int64_t largest_tensor = 0;
-  /// What the engine held, by name, when it held most.
-  Bytes on_device;
-  Bytes on_host;
-  /// As rehearsed.
+  /// What the engine held, when it held most.
+  Holdings on_device;
+  Holdings on_host;
+  /// The rehearsal uploaded this many bytes.
   std::int64_t uploaded = 0;
-  /// Of the real run, or for training of one step.
+  /// These two are for all of the real run's phase, or for one step if the phase is training.
   double disk_bytes = 0;
   double seconds = 0;
 
@@ -62,7 +63,7 @@ struct PhaseRecord {
 /// Modelled seconds for which each part is at work.
 struct Load {
   double compute = 0;
-  /// Of the host, to launch kernels.
+  /// The host takes this long to launch kernels.
   double launching = 0;
   double upload = 0;
   double download = 0;
@@ -76,27 +77,24 @@ struct Record {
   bool out_of_memory = false;
 
   std::vector<PhaseRecord> phases;
-  Bytes on_disk;
-  /// Of the last micro-batch.
+  Holdings on_disk;
+  /// This is the load of the last micro-batch.
   Load load;
-  /// Of whole models, whoever holds them.
+  /// These figures are for whole models, whichever ranks hold them.
   std::int64_t frozen_bytes = 0;
   std::int64_t trained_bytes = 0;
-  /// Of the trained weights, those that have fp32 masters.
+  /// This many bytes of the trained weights have fp32 masters.
   std::int64_t mastered_bytes = 0;
   std::int64_t trained_elements = 0;
-  /// Whether the moments are in 8 bits.
-  bool coded_state = false;
+  /// See UpdateRule::device_bytes_moved.
+  double device_update_bytes = 0;
 
-  /// Null if it was not rehearsed.
+  /// Returns null for a phase that was not rehearsed.
   [[nodiscard]] const PhaseRecord* phase(const std::string& name) const;
 };
 
-[[nodiscard]] std::int64_t total(const Bytes& bytes);
-[[nodiscard]] std::int64_t total(const Bytes& bytes, std::initializer_list<const char*> names);
-
-/// Rehearses each trial in a copy of this process, several at once. The engine must have no core, and the process no
-/// other thread.
+/// Rehearses each trial in a copy of this process, several at once. The engine must have no EngineImpl, and the process
+/// no other thread.
 [[nodiscard]] std::vector<Record> rehearse(Engine& engine, const PlanRequest& request,
                                            const std::vector<Trial>& trials);
 

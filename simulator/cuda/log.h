@@ -21,7 +21,7 @@ enum class Count : std::uint8_t {
   Mallocs,
   /// Calls of cuMemMap.
   Maps,
-  /// Of either kind, those for which the GPU had no room.
+  /// This counts the allocations of either kind for which the GPU had no room.
   FailedAllocations,
   /// How often LibTorch's allocator ran out, even if its caller went on.
   OutOfMemoryErrors,

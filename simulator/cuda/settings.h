@@ -13,7 +13,7 @@ inline constexpr int kMostCards = 16;
 /// Each field comes from a variable that starts with CUDA_STAND_IN_.
 struct Settings {
   int cards;
-  /// Major * 10 + minor.
+  /// The compute capability is its major number times 10, plus its minor.
   int capability;
   /// The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
   int driver;

@@ -16,8 +16,8 @@
 #include <thread>
 
 #include "offload/scratch_file.h"
+#include "partition/placement.h"
 #include "runtime/plan/hardware_budget.h"
-#include "runtime/spread.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 #include "tests/disk/fixture.h"
@@ -263,14 +263,14 @@ TEST_F(Disk, ADiskThatWillNotDoIsRefusedBeforeTraining) {
   EXPECT_TRUE(flat(model).equal(flat(Stack())));
 }
 
-TEST_F(Disk, AScratchFileHoldsAnyRangeOrOnlyCountsWhenHollow) {
+TEST_F(Disk, AScratchFileHoldsAnyRangeOrOnlyCountsWhenAccessIsLeftOut) {
   const offload::Device device({});
   offload::Memory memory(device, {.host_budget = kMiB});
   const auto exbibyte = std::int64_t{1} << 60;
-  EXPECT_THAT([&] { offload::ScratchFile(memory, device.clock(), {folder_, {{"state", exbibyte}}}); },
+  EXPECT_THAT([&] { offload::ScratchFile(memory, {folder_, {{offload::Purpose::OptimizerState, exbibyte}}}); },
               ThrowsMessage<c10::OutOfMemoryError>(HasSubstr(" free.")));
 
-  offload::ScratchFile file(memory, device.clock(), {folder_, {{"state", 100'000}}});
+  offload::ScratchFile file(memory, {folder_, {{offload::Purpose::OptimizerState, 100'000}}});
   const at::Tensor expected = at::zeros({100'000}, at::kByte);
   torch::manual_seed(1);
   for (int round = 0; round < 30; ++round) {
@@ -282,14 +282,14 @@ TEST_F(Disk, AScratchFileHoldsAnyRangeOrOnlyCountsWhenHollow) {
     ASSERT_TRUE(found.equal(expected.slice(0, round)));
   }
 
-  const offload::Device hollow({.hollow = true});
-  offload::Memory nothing(hollow, {.host_budget = 300'000 * kMiB});
-  offload::ScratchFile absent(nothing, hollow.clock(), {folder_ / "absent", {{"state", exbibyte}}});
-  absent.write(std::array{
-      offload::ScratchFile::Extent{0, nothing.on_host("arena", 200'000 * kMiB, at::kByte, offload::Pinned::No)}});
+  const offload::Device accounting({.access = [](c10::function_ref<void()>) {}});
+  offload::Memory nothing(accounting, {.host_budget = 300'000 * kMiB});
+  offload::ScratchFile absent(nothing, {folder_ / "absent", {{offload::Purpose::OptimizerState, exbibyte}}});
+  absent.write(std::array{offload::ScratchFile::Extent{
+      0, nothing.on_host(offload::Purpose::Gradients, 200'000 * kMiB, at::kByte, offload::Pinned::No)}});
   EXPECT_FALSE(fs::exists(folder_ / "absent"));
   EXPECT_EQ(nothing.ledger().traffic().written, 200'000 * kMiB);
-  EXPECT_EQ(nothing.ledger().take_peak(offload::Tier::Host).holdings["arena"], 200'000 * kMiB);
+  EXPECT_EQ(nothing.ledger().take_peak(offload::Tier::Host).holdings[offload::Purpose::Gradients], 200'000 * kMiB);
   EXPECT_LT(nothing.ledger().take_peak(offload::Tier::Host).total, kMiB);
 }
 
@@ -304,12 +304,12 @@ TEST_F(Disk, WhereDirectTransfersAreRefusedTheCacheServes) {
 
 TEST_F(Disk, WhatLeavesMemoryIsSpreadEvenly) {
   const std::vector<std::int64_t> sizes(9, 10);
-  EXPECT_THAT(runtime::keep_evenly(sizes, 60), ::testing::ElementsAre(1, 0, 1, 1, 0, 1, 1, 0, 1));
-  EXPECT_THAT(runtime::keep_evenly(sizes, 90), ::testing::Each(true));
-  EXPECT_THAT(runtime::keep_evenly(sizes, 9), ::testing::Each(false));
+  EXPECT_THAT(partition::keep_evenly(sizes, 60), ::testing::ElementsAre(1, 0, 1, 1, 0, 1, 1, 0, 1));
+  EXPECT_THAT(partition::keep_evenly(sizes, 90), ::testing::Each(true));
+  EXPECT_THAT(partition::keep_evenly(sizes, 9), ::testing::Each(false));
 }
 
-/// Engines that are made meanwhile are hollow.
+/// Engines that are made meanwhile are rehearsed.
 class Rehearsal {
  public:
   Rehearsal() {
@@ -324,7 +324,7 @@ class Rehearsal {
   Rehearsal& operator=(const Rehearsal&) = delete;
 };
 
-class Hollow : public Disk {
+class Rehearsed : public Disk {
  protected:
   void SetUp() override {
     if (accelerator() != DeviceKind::Sim || ranks() > 1) {
@@ -333,7 +333,7 @@ class Hollow : public Disk {
   }
 };
 
-TEST_F(Hollow, ItCountsWhatARealRunHoldsAndMakesNoFile) {
+TEST_F(Rehearsed, ItCountsWhatARealRunHoldsAndMakesNoFile) {
   ModelOptions options = saved(Stack(12, 128));
   options.store_as_fp8 = true;
   Config config = on_nvme();
@@ -358,7 +358,7 @@ TEST_F(Hollow, ItCountsWhatARealRunHoldsAndMakesNoFile) {
   EXPECT_FALSE(fs::exists(config.nvme_path));
 }
 
-TEST_F(Hollow, ReadingFilesOverlapsArithmeticInModelledTime) {
+TEST_F(Rehearsed, ReadingFilesOverlapsArithmeticInModelledTime) {
   constexpr int kDepth = 96;
   constexpr std::int64_t kWidth = 4096;
   const Rehearsal rehearsal;

@@ -22,14 +22,15 @@ constexpr std::int64_t kMiB = 1 << 20;
 TEST(Memory, ATensorIsOnTheLedgerUntilItsLastViewIsGone) {
   const Device device(open_cpu({.budget = 3 * kMiB}));
   Memory memory(device, {.host_budget = 4 * kMiB, .who = "rank 2 of 4"});
-  at::Tensor view = memory.on_device("moments", kMiB / 2, at::kFloat).narrow(0, 0, 1);
-  const at::Tensor other = memory.on_device("gradients", kMiB / 4, at::kHalf);
-  EXPECT_THAT([&] { static_cast<void>(memory.on_device("weights", kMiB, at::kByte)); },
-              ::testing::ThrowsMessage<c10::OutOfMemoryError>(::testing::HasSubstr(
-                  "rank 2 of 4: cannot allocate 1.0 MiB on cpu for weights: dt holds 2.5 MiB of this rank's 3.0 MiB "
-                  "budget (moments 2.0 MiB, gradients 512 KiB).")));
+  at::Tensor view = memory.on_device(Purpose::OptimizerState, kMiB / 2, at::kFloat).narrow(0, 0, 1);
+  const at::Tensor other = memory.on_device(Purpose::Gradients, kMiB / 4, at::kHalf);
+  EXPECT_THAT(
+      [&] { static_cast<void>(memory.on_device(Purpose::FrozenWeights, kMiB, at::kByte)); },
+      ::testing::ThrowsMessage<c10::OutOfMemoryError>(::testing::HasSubstr(
+          "rank 2 of 4: cannot allocate 1.0 MiB on cpu for frozen weights: dt holds 2.5 MiB of this rank's 3.0 MiB "
+          "budget (optimizer state 2.0 MiB, gradients 512 KiB).")));
   view.reset();
-  EXPECT_THAT(memory.ledger().holdings(Tier::Device), ElementsAre(Pair("gradients", kMiB / 2)));
+  EXPECT_THAT(memory.ledger().holdings(Tier::Device), ElementsAre(Pair(Purpose::Gradients, kMiB / 2)));
   EXPECT_THAT(memory.ledger().holdings(Tier::Host), IsEmpty());
 }
 
@@ -41,8 +42,8 @@ TEST(Memory, ASharedFileIsOneMemoryCountedInParts) {
   if (!created || !opened) {
     FAIL() << "the file could not be shared";
   }
-  const at::Tensor first = memory.shared("weights", kMiB, at::kByte, created, kMiB, 2);
-  const at::Tensor second = memory.shared("weights", kMiB, at::kByte, opened, kMiB, 2);
+  const at::Tensor first = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, *created, kMiB, 2);
+  const at::Tensor second = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, *opened, kMiB, 2);
   first.fill_(3);
   EXPECT_EQ(second.sum().item<std::int64_t>(), 3 * kMiB);
   EXPECT_EQ(memory.ledger().total(Tier::Host), kMiB);

@@ -39,8 +39,8 @@ TEST(Layout, PlacesEveryParameterOnceAndAligned) {
       EXPECT_LE(end, std::max(target, largest + (target / 16)));
       EXPECT_GE(bucket.numel, end);
       EXPECT_LE(bucket.numel, end + (kAlignment * ranks));
-      EXPECT_EQ(slice_of(bucket.numel, ranks - 1, ranks).size() * ranks, bucket.numel);
-      EXPECT_EQ(slice_of(bucket.numel, ranks - 1, ranks).begin % kAlignment, 0);
+      EXPECT_EQ(shard_of(bucket.numel, ranks - 1, ranks).size() * ranks, bucket.numel);
+      EXPECT_EQ(shard_of(bucket.numel, ranks - 1, ranks).begin % kAlignment, 0);
     }
     EXPECT_EQ(next, numels.size());
   }

@@ -150,13 +150,43 @@ TEST(Engine, AGuardKeepsAWeightReadableThroughItsPointer) {
   const auto first = model.layers[0]->weight[0][0].item<float>();
   Optimizer optimizer = engine.prepare(model, {});
   const at::Tensor weight = model.layers[0]->weight;
-  EXPECT_EQ(weight.storage().data(), nullptr);
+  EXPECT_THAT([&] { static_cast<void>(weight.data_ptr()); }, ThrowsMessage<c10::Error>(HasSubstr("ResidentGuard")));
 
   const ResidentGuard guard(weight);
   const float* pointer = weight.const_data_ptr<float>();
   engine.backward(model.loss());
   EXPECT_EQ(*pointer, first);
   EXPECT_THAT([&] { optimizer.step(); }, ThrowsMessage<InputError>(HasSubstr("ResidentGuard")));
+}
+
+TEST(Engine, TorchSaveGivesTheRightFileOrNamesTheRemedy) {
+  const auto saved = [](const Stack& model) {
+    std::stringstream file;
+    torch::serialize::OutputArchive archive;
+    model.save(archive);
+    archive.save_to(file);
+    torch::serialize::InputArchive reading;
+    reading.load_from(file, at::kCPU);
+    Stack loaded(10, 32, 1);
+    loaded.load(reading);
+    return flat(loaded);
+  };
+  for (const DeviceKind device : {DeviceKind::Cpu, accelerator()}) {
+    for (const Config& config : placements(device)) {
+      Engine engine(config);
+      Stack model;
+      Optimizer optimizer = engine.prepare(model, {});
+      engine.backward(model.loss());
+      optimizer.step();
+      EXPECT_THAT([&] { saved(model); }, ThrowsMessage<c10::Error>(HasSubstr("engine.weights"))) << describe(config);
+      static_cast<void>(model.loss()); // Now some weights are present, or all.
+      try {
+        EXPECT_TRUE(saved(model).equal(flat(model, &engine))) << describe(config);
+      } catch (const c10::Error& error) {
+        EXPECT_THAT(error.what(), HasSubstr("engine.weights")) << describe(config);
+      }
+    }
+  }
 }
 
 TEST(Engine, ExplainsMisuse) {

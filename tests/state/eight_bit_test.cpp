@@ -92,7 +92,7 @@ at::Tensor trained(const Config& config, StateType type, Slopes model = Slopes()
   return flat(model, &engine);
 }
 
-/// The share of elements that differ by more than fp32's rounding. That rounding tips a few draws.
+/// The shard of elements that differ by more than fp32's rounding. That rounding tips a few draws.
 double unlike(const at::Tensor& left, const at::Tensor& right) {
   return left.to(at::kDouble).sub(right).abs().le(5e-7).logical_not().to(at::kDouble).mean().item<double>();
 }
@@ -131,7 +131,7 @@ TEST(EightBit, FollowsAPlainImplementationWhateverTheLayout) {
 
 TEST(EightBit, TheDeviceTakesALargeParameterInPieces) {
   if (ranks() > 1) {
-    GTEST_SKIP() << "pieces are cut from a rank's share, whatever its size";
+    GTEST_SKIP() << "pieces are cut from a rank's shard, whatever its size";
   }
   const std::vector<std::int64_t> sizes{(1 << 22) + 70'000};
   const at::Tensor on_host = trained(placed(Offload::Cpu, Offload::None), StateType::EightBitSr, Slopes(sizes), 2);
@@ -196,27 +196,27 @@ TEST(EightBit, AnUpdateOnTheDeviceNeedsNoValuesNoWaitAndLittleRoom) {
     torch::nn::Module model;
     model.register_parameter("weight", at::zeros({3 << 22}));
     Optimizer optimizer = engine.prepare(model, {.state = type});
-    runtime::TrainedBucket& trained = runtime::Access::set(optimizer).buckets().front();
+    runtime::TrainedBucket& trained = runtime::Access::sharded(optimizer).buckets().front();
     static_cast<void>(engine.memory());
     const std::int64_t held = engine.memory().peak_device_bytes.value_or(0);
     sim::reset_counters();
     trained.state->update(
-        {.segments = {{trained.bucket.share, optimizer.options()}}, .change = trained.bucket.gate.close()});
+        {.segments = {{trained.bucket.shard, optimizer.options()}}, .change = trained.bucket.gate.close()});
     EXPECT_THAT(sim::counters().host_waits, ::testing::IsEmpty());
     EXPECT_LE(engine.memory().peak_device_bytes.value_or(0) - held, 4096);
   }
   sim::install(before);
 }
 
-/// For each parameter's part of this rank's shares, the masters and then the arrays.
+/// For each parameter's part of this rank's shards, the masters and then the arrays.
 std::vector<at::Tensor> read_state(const Optimizer& optimizer) {
   std::vector<at::Tensor> parts;
-  for (const runtime::TrainedBucket& trained : runtime::Access::set(optimizer).buckets()) {
+  for (const runtime::TrainedBucket& trained : runtime::Access::sharded(optimizer).buckets()) {
     static_cast<void>(trained.bucket.gate.pass());
     for (const runtime::Parameter& parameter : trained.bucket.parameters) {
-      if (const runtime::Range range = parameter.range.intersect(trained.bucket.share); !range.empty()) {
+      if (const runtime::Range range = parameter.range.intersect(trained.bucket.shard); !range.empty()) {
         parts.push_back(trained.state->read(range));
-        for (std::size_t array = 0; array < trained.state->arrays().size(); ++array) {
+        for (std::size_t array = 0; array < runtime::Access::sharded(optimizer).rule().arrays().size(); ++array) {
           parts.push_back(trained.state->read_array(array, range));
         }
       }
@@ -250,7 +250,7 @@ TEST(StateArrays, AreAlikeOnBothTiersAndReadableFromAnotherThread) {
   }
 }
 
-TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
+TEST(EightBit, ARehearsedHostUpdateTakesItsTimeAndTouchesNoMemory) {
   if (accelerator() != DeviceKind::Sim || ranks() > 1) {
     GTEST_SKIP() << "it is for one simulated device";
   }
@@ -259,8 +259,8 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
   sim::install({.shapes_only = true});
   {
     Engine engine(placed(Offload::Cpu, Offload::Cpu));
-    const runtime::RankContext& parts = runtime::Access::core(engine)->rank();
-    const_cast<offload::Backend&>(parts.device.backend()).hollow = true;
+    const runtime::RankContext& parts = runtime::Access::impl(engine)->rank();
+    const_cast<offload::Backend&>(parts.device.backend()).access = [](c10::function_ref<void()>) {};
     const std::int64_t before = host_bytes();
     torch::nn::Module model;
     const at::Tensor weight = model.register_parameter("weight", at::empty({kCount}));
@@ -279,7 +279,7 @@ TEST(EightBit, AHollowHostUpdateTakesItsTimeAndTouchesNoMemory) {
 
 TEST(EightBit, HostBytesForEachParameterMeetTheirGoals) {
   if (ranks() > 1) {
-    GTEST_SKIP() << "Memory.UnderStage3ARanksShareFallsAsOneOverRanks has the ranks' shares";
+    GTEST_SKIP() << "Memory.UnderStage3ARanksShareFallsAsOneOverRanks has the ranks' shards";
   }
   // The whole process, the simulated device's buffers included.
   const auto measure = [](StateType type, int depth) {

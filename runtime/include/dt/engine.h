@@ -30,6 +30,9 @@ struct ModelOptions {
   /// For Engine::manage: the model is this rank's own, whole and with the values that it holds here. Neither manage()
   /// nor release() is then collective.
   bool alone = false;
+  /// Code that asks for the address of a parameter that is away, as torch::save does, gets an exception. Without this
+  /// it gets null, which suits libraries that only compare addresses.
+  bool guard_addresses = true;
 };
 
 /// A module with parameters to train.
@@ -51,7 +54,7 @@ struct MemoryReport {
 
 enum class Reduction : std::uint8_t { Sum, Mean, Max };
 
-/// Gives each parameter a home, on the device or in host memory, whole or as this rank's slice, and brings it to the
+/// Gives each parameter a home, on the device or in host memory, whole or as this rank's shard, and brings it to the
 /// device while an operator needs it. The model is not changed or wrapped.
 ///
 /// Calls marked "collective" are made by every rank, in the same order. Between them ranks may do as they like: skip
@@ -69,7 +72,7 @@ class Engine {
   [[nodiscard]] int world_size() const;
   /// This rank's number among those of its machine.
   [[nodiscard]] int local_rank() const;
-  /// Where inputs belong.
+  /// A model's inputs belong on this device.
   [[nodiscard]] at::Device device() const;
   /// The type of `mixed_precision`, which models compute in and expect of their inputs.
   [[nodiscard]] at::ScalarType dtype() const;
@@ -104,7 +107,7 @@ class Engine {
 
   /// A model's parameters and buffers by name, each read on demand at the value it then has, as `dtype` if it is
   /// floating point. Trained ones come from their fp32 masters. One rank may read or save them alone.
-  /// It is the only way to save a managed model: torch::save reads memory that may not be there, and cannot be stopped.
+  /// This is how a managed model is saved. torch::save throws when it meets a parameter that is away.
   [[nodiscard]] Weights weights(const torch::nn::Module& module, at::ScalarType dtype = at::kFloat);
 
   /// Collective. Combines the ranks' values, element by element.
@@ -123,7 +126,7 @@ class Engine {
 
  private:
   friend struct runtime::Access;
-  std::shared_ptr<runtime::Core> core_; // The only owner; optimizers and weights refer to it weakly.
+  std::shared_ptr<runtime::EngineImpl> impl_; // The only owner; optimizers and weights refer to it weakly.
 };
 
 } // namespace dt

@@ -6,13 +6,14 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace dt {
 
 namespace runtime {
 struct Access;
-class Core;
+class EngineImpl;
 class ShardedOptimizer;
 } // namespace runtime
 
@@ -26,20 +27,23 @@ enum class StateType : std::uint8_t {
   EightBitSr
 };
 
-/// The settings of torch.optim.AdamW, with its defaults.
-struct AdamW {
+/// The settings of one group of parameters. The defaults are those of torch.optim.AdamW.
+struct OptimizerOptions {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
-  /// The same in all of an optimizer's groups, and fixed once it is made.
+  /// The last two are the same in all of an optimizer's groups, and are fixed once it is made.
   StateType state = StateType::Fp32;
+  std::string rule = "adamw";
 };
+
+using AdamW = OptimizerOptions;
 
 struct ParameterGroup {
   std::vector<at::Tensor> parameters;
-  AdamW options;
+  OptimizerOptions options;
 };
 
 struct StepResult {
@@ -71,17 +75,17 @@ class Optimizer {
 
   [[nodiscard]] std::size_t group_count() const;
   /// A group's live settings: assign to `lr` for a schedule.
-  [[nodiscard]] AdamW& options(std::size_t group = 0);
+  [[nodiscard]] OptimizerOptions& options(std::size_t group = 0);
 
  private:
   friend class Engine;
   friend struct runtime::Access;
-  Optimizer(std::weak_ptr<runtime::Core> core, std::weak_ptr<runtime::ShardedOptimizer> set);
-  [[nodiscard]] std::shared_ptr<runtime::Core> core() const;
-  [[nodiscard]] runtime::ShardedOptimizer& set() const;
+  Optimizer(std::weak_ptr<runtime::EngineImpl> impl, std::weak_ptr<runtime::ShardedOptimizer> sharded);
+  [[nodiscard]] std::shared_ptr<runtime::EngineImpl> impl() const;
+  [[nodiscard]] runtime::ShardedOptimizer& sharded() const;
 
-  std::weak_ptr<runtime::Core> core_;
-  std::weak_ptr<runtime::ShardedOptimizer> set_; // The core owns it.
+  std::weak_ptr<runtime::EngineImpl> impl_;
+  std::weak_ptr<runtime::ShardedOptimizer> sharded_; // The engine owns it.
 };
 
 } // namespace dt

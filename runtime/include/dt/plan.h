@@ -17,11 +17,11 @@ inline constexpr const char* kTrainingPhase = "training";
 /// A setting of the program's own that trades time for device memory.
 struct Tradeoff {
   std::string name;
-  /// From the fastest to the one that needs least.
+  /// The values go from the fastest to the one that needs least memory.
   std::vector<std::int64_t> values;
-  /// Those whose memory it lowers.
+  /// The tradeoff lowers the memory of these phases.
   std::vector<std::string> phases;
-  /// It then leaves its first value only if nothing else fits.
+  /// A tradeoff that changes the result leaves its first value only if nothing else fits.
   bool changes_result = false;
 };
 
@@ -48,7 +48,7 @@ struct PlanRequest {
 
   // The run in short. These are called in the rehearsal alone, and call enter_phase() as the real run will.
 
-  /// All that comes before step 1.
+  /// Does all that comes before step 1.
   std::function<Optimizer(const Choices&)> start;
   /// The loss of the micro-batch that needs most memory.
   std::function<at::Tensor(const Choices&)> loss;
@@ -57,14 +57,14 @@ struct PlanRequest {
 };
 
 struct Plan {
-  /// Empty if the run could not be rehearsed. It is then set up to need the least device memory.
+  /// The verdict is empty if the run could not be rehearsed. It is then set up to need the least device memory.
   std::optional<bool> fits;
   Choices choices;
-  /// Of all trained parameters, for the size of results and checkpoints.
+  /// The trained parameters have this many elements, which gives the size of results and checkpoints.
   std::int64_t trained_elements = 0;
-  /// For a person: a table of what lives where, and of each phase's peak. If nothing fits, what would.
+  /// The summary shows a person what lives where and each phase's peak, or what it would take to fit.
   std::string summary;
-  /// For a program; docs/files.md has the fields.
+  /// The JSON is for a program; docs/files.md has the fields.
   std::string json;
 };
 

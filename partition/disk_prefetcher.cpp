@@ -1,4 +1,4 @@
-#include "runtime/paging/disk_prefetcher.h"
+#include "partition/disk_prefetcher.h"
 
 #include <algorithm>
 #include <chrono>
@@ -7,15 +7,15 @@
 
 #include "offload/io_pool.h"
 
-namespace dt::runtime {
+namespace dt::partition {
 namespace {
 
-/// Beside the largest: the disk goes on while that many wait for their uploads.
+/// The ring holds the largest bucket and this many more, so the disk goes on while they wait for their uploads.
 constexpr std::int64_t kBucketsAhead = 8;
 constexpr std::int64_t kNotWished = std::int64_t{1} << 40;
 
 std::int64_t staged_bytes(const Bucket& bucket) {
-  return offload::block_ceiling(bucket.share_bytes());
+  return offload::block_ceiling(bucket.shard_bytes());
 }
 
 } // namespace
@@ -33,7 +33,8 @@ void DiskPrefetcher::reserve(std::span<const Bucket* const> buckets) {
   }
   if (total > 0) {
     const std::int64_t bytes = std::min(total, largest + (kBucketsAhead * std::min(largest, bucket_size_)));
-    ring_.emplace(rank_.memory.on_host("disk buffers", bytes, at::kByte, offload::Pinned::Yes), offload::Fence());
+    ring_.emplace(rank_.memory.on_host(offload::Purpose::DiskBuffers, bytes, at::kByte, offload::Pinned::Yes),
+                  offload::Fence());
     reader_.emplace(rank_.device.clock()).post([&device = rank_.device] { device.make_current(); });
   }
 }
@@ -64,8 +65,9 @@ bool DiskPrefetcher::is_ready(const Bucket& bucket) {
   }
   const std::shared_future<double> read = staged->read;
   lock.unlock();
-  // On a hollow device a read takes modelled time only, and the answer must not depend on how the threads ran.
-  const bool ended = rank_.memory.hollow() || read.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  // By a modelled clock the answer must not depend on how the threads ran.
+  const bool ended =
+      rank_.device.clock().is_modelled || read.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
   return ended && read.get() <= rank_.device.clock().now();
 }
 
@@ -113,17 +115,17 @@ DiskPrefetcher::Staged* DiskPrefetcher::stage(const Bucket& bucket, bool urgent)
   }
   Staged& staged = staged_[bucket.id];
   staged.offset = window->offset;
-  staged.values = ring_->bytes(window->offset, bucket.share_bytes()).view(bucket.dtype);
+  staged.values = ring_->bytes(window->offset, bucket.shard_bytes()).view(bucket.format.dtype());
   staged.version = bucket.gate.version();
   auto task = std::make_shared<std::packaged_task<double()>>(
-      [this, &bucket, backing = bucket.backing, values = staged.values,
+      [this, &bucket, home = bucket.home, values = staged.values,
        uploads = ring_->take(bucket.id, window->offset, staged_bytes(bucket))] {
         for (const offload::Fence& upload : uploads) {
           upload.await();
         }
         rank_.device.clock().reach(bucket.gate.pass().done_at);
         const auto span = rank_.timeline.span(offload::Lane::DiskRead, bucket.name);
-        backing->read(bucket.share, values);
+        home->read({0, values.numel()}, values);
         return rank_.device.clock().now();
       });
   staged.read = task->get_future();
@@ -136,4 +138,4 @@ void DiskPrefetcher::drop(int id, const offload::Fences& last_uses) {
   staged_.erase(id);
 }
 
-} // namespace dt::runtime
+} // namespace dt::partition

@@ -10,10 +10,10 @@
 #include <span>
 
 #include "offload/slab.h"
-#include "runtime/bucket.h"
-#include "runtime/rank_context.h"
+#include "partition/bucket.h"
+#include "partition/rank_context.h"
 
-namespace dt::runtime {
+namespace dt::partition {
 
 /// Reads buckets whose home is on a disk into a small ring of pinned memory, ahead of their upload. Thread-safe.
 class DiskPrefetcher {
@@ -28,25 +28,25 @@ class DiskPrefetcher {
 
   /// Forgets all that was read, and sizes the ring for these buckets. The device must be idle.
   void reserve(std::span<const Bucket* const> buckets);
-  /// Bytes; 0 where no bucket is on a disk.
+  /// Returns the ring's bytes, which are 0 where no bucket is on a disk.
   [[nodiscard]] std::int64_t capacity() const { return ring_ ? ring_->size() : 0; }
 
   /// Starts to read as many as there is room for, in order. What is not among them gives way.
   void expect(std::span<const Wish> wishes);
   /// Whether upload() would not have to wait.
   [[nodiscard]] bool is_ready(const Bucket& bucket);
-  /// Waits until the bucket's share has been read, and starts its copy to `target` on the current stream.
+  /// Waits until the bucket's shard has been read, and starts its copy to `target` on the current stream.
   void upload(const Bucket& bucket, const at::Tensor& target);
 
  private:
   struct Staged {
     std::int64_t offset = 0;
     at::Tensor values;
-    /// Of the bucket's gate.
+    /// The bucket's gate had this version when the read began.
     std::int64_t version = 0;
-    /// When it had been read, by the HostClock.
+    /// This gives the time at which the read ended, by the HostClock.
     std::shared_future<double> read;
-    /// Among the last wishes, if it was one of them.
+    /// The bucket has this place among the last wishes, if it was one of them.
     std::optional<std::int64_t> turn;
     bool uploading = false;
   };
@@ -67,4 +67,4 @@ class DiskPrefetcher {
   std::optional<offload::HostWorker> reader_;
 };
 
-} // namespace dt::runtime
+} // namespace dt::partition

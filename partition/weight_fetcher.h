@@ -7,13 +7,14 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/bucket.h"
-#include "runtime/paging/disk_prefetcher.h"
-#include "runtime/rank_context.h"
+#include "partition/bucket.h"
+#include "partition/disk_prefetcher.h"
+#include "partition/rank_context.h"
 
-namespace dt::runtime {
+namespace dt::partition {
 
-/// Carries buckets from their homes, which may be spread over the ranks: weights to the device, values to the host.
+/// Brings buckets from their homes, and all-gathers those that are sharded: as weights to the device, or as values to
+/// the host.
 class WeightFetcher {
  public:
   WeightFetcher(const RankContext& rank, std::int64_t bucket_size) : rank_(rank), disk_prefetcher_(rank, bucket_size) {}
@@ -28,8 +29,8 @@ class WeightFetcher {
 
   /// Starts to fill `whole`, the bucket as operators see it, once `guards` have passed. When the ticket is done,
   /// `ready` marks the end. All three must live until then.
-  [[nodiscard]] partition::Sequencer::Ticket fetch(Bucket& bucket, const at::Tensor& whole,
-                                                   const offload::Fences& guards, offload::Fence& ready);
+  [[nodiscard]] Sequencer::Ticket fetch(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards,
+                                        offload::Fence& ready);
 
   /// A parameter's values on the CPU, flat. One rank may call it alone.
   [[nodiscard]] at::Tensor values(Bucket& bucket, std::size_t parameter);
@@ -38,32 +39,27 @@ class WeightFetcher {
   void serve(std::int64_t key);
 
  private:
-  /// Where a bucket in fp8 arrives, over the link or from the other ranks.
+  /// Where an encoded bucket arrives, over the link or from the other ranks.
   struct Landing {
     at::Tensor bytes;
-    /// Its last bucket has been widened.
+    /// After this point the last bucket that arrived here has been decoded.
     offload::Fence free;
   };
 
   offload::Fence deliver(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards);
-  /// Fills a bucket that is in fp8 from its `bytes` on the device.
-  [[nodiscard]] offload::Fence start_widening(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,
+  /// Decodes a bucket from its `bytes` on the device.
+  [[nodiscard]] offload::Fence start_decoding(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,
                                               const offload::Fences& guards) const;
   offload::Fence send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
-  /// These two fill `own` with this rank's share, on the current stream.
-  void copy_share(Bucket& bucket, const at::Tensor& own);
-  void round_share(const Bucket& bucket, const at::Tensor& own) const;
   [[nodiscard]] at::Tensor gather_values(const Bucket& bucket) const;
 
   RankContext rank_;
   std::mutex mutex_;
   std::map<int, Bucket*> buckets_;
   DiskPrefetcher disk_prefetcher_;
-  /// One is filled while the other is widened. Frozen buckets are all sliced or all whole, so one thread uses them.
+  /// One is filled while the other is decoded. Frozen buckets are all sharded or all whole, so one thread uses them.
   std::array<Landing, 2> landings_;
   std::size_t landings_used_ = 0;
-  /// Scratch to round masters, which the conversion stream alone uses.
-  at::Tensor rounding_;
 
   // The sequencer's thread alone uses these, for gathers that only other ranks asked for.
   at::Tensor spare_;
@@ -77,4 +73,4 @@ class WeightFetcher {
   } gathered_;
 };
 
-} // namespace dt::runtime
+} // namespace dt::partition

@@ -8,18 +8,18 @@
 #include "offload/timeline.h"
 #include "partition/sequencer.h"
 
-namespace dt::runtime {
+namespace dt::partition {
 
 /// What the parts of one rank's engine work with. The engine's core owns all of it.
 struct RankContext {
   /// Its collectives, like the communicator's, are called only from tasks of the sequencer.
   comm::World& world;
   comm::Communicator& communicator;
-  partition::Sequencer& sequencer;
+  Sequencer& sequencer;
   offload::Device& device;
   offload::Memory& memory;
   offload::HostWorker& worker;
   offload::Timeline& timeline;
 };
 
-} // namespace dt::runtime
+} // namespace dt::partition

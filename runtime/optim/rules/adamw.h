@@ -1,0 +1,19 @@
+#pragma once
+
+#include "runtime/optim/update_rule.h"
+
+namespace dt::runtime {
+
+/// torch.optim.AdamW with fp32 moments. The 8-bit rule builds on it.
+class AdamWRule : public UpdateRule {
+ public:
+  [[nodiscard]] std::vector<StateArray> arrays() const override { return {{"exp_avg"}, {"exp_avg_sq"}}; }
+  void step(const TensorRun& run) const override;
+  void step_on_host(offload::HostKernels& kernels, std::span<const HostRun> runs) const final;
+
+ protected:
+  /// Tells the kernel where the run's moments are.
+  virtual void point_at_moments(const HostRun& run, offload::AdamWRun& fused) const;
+};
+
+} // namespace dt::runtime
