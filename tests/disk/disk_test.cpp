@@ -145,15 +145,17 @@ TEST_F(Disk, AFileMayGoButNotChange) {
   for (std::size_t index = 0; index < changes.size(); ++index) {
     Engine engine(in_files());
     Stack frozen(40);
-    ModelOptions options = saved(frozen);
+    saved(frozen);
     fs::last_write_time(path, fs::last_write_time(path) - std::chrono::seconds(5)); // Clocks of files are coarse.
-    engine.manage(frozen, std::exchange(options, {}));
+    engine.manage(frozen, {.weights = Weights::open(path)});
     const at::Tensor before = frozen.loss();
     changes[index]();
     if (index < 2) {
       EXPECT_TRUE(frozen.loss().equal(before));
     } else {
-      EXPECT_THAT([&] { frozen.loss(); }, ThrowsMessage<InputError>(HasSubstr(path.string() + " was changed")));
+      EXPECT_THAT(
+          [&] { frozen.loss(); },
+          ThrowsMessage<InputError>(HasSubstr(path.string() + (index == 2 ? " was truncated" : " was changed"))));
     }
   }
 }
