@@ -36,6 +36,7 @@ struct Options {
   std::int64_t side = 8;
   std::int64_t text_tokens = 32;
   std::int64_t steps = 8;
+  bool recompute = false;
   bool bare = false;
   bool json = false;
   std::string save;
@@ -59,7 +60,7 @@ std::optional<Options> parse(int argc, char** argv) try {
   count("single_blocks", options.model.num_single_layers, "");
   count("side", options.side, "a rank's image tokens are its square");
   count("text_tokens", options.text_tokens, "of each rank");
-  flags.add_options()("recompute", po::bool_switch(&options.model.recompute), "run each block again in backward");
+  flags.add_options()("recompute", po::bool_switch(&options.recompute), "run each block again in backward");
   flags.add_options()("bare", po::bool_switch(&options.bare), "forward and backward alone, outside the engine");
   flags.add_options()("json", po::bool_switch(&options.json), "print a JSON object for each step");
   flags.add_options()("save", po::value(&options.save), "write the model and data to this folder, and do not train");
@@ -153,6 +154,7 @@ void train(const Options& options) {
     config.mixed_precision = dt::Precision::Bf16;
   }
   const FluxTransformer model = options.bare ? FluxTransformer(options.model) : build(options);
+  model.set_recompute(options.recompute);
   const dt::Weights weights = random_weights(model);
   const double idle_bytes = own_bytes("status", "RssAnon");
   dt::Engine engine(config);

@@ -1,6 +1,6 @@
 find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS program_options)
 
-add_library(dt_trainers STATIC programs.cpp)
+add_library(dt_trainers STATIC)
 target_link_libraries(dt_trainers PUBLIC Boost::program_options dt dt_text
                       PRIVATE dt_images dt_model_files dt_models dt_samplers dt_tokenizers nlohmann_json::nlohmann_json)
 dt_target(dt_trainers GLUE)

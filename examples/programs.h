@@ -6,6 +6,11 @@
 
 namespace dt::examples {
 
-[[nodiscard]] std::vector<Program> built_in_programs();
+[[nodiscard]] Program train_controlnet_program();
+[[nodiscard]] Program train_dreambooth_program();
+
+[[nodiscard]] inline std::vector<Program> built_in_programs() {
+  return {train_controlnet_program(), train_dreambooth_program()};
+}
 
 } // namespace dt::examples

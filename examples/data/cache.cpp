@@ -14,7 +14,7 @@ namespace {
 
 const std::string kChecksum = "checksum";
 
-/// Of contiguous tensors on the CPU.
+/// The tensors must be contiguous, and on the CPU.
 Digest checksum_of(const Tensors& tensors) {
   std::string parts;
   for (const auto& [name, tensor] : tensors) {
@@ -66,7 +66,7 @@ void Cache::write(const Digest& input, Tensors tensors) const {
   stored.set(kChecksum, StoredTensor::of(at::from_blob(checksum.data(), {std::ssize(checksum)}, at::kByte)));
   const auto path = path_of(input);
   std::filesystem::create_directories(path.parent_path());
-  // Under a name of its own at first, since another process may be writing the same entry.
+  // It gets a name of its own at first, since another process may be writing the same entry.
   const auto own = partial_name(path);
   stored.save(own);
   std::filesystem::rename(own, path);

@@ -8,8 +8,8 @@
 
 namespace dt::examples {
 
-/// What one encoder made of each input, on disk, by the input's digest. Any number of threads and processes may use a
-/// folder at once.
+/// Holds what one encoder made of each input, on disk, by the input's digest. Any number of threads and processes may
+/// use a folder at once.
 class Cache {
  public:
   /// `recipe` states all else that an entry depends on: the models' digests and the settings.
@@ -17,7 +17,7 @@ class Cache {
 
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
-  /// False too for an entry that is cut short, so that it is made again.
+  /// An entry that is cut short counts as absent, so that it is made again.
   [[nodiscard]] bool contains(const Digest& input) const;
   /// Checks the values. An entry that has changed on the disk is removed, and reported by an exception.
   [[nodiscard]] Tensors read(const Digest& input) const;

@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
 #include <sstream>
 #include <unordered_map>
 
@@ -24,11 +22,12 @@ constexpr std::size_t kMostPairsNoted = 10;
 struct Facts {
   Digest digest;
   Size size;
-  /// Empty if it decodes.
+  /// This is empty if the image decodes.
   std::string fault;
 };
 
-/// The sizes of the contents that are known to decode, as lines of "DIGEST WIDTH HEIGHT". Losing it only costs time.
+/// Holds the sizes of the contents that are known to decode, as lines of "DIGEST WIDTH HEIGHT". Losing it only costs
+/// time.
 class Memo {
  public:
   explicit Memo(fs::path file) : file_(std::move(file)), stored_(is_file(file_) ? read_file(file_) : "") {
@@ -46,11 +45,7 @@ class Memo {
     return found == sizes_.end() ? std::nullopt : std::optional(found->second);
   }
 
-  void replace(const std::vector<Facts>& all) const {
-    std::string text;
-    for (const Facts& facts : all) {
-      text += fmt::format("\n{} {} {}", facts.digest, facts.size.width, facts.size.height);
-    }
+  void replace(std::string text) const {
     text = digest_of(text) + text;
     try {
       if (text != stored_) {
@@ -76,59 +71,9 @@ Facts examine(const ImageRef& image, const Memo& memo) {
     });
     return facts;
   } catch (const InputError& error) {
-    return {.fault = error.what()};
+    return {.digest = "none", .fault = error.what()};
   }
 }
-
-/// Ranks exchange doubles. Facts travel as six whole numbers and their negatives, so that one reduction to the
-/// largest gives the least as well, and shows where machines disagree.
-class FactTable {
- public:
-  explicit FactTable(std::size_t count) : numbers_(count * 2 * kNumbers, std::numeric_limits<double>::lowest()) {}
-
-  void set(std::size_t place, const Facts& facts) {
-    std::array<double, kNumbers> values{};
-    for (std::size_t i = 0; i < kWords && facts.fault.empty(); ++i) {
-      values[i] = static_cast<double>(std::stoul(facts.digest.substr(i * kWordDigits, kWordDigits), nullptr, 16));
-    }
-    values[kWords] = facts.size.width;
-    values[kWords + 1] = facts.size.height;
-    for (std::size_t i = 0; i < kNumbers; ++i) {
-      numbers_[start_of(place) + i] = values[i];
-      numbers_[start_of(place) + kNumbers + i] = -values[i];
-    }
-  }
-
-  /// Collective.
-  void combine(Engine& engine) { numbers_ = engine.all_reduce(std::move(numbers_), Reduction::Max); }
-
-  [[nodiscard]] bool is_bad_somewhere(std::size_t place) const {
-    return numbers_[start_of(place) + kNumbers + kWords] == 0;
-  }
-
-  [[nodiscard]] bool is_agreed(std::size_t place) const {
-    const double* most = &numbers_[start_of(place)];
-    return std::equal(most, most + kNumbers, most + kNumbers, [](double high, double low) { return high == -low; });
-  }
-
-  [[nodiscard]] Facts at(std::size_t place) const {
-    const double* values = &numbers_[start_of(place)];
-    Facts facts{.size = {static_cast<int>(values[kWords]), static_cast<int>(values[kWords + 1])}};
-    for (std::size_t i = 0; i < kWords; ++i) {
-      facts.digest += fmt::format("{:0{}x}", static_cast<std::uint32_t>(values[i]), kWordDigits);
-    }
-    return facts;
-  }
-
- private:
-  static constexpr std::size_t kWords = 4;
-  static constexpr std::size_t kWordDigits = 8;
-  static constexpr std::size_t kNumbers = kWords + 2;
-
-  static std::size_t start_of(std::size_t place) { return place * 2 * kNumbers; }
-
-  std::vector<double> numbers_;
-};
 
 /// Collective.
 bool ranks_list_the_same(Engine& engine, const std::vector<const Record*>& records) {
@@ -145,7 +90,7 @@ bool ranks_list_the_same(Engine& engine, const std::vector<const Record*>& recor
 /// Collective.
 void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>& images, Problems& problems,
                  const CheckOptions& options) {
-  // One for each data set, so that a cache which many share does not slow any of them down.
+  // Each data set has a memo of its own, so that a cache which many share does not slow any of them down.
   const Digest name = digest_of(fs::absolute(images[0]->name()).parent_path().string());
   const Memo memo(options.cache_dir / kCacheVersion / "checked" / name);
   const Share share = share_of_machine(engine);
@@ -157,31 +102,42 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
     }
   }
 
-  FactTable table(images.size());
+  std::string found; // It has a line of "PLACE DIGEST WIDTH HEIGHT" for each image, with a size of 0 for a bad one.
   ReadAhead<Facts> reader(
       own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], memo); }, options.threads,
       std::size_t{16} * options.threads);
   Progress progress(console, "Checking images", std::ssize(images), "image");
   for (const std::size_t place : own) {
     const Facts facts = reader.next();
-    table.set(place, facts);
+    found += fmt::format("{} {} {} {}\n", place, facts.digest, facts.size.width, facts.size.height);
     if (!facts.fault.empty()) {
       problems.push_back(facts.fault);
     }
     progress.update(static_cast<std::int64_t>(std::min(images.size(), place + share.count)));
   }
-  table.combine(engine);
 
-  std::vector<Facts> sound;
-  for (std::size_t i = 0; i < images.size(); ++i) {
-    if (table.is_bad_somewhere(i)) {
-      continue;
+  // Each machine reports on every image once.
+  std::vector<Facts> all(images.size());
+  for (const std::string& report : gather_bytes(engine, std::move(found))) {
+    std::istringstream lines(report);
+    Facts facts;
+    for (std::size_t place = 0; lines >> place >> facts.digest >> facts.size.width >> facts.size.height;) {
+      if (all[place].digest.empty() || facts.size == Size{}) {
+        all[place] = facts;
+      } else if (all[place].size != Size{} && all[place].digest != facts.digest) {
+        all[place].fault =
+            images[place]->name() + " is not the same file on every machine. Copy it to all of them again.";
+      }
     }
-    if (table.is_agreed(i)) {
-      const Facts& facts = sound.emplace_back(table.at(i));
-      images[i]->set_checked(facts.digest, facts.size);
-    } else if (engine.rank() == 0) {
-      problems.push_back(images[i]->name() + " is not the same file on every machine. Copy it to all of them again.");
+  }
+  std::string sound;
+  for (std::size_t i = 0; i < images.size(); ++i) {
+    const auto& [digest, size, fault] = all[i];
+    if (!fault.empty()) {
+      problems.push_back(fault);
+    } else if (size != Size{}) {
+      images[i]->set_checked(digest, size);
+      sound += fmt::format("\n{} {} {}", digest, size.width, size.height);
     }
   }
   if (engine.local_rank() == 0) {

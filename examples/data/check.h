@@ -17,8 +17,8 @@ struct CheckOptions {
   std::filesystem::path cache_dir;
   /// Takes a report that is too long for the screen.
   std::filesystem::path output_dir;
-  /// Whether tensors' shapes follow the images' sizes, as with buckets. If not, a rehearsal opens no image, and gives
-  /// each a made-up size.
+  /// This says whether tensors' shapes follow the images' sizes, as with buckets. If not, a rehearsal opens no image,
+  /// and gives each a made-up size.
   bool sizes_shape_tensors = false;
 };
 

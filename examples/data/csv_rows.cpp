@@ -17,7 +17,7 @@ constexpr int kRowsSearchedForHeader = 32;
 
 struct CsvRow {
   std::size_t line = 0;
-  /// Without blanks around them.
+  /// The blanks around each cell are gone.
   std::vector<std::string> cells;
   std::string fault;
 
@@ -27,7 +27,7 @@ struct CsvRow {
   }
 };
 
-/// RFC 4180, but blanks may surround a cell, and a quote inside a cell that starts with none is a letter.
+/// Reads RFC 4180, but blanks may surround a cell, and a quote inside a cell that starts with none is a letter.
 class CsvReader {
  public:
   CsvReader(std::string_view text, char separator) : unread_(text), separator_(separator) {}
@@ -97,7 +97,7 @@ class CsvReader {
   std::size_t line_ = 1;
 };
 
-/// A header, and a reader that stands after it.
+/// Holds a header, and a reader that stands after it.
 struct Start {
   CsvRow header;
   CsvReader reader;

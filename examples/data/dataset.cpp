@@ -231,12 +231,12 @@ class TableReader {
   const DatasetOptions& options_;
   Problems& problems_;
   std::vector<Column> columns_;
-  std::vector<std::string> names_; // Every spelling of columns_.
+  std::vector<std::string> names_; // These are all spellings of columns_.
   FileFinder finder_;
   std::vector<Record> records_;
   bool lacks_column_ = false;
 
-  // Of the table that is being read.
+  // The rest describe the table that is being read.
   std::string name_;
   std::string_view unit_;
   std::vector<fs::path> roots_;
@@ -325,7 +325,7 @@ fs::path fetch(const DatasetOptions& options) {
   return hub_snapshot(request, hub);
 }
 
-/// The files under `root`, but for the output and the cache of runs that were started inside it.
+/// Gives the files under `root`, but for the output and the cache of runs that were started inside it.
 HubFiles without_runs(const fs::path& root, const fs::path& cache_dir) {
   HubFiles files = files_under(root);
   std::error_code ignored;

@@ -14,53 +14,53 @@ namespace dt::examples {
 
 struct Column {
   std::string name;
-  /// The flag that chooses it, for messages.
+  /// This is the flag that chooses it, for messages.
   std::string flag;
-  /// For a column of images.
+  /// Only a column of images has a content.
   Content content = Content::Colour;
 };
 
 struct DatasetOptions {
-  /// A JSON Lines, CSV or parquet file; a folder of such, or of images; or the Hub id of a data set.
+  /// This is a JSON Lines, CSV or parquet file; a folder of such, or of images; or the Hub id of a data set.
   std::filesystem::path source;
   std::vector<Column> image_columns;
   /// With no name, records have no captions.
   Column caption_column;
-  /// --dataset_config_name, or empty for the default.
+  /// This is --dataset_config_name, or empty for the default.
   std::string config_name;
   /// Its revision is not used, since --revision is the model's.
   HubOptions hub;
-  /// The run's, for unpacked parquet files, and for a long report if no row is sound.
+  /// Unpacked parquet files go here, and a long report if no row is sound.
   std::filesystem::path cache_dir;
 };
 
-/// The train split's rows, at least one. What is wrong with a row is added to `problems`, and its record then serves
-/// only to have its other images checked. What spoils all rows, such as a missing column, is thrown as an InputError.
-/// No image is opened: see check_records.
+/// Gives the train split's rows, at least one. What is wrong with a row is added to `problems`, and its record then
+/// serves only to have its other images checked. What spoils all rows, such as a missing column, is thrown as an
+/// InputError. No image is opened: see check_records.
 [[nodiscard]] std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems);
 
 enum class CaptionSource : std::uint8_t {
   None,
-  /// STEM.txt or STEM.caption. An image with neither gets no caption.
+  /// The caption is in STEM.txt or STEM.caption. An image with neither gets no caption.
   Files,
-  /// The stem without digits, round brackets and hyphens, and with spaces for underscores.
+  /// The caption is the stem without digits, round brackets and hyphens, and with spaces for underscores.
   FileNames,
 };
 
 struct FolderOptions {
   std::filesystem::path folder;
-  /// The flag that names it, for messages.
+  /// This is the flag that names it, for messages.
   std::string flag;
   /// Lets the folder be empty or absent, as before class images are made.
   bool may_be_empty = false;
   CaptionSource captions = CaptionSource::None;
-  /// Where caption files are, if not beside the images.
+  /// This says where caption files are, if not beside the images.
   std::optional<std::filesystem::path> captions_folder;
   /// Gives each record a second image, the Content::Mask of the same stem in this folder.
   std::optional<std::filesystem::path> masks_folder;
 };
 
-/// A record for each image directly in the folder, sorted by name. Hidden and stray files are passed over.
+/// Gives a record for each image directly in the folder, sorted by name. Hidden and stray files are passed over.
 [[nodiscard]] std::vector<Record> read_image_folder(const FolderOptions& options, Problems& problems);
 
 } // namespace dt::examples

@@ -8,7 +8,7 @@
 
 namespace dt::examples {
 
-/// A 128-bit hash, as 32 hexadecimal digits.
+/// This is a 128-bit hash, as 32 hexadecimal digits.
 using Digest = std::string;
 
 [[nodiscard]] Digest digest_of(std::string_view bytes);
@@ -17,7 +17,7 @@ using Digest = std::string;
 /// input is decoded, tokenized or encoded.
 constexpr std::string_view kCacheVersion = "v2";
 
-/// A file's size and times, which any write changes.
+/// Gives a file's size and times, which any write changes.
 [[nodiscard]] std::string stamp_of(const std::filesystem::path& path);
 
 /// Changes when the open file does, whatever has its name by now. One of many MiB is known by its stamp and by samples

@@ -26,7 +26,7 @@ Size size_of(const std::vector<Size>& sizes, std::size_t place) {
   return sizes.empty() ? Size{} : sizes.at(place);
 }
 
-/// The place of each input's first occurrence.
+/// Gives the place of each input's first occurrence.
 std::vector<std::size_t> distinct_places(const Encoding& encoding) {
   std::unordered_set<std::string_view> seen;
   std::vector<std::size_t> places;
@@ -67,154 +67,160 @@ void check_space(const Cache& cache, const Encoding& encoding, std::size_t count
   }
 }
 
-} // namespace
+/// Holds places in an Encoding's inputs.
+using Batch = std::vector<std::size_t>;
 
-Tensors Entries::read(std::size_t place) const {
-  if (!rehearsing()) {
-    return cache_.read(inputs_.at(place));
-  }
-  Tensors zeros = blanks_.at(size_of(sizes_, place));
-  for (auto& [name, tensor] : zeros) {
-    tensor = tensor.contiguous();
-  }
-  return zeros;
-}
+struct Encoder {
+  Engine& engine;
+  Console& console;
+  const Cache& cache;
+  const Encoding& encoding;
+  int threads;
 
-Entries Encoder::encode(const Cache& cache, const Encoding& encoding) const {
-  Entries entries(cache, encoding);
-  if (encoding.inputs.empty()) {
-    return entries;
-  }
-  const std::vector<Batch> batches = rehearsing() ? std::vector<Batch>() : missing_batches(cache, encoding);
-  if (batches.empty() && !rehearsing()) {
-    console_.say(fmt::format("All {} distinct {}s are in the cache.", distinct_places(encoding).size(), encoding.noun));
-    return entries;
-  }
-  for (const FrozenModel& model : encoding.models) {
-    engine_.manage(model.module, model.options);
-  }
-  if (rehearsing()) {
-    entries.blanks_ = rehearse(encoding);
-  } else {
-    fill(cache, encoding, batches);
-  }
-  for (const FrozenModel& model : encoding.models) {
-    engine_.release(model.module);
-  }
-  return entries;
-}
-
-std::vector<Encoder::Batch> Encoder::missing_batches(const Cache& cache, const Encoding& encoding) const {
-  const std::vector<std::size_t> distinct = distinct_places(encoding);
-  ReadAhead<bool> present(
-      distinct.size(), [&](std::size_t i) { return cache.contains(encoding.inputs[distinct[i]]); }, threads_,
-      std::size_t{16} * threads_);
-  std::vector<double> lacking(encoding.inputs.size());
-  for (const std::size_t place : distinct) {
-    lacking[place] = present.next() ? 0 : 1;
-  }
-  if (const auto count = std::ranges::count(lacking, 1); count > 0) {
-    check_space(cache, encoding, count);
-  }
-
-  // What any rank lacks, so that all cut the same batches.
-  lacking = engine_.all_reduce(std::move(lacking), Reduction::Max);
-  std::vector<std::size_t> missing;
-  for (std::size_t place = 0; place < lacking.size(); ++place) {
-    if (lacking[place] > 0) {
-      missing.push_back(place);
+  [[nodiscard]] std::vector<Batch> missing_batches() const {
+    const std::vector<std::size_t> distinct = distinct_places(encoding);
+    ReadAhead<bool> present(
+        distinct.size(), [&](std::size_t i) { return cache.contains(encoding.inputs[distinct[i]]); }, threads,
+        std::size_t{16} * threads);
+    std::vector<double> lacking(encoding.inputs.size());
+    for (const std::size_t place : distinct) {
+      lacking[place] = present.next() ? 0 : 1;
     }
-  }
-  std::vector<Batch> batches;
-  for (const auto& [size, places] : by_size(encoding, missing)) {
-    for (std::size_t i = 0; i < places.size(); ++i) {
-      (i % encoding.batch_size == 0 ? batches.emplace_back() : batches.back()).push_back(places[i]);
+    if (const auto count = std::ranges::count(lacking, 1); count > 0) {
+      check_space(cache, encoding, count);
     }
-  }
-  return batches;
-}
 
-void Encoder::fill(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches) const {
-  // All ranks share the work. Where machines have no disk in common, each then makes up what it lacks; and last, a
-  // rank that has a folder to itself does.
-  const Share of_all{static_cast<std::size_t>(engine_.rank()), static_cast<std::size_t>(engine_.world_size())};
-  bool first = true;
-  for (const Share& share : {of_all, share_of_machine(engine_), Share{}}) {
-    std::vector<Batch> own;
-    for (std::size_t i = 0; i < batches.size(); ++i) {
-      Batch batch = share.takes(i) ? batches[i] : Batch();
-      std::erase_if(batch, [&](std::size_t place) { return cache.contains(encoding.inputs[place]); });
-      if (!batch.empty()) {
-        own.push_back(std::move(batch));
+    // An input that any rank lacks counts as missing, so that all cut the same batches.
+    lacking = engine.all_reduce(std::move(lacking), Reduction::Max);
+    std::vector<std::size_t> missing;
+    for (std::size_t place = 0; place < lacking.size(); ++place) {
+      if (lacking[place] > 0) {
+        missing.push_back(place);
       }
     }
-    write_batches(cache, encoding, own, count_in(std::exchange(first, false) ? batches : own));
-    engine_.barrier();
+    std::vector<Batch> batches;
+    for (const auto& [size, places] : by_size(encoding, missing)) {
+      for (std::size_t i = 0; i < places.size(); ++i) {
+        (i % encoding.batch_size == 0 ? batches.emplace_back() : batches.back()).push_back(places[i]);
+      }
+    }
+    return batches;
   }
-}
 
-void Encoder::write_batches(const Cache& cache, const Encoding& encoding, const std::vector<Batch>& batches,
-                            std::size_t all_ranks_count) const {
-  std::vector<std::size_t> places;
-  for (const Batch& batch : batches) {
-    places.insert(places.end(), batch.begin(), batch.end());
+  void fill(const std::vector<Batch>& batches) const {
+    // All ranks share the work. Where machines have no disk in common, each then makes up what it lacks; and last, a
+    // rank that has a folder to itself does.
+    const Share of_all{static_cast<std::size_t>(engine.rank()), static_cast<std::size_t>(engine.world_size())};
+    bool first = true;
+    for (const Share& share : {of_all, share_of_machine(engine), Share{}}) {
+      std::vector<Batch> own;
+      for (std::size_t i = 0; i < batches.size(); ++i) {
+        Batch batch = share.takes(i) ? batches[i] : Batch();
+        std::erase_if(batch, [&](std::size_t place) { return cache.contains(encoding.inputs[place]); });
+        if (!batch.empty()) {
+          own.push_back(std::move(batch));
+        }
+      }
+      write_batches(own, count_in(std::exchange(first, false) ? batches : own));
+      engine.barrier();
+    }
   }
-  ReadAhead<Tensors> reader(
-      places.size(), [&](std::size_t i) { return encoding.prepare(places[i]); }, threads_,
-      encoding.batch_size + (std::size_t{2} * threads_));
-  Progress progress(console_, "Encoding " + encoding.noun + "s", static_cast<std::int64_t>(all_ranks_count),
-                    encoding.noun);
-  std::future<void> writing; // Each entry waits for the disk, so a batch is written while the next is encoded.
-  std::size_t done = 0;
-  for (const Batch& batch : batches) {
-    std::vector<Tensors> prepared(batch.size());
-    std::ranges::generate(prepared, [&] { return reader.next(); });
-    std::vector<Tensors> made;
-    repeat_until_it_fits(engine_, [&] { made = run(encoding, prepared); });
+
+  [[nodiscard]] std::map<Size, Tensors> rehearse() const {
+    const auto groups = by_size(encoding, distinct_places(encoding));
+    std::vector<Size> sizes;
+    for (const auto& [size, places] : groups) {
+      sizes.push_back(size);
+    }
+    std::ranges::stable_sort(sizes, std::greater(), [](Size size) { return std::int64_t{size.width} * size.height; });
+
+    const c10::NoGradGuard no_grad;
+    std::map<Size, Tensors> blanks;
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      const std::vector<Tensors> prepared(i < kSizesRehearsedInFull ? encoding.batch_size : 1,
+                                          encoding.prepare(groups.at(sizes[i])[0]));
+      for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine.device()))) {
+        blanks[sizes[i]][name] = at::zeros({}, batch.scalar_type()).expand(batch.sizes().slice(1));
+      }
+    }
+    return blanks;
+  }
+
+  void write_batches(const std::vector<Batch>& batches, std::size_t all_ranks_count) const {
+    std::vector<std::size_t> places;
+    for (const Batch& batch : batches) {
+      places.insert(places.end(), batch.begin(), batch.end());
+    }
+    ReadAhead<Tensors> reader(
+        places.size(), [&](std::size_t i) { return encoding.prepare(places[i]); }, threads,
+        encoding.batch_size + (std::size_t{2} * threads));
+    Progress progress(console, "Encoding " + encoding.noun + "s", static_cast<std::int64_t>(all_ranks_count),
+                      encoding.noun);
+    std::future<void> writing; // Each entry waits for the disk, so a batch is written while the next is encoded.
+    std::size_t done = 0;
+    for (const Batch& batch : batches) {
+      std::vector<Tensors> prepared(batch.size());
+      std::ranges::generate(prepared, [&] { return reader.next(); });
+      std::vector<Tensors> made;
+      repeat_until_it_fits(engine, [&] { made = run(prepared); });
+      if (writing.valid()) {
+        writing.get();
+      }
+      writing = std::async(std::launch::async, [this, &batch, entries = std::move(made)] {
+        for (std::size_t i = 0; i < batch.size(); ++i) {
+          cache.write(encoding.inputs[batch[i]], entries[i]);
+        }
+      });
+      done += batch.size();
+      progress.update(static_cast<std::int64_t>(done * all_ranks_count / places.size()));
+    }
     if (writing.valid()) {
       writing.get();
     }
-    writing = std::async(std::launch::async, [&cache, &encoding, &batch, entries = std::move(made)] {
-      for (std::size_t i = 0; i < batch.size(); ++i) {
-        cache.write(encoding.inputs[batch[i]], entries[i]);
+  }
+
+  [[nodiscard]] std::vector<Tensors> run(const std::vector<Tensors>& prepared) const {
+    const c10::NoGradGuard no_grad;
+    std::vector<Tensors> entries(prepared.size());
+    for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine.device()))) {
+      const std::vector<at::Tensor> rows = batch.cpu().unbind();
+      for (std::size_t i = 0; i < entries.size(); ++i) {
+        entries[i][name] = rows[i];
       }
-    });
-    done += batch.size();
-    progress.update(static_cast<std::int64_t>(done * all_ranks_count / places.size()));
-  }
-  if (writing.valid()) {
-    writing.get();
-  }
-}
-
-std::map<Size, Tensors> Encoder::rehearse(const Encoding& encoding) const {
-  const auto groups = by_size(encoding, distinct_places(encoding));
-  std::vector<Size> sizes;
-  for (const auto& [size, places] : groups) {
-    sizes.push_back(size);
-  }
-  std::ranges::stable_sort(sizes, std::greater(), [](Size size) { return std::int64_t{size.width} * size.height; });
-
-  const c10::NoGradGuard no_grad;
-  std::map<Size, Tensors> blanks;
-  for (std::size_t i = 0; i < sizes.size(); ++i) {
-    const std::vector<Tensors> prepared(i < kSizesRehearsedInFull ? encoding.batch_size : 1,
-                                        encoding.prepare(groups.at(sizes[i])[0]));
-    for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine_.device()))) {
-      blanks[sizes[i]][name] = at::zeros({}, batch.scalar_type()).expand(batch.sizes().slice(1));
     }
+    return entries;
   }
-  return blanks;
-}
+};
 
-std::vector<Tensors> Encoder::run(const Encoding& encoding, const std::vector<Tensors>& prepared) const {
-  const c10::NoGradGuard no_grad;
-  std::vector<Tensors> entries(prepared.size());
-  for (const auto& [name, batch] : encoding.encode(upload(stack(prepared), engine_.device()))) {
-    const std::vector<at::Tensor> rows = batch.cpu().unbind();
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      entries[i][name] = rows[i];
-    }
+} // namespace
+
+Entries encode_all(Engine& engine, Console& console, const Cache& cache, const Encoding& encoding, int threads) {
+  const Encoder encoder{engine, console, cache, encoding, threads};
+  Entries entries = [cache, inputs = encoding.inputs](std::size_t place) { return cache.read(inputs.at(place)); };
+  if (encoding.inputs.empty()) {
+    return entries;
+  }
+  const std::vector<Batch> batches = rehearsing() ? std::vector<Batch>() : encoder.missing_batches();
+  if (batches.empty() && !rehearsing()) {
+    console.say(fmt::format("All {} distinct {}s are in the cache.", distinct_places(encoding).size(), encoding.noun));
+    return entries;
+  }
+  for (const FrozenModel& model : encoding.models) {
+    engine.manage(model.module, model.options);
+  }
+  if (rehearsing()) {
+    entries = [blanks = encoder.rehearse(), sizes = encoding.sizes](std::size_t place) {
+      Tensors zeros = blanks.at(size_of(sizes, place));
+      for (auto& [name, tensor] : zeros) {
+        tensor = tensor.contiguous();
+      }
+      return zeros;
+    };
+  } else {
+    encoder.fill(batches);
+  }
+  for (const FrozenModel& model : encoding.models) {
+    engine.release(model.module);
   }
   return entries;
 }

@@ -81,11 +81,11 @@ class Index {
   std::unordered_map<std::string, std::vector<std::string>> folded_;
 };
 
-/// On one line, with single spaces.
+/// Puts the text on one line, with single spaces.
 std::string joined_words(std::string_view text) {
   std::string words;
   for (const char c : text) {
-    if (c == '\xa0' && words.ends_with('\xc2')) { // A no-break space, as text from a web page has.
+    if (c == '\xa0' && words.ends_with('\xc2')) { // Text from a web page has no-break spaces.
       words.pop_back();
       words += words.ends_with(' ') ? "" : " ";
     } else if (c != ' ' && c != '\t' && c != '\n') {
@@ -114,7 +114,8 @@ void caption_from_names(const std::vector<std::string>& names, std::vector<Recor
 void caption_from_files(const Listing& listing, const std::vector<std::string>& names, std::vector<Record>& records,
                         Problems& problems) {
   Index index;
-  // In the order of preference. Windows hides extensions, so a name that was typed with one may have two.
+  // The endings are in the order of preference. Windows hides extensions, so a name that was typed with one may have
+  // two.
   for (const std::string_view ending : {".txt", ".caption", ".txt.txt", ".caption.txt"}) {
     for (const std::string& name : listing.files) {
       if (lower_case(name).ends_with(ending)) {

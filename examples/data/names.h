@@ -9,29 +9,29 @@
 
 namespace dt::examples {
 
-/// What names that look alike have in common: letter case, the coding of accents and the kind of space are gone.
+/// Gives what names that look alike have in common: letter case, the coding of accents and the kind of space are gone.
 [[nodiscard]] std::string folded(std::string_view name);
 
-/// Folded, and with underscores for spaces, so that "File Name" is "file_name".
+/// Folds a name and puts underscores for spaces, so that "File Name" is "file_name".
 [[nodiscard]] std::string folded_column(std::string_view name);
 
-/// In lower case, with its dot.
+/// Gives the extension in lower case, with its dot.
 [[nodiscard]] std::string extension_of(const std::filesystem::path& path);
 
-/// Of any format, decoded or not.
+/// Every image format counts, whether dt decodes it or not.
 [[nodiscard]] bool has_image_extension(const std::filesystem::path& path);
 
 /// Both go by the extension.
 [[nodiscard]] bool is_parquet(const std::filesystem::path& path);
 [[nodiscard]] bool is_table(const std::filesystem::path& path);
 
-/// Whether a file or folder is hidden, or one that a desktop or an archiver leaves behind.
+/// Says whether a file or folder is hidden, or one that a desktop or an archiver leaves behind.
 [[nodiscard]] bool is_litter(std::string_view name);
 
 /// Finds the files that a list names, though it was written on another system.
 class FileFinder {
  public:
-  /// The file at `root / written`, to the letter.
+  /// Gives the file at `root / written`, to the letter.
   [[nodiscard]] static std::optional<std::filesystem::path> exact(const std::filesystem::path& root,
                                                                   const std::string& written);
   /// Takes backslashes for slashes, and a folded name where only one file has it.
@@ -39,7 +39,7 @@ class FileFinder {
                                                            const std::string& written);
 
  private:
-  /// By folded name. Empty for one that several have.
+  /// Maps a folded name to the real one, which is empty if several files share it.
   using Listing = std::unordered_map<std::string, std::string>;
 
   const Listing& listing_of(const std::filesystem::path& folder);

@@ -1,7 +1,9 @@
 #include "examples/data/ranks.h"
 
+#include <ATen/ops/from_blob.h>
+
 #include <algorithm>
-#include <numeric>
+#include <sstream>
 #include <unordered_set>
 
 #include "dt/engine.h"
@@ -10,7 +12,7 @@
 namespace dt::examples {
 
 Share share_of_machine(Engine& engine) {
-  std::vector<double> machines_with(engine.world_size()); // By local rank.
+  std::vector<double> machines_with(engine.world_size()); // The index is the local rank.
   machines_with[engine.local_rank()] = 1;
   machines_with = engine.all_reduce(std::move(machines_with), Reduction::Sum);
   return {static_cast<std::size_t>(engine.local_rank()),
@@ -40,39 +42,33 @@ void fail_together(Engine& engine, const std::exception_ptr& failure) {
   }
 }
 
+std::vector<std::string> gather_bytes(Engine& engine, std::string own) {
+  std::vector<double> sizes(engine.world_size());
+  sizes[engine.rank()] = static_cast<double>(own.size());
+  sizes = engine.all_reduce(std::move(sizes), Reduction::Sum);
+  own.resize(static_cast<std::size_t>(std::ranges::max(sizes)) + 1);
+  const at::Tensor rows = engine.all_gather(at::from_blob(own.data(), {std::ssize(own)}, at::kByte));
+  std::vector<std::string> all;
+  for (const double size : sizes) {
+    all.emplace_back(static_cast<const char*>(rows.const_data_ptr()) + (all.size() * own.size()),
+                     static_cast<std::size_t>(size));
+  }
+  return all;
+}
+
 std::vector<std::string> merge_lines(Engine& engine, const std::vector<std::string>& lines) {
-  constexpr std::size_t kBytesInANumber = 6; // Ranks exchange doubles, which hold 53 bits.
   std::string own;
   for (const std::string& line : lines) {
     own += line + '\0';
   }
-  std::vector<double> counts(engine.world_size());
-  const std::size_t own_count = (own.size() + kBytesInANumber - 1) / kBytesInANumber;
-  counts[engine.rank()] = static_cast<double>(own_count);
-  counts = engine.all_reduce(std::move(counts), Reduction::Sum);
-  const auto first = static_cast<std::size_t>(std::accumulate(counts.begin(), counts.begin() + engine.rank(), 0.0));
-  std::vector<double> numbers(static_cast<std::size_t>(std::accumulate(counts.begin(), counts.end(), 0.0)));
-  if (numbers.empty()) {
-    return {};
-  }
-  for (std::size_t i = 0; i < own.size(); ++i) {
-    const std::uint64_t byte = static_cast<unsigned char>(own[i]);
-    numbers[first + (i / kBytesInANumber)] += static_cast<double>(byte << (8 * (i % kBytesInANumber)));
-  }
-
   std::vector<std::string> merged;
   std::unordered_set<std::string> seen = {""};
-  std::string line;
-  for (const double number : engine.all_reduce(std::move(numbers), Reduction::Sum)) {
-    for (std::size_t i = 0; i < kBytesInANumber; ++i) {
-      if (const auto byte = static_cast<char>(static_cast<std::uint64_t>(number) >> (8 * i)); byte != 0) {
-        line += byte;
-        continue;
-      }
+  for (const std::string& text : gather_bytes(engine, std::move(own))) {
+    std::istringstream stream(text);
+    for (std::string line; std::getline(stream, line, '\0');) {
       if (seen.insert(line).second) {
         merged.push_back(line);
       }
-      line.clear();
     }
   }
   return merged;

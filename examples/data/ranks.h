@@ -13,7 +13,7 @@ class Engine;
 
 namespace dt::examples {
 
-/// One part in `count` of some work.
+/// This is one part in `count` of some work.
 struct Share {
   std::size_t index = 0;
   std::size_t count = 1;
@@ -46,7 +46,10 @@ struct SharedFailure : std::exception {
 /// Collective. Throws SharedFailure if any rank passes a failure.
 void fail_together(Engine& engine, const std::exception_ptr& failure);
 
-/// Collective. The lines of all ranks, each once, by rank and in order.
+/// Collective. Gives every rank's bytes, by rank.
+[[nodiscard]] std::vector<std::string> gather_bytes(Engine& engine, std::string own);
+
+/// Collective. Gives the lines of all ranks, each once, by rank and in order.
 [[nodiscard]] std::vector<std::string> merge_lines(Engine& engine, const std::vector<std::string>& lines);
 
 } // namespace dt::examples

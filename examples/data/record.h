@@ -14,13 +14,13 @@
 
 namespace dt::examples {
 
-/// A range of a file's bytes.
+/// This is a range of a file's bytes.
 struct Extent {
   std::int64_t offset = 0;
   std::int64_t size = 0;
 };
 
-/// Where an image is: a file, or a cell of a table. It holds no pixels, and may be read from several threads.
+/// This says where an image is: a file, or a cell of a table. It holds no pixels, and may be read from several threads.
 class ImageRef {
  public:
   explicit ImageRef(const std::filesystem::path& file, Content content = Content::Colour)
@@ -28,23 +28,23 @@ class ImageRef {
   ImageRef(const std::filesystem::path& file, Extent extent, std::string name, Content content)
       : file_(file.string()), extent_(extent), name_(std::move(name)), content_(content) {}
 
-  /// The same file for another use, such as its alpha channel as a mask.
+  /// Gives the same file for another use, such as its alpha channel as a mask.
   [[nodiscard]] ImageRef as(Content content) const;
 
-  /// How a person finds it.
+  /// Says how a person finds it.
   [[nodiscard]] std::string name() const;
   /// Reads the headers alone.
   [[nodiscard]] Size read_size() const;
 
-  /// Upright. Known once check_records has seen it, as is the digest that the calls below need.
+  /// Gives the upright size. check_records sets it, and the digest that the calls below need.
   [[nodiscard]] Size size() const { return size_; }
   /// Names what load() gives: it changes with the file, the framing and the filter.
   [[nodiscard]] Digest key(const Framing& framing, Filter filter) const;
   /// Reads, decodes and frames it, or in a rehearsal gives a blank. Throws InputError if the file has changed.
   [[nodiscard]] Image load(const Framing& framing, Filter filter) const;
 
-  /// For check_records. Reads the file, and gives `use` its contents once there is memory to decode them. Throws
-  /// InputError for an image that takes more than a quarter of the memory that limit_memory() was told.
+  /// Reads the file, and gives `use` its contents once there is memory to decode them. Throws InputError for an image
+  /// that takes more than a quarter of the memory that limit_memory() was told.
   void with_contents(const std::function<void(std::string_view)>& use) const;
   void set_checked(Digest digest, Size size);
   /// Tells all images of this process how much host memory it may use.
@@ -55,17 +55,17 @@ class ImageRef {
 
   std::string file_;
   std::optional<Extent> extent_;
-  std::string name_; // Empty for a whole file.
+  std::string name_; // It is empty for a whole file.
   Content content_;
   Size size_;
   Digest digest_;
 };
 
-/// One sample of a data set.
+/// This is one sample of a data set.
 struct Record {
-  /// The image, then those that lie over it: its conditioning image, its mask.
+  /// Holds the image, then those that lie over it: its conditioning image, its mask.
   std::vector<ImageRef> images;
-  /// None, one, or several to choose from.
+  /// A sample has no caption, one, or several to choose from.
   std::vector<std::string> captions;
 };
 

@@ -38,7 +38,7 @@ std::vector<std::string> parts_of(std::string_view text, std::string_view separa
   return parts;
 }
 
-/// With its last slash, or empty.
+/// Gives the folder with its last slash, or nothing.
 std::string folder_of(const std::string& path) {
   return path.substr(0, path.rfind('/') + 1);
 }
@@ -102,7 +102,7 @@ YAML::Node member(const YAML::Node& block, const char* key) {
   return block.IsMap() && block[key] ? block[key] : YAML::Node();
 }
 
-/// A list's items, or a value alone.
+/// Gives a list's items, or a value alone.
 std::vector<YAML::Node> items_of(const YAML::Node& node) {
   if (node.IsSequence()) {
     return {node.begin(), node.end()};
@@ -138,7 +138,7 @@ YAML::Node choose_config(const std::vector<YAML::Node>& configs, const std::stri
                                wanted.empty() ? "default" : printable(wanted), names));
 }
 
-/// Empty if the configuration lists no files.
+/// Gives nothing if the configuration lists no files.
 Paths train_patterns(const YAML::Node& config) {
   Paths patterns;
   const std::vector<YAML::Node> entries = items_of(member(config, "data_files"));
@@ -173,8 +173,8 @@ Paths matching(const Paths& files, const std::string& folder, const Paths& patte
   }
   // Images take their columns from the list beside them, whether or not a pattern names it.
   std::set<std::string> folders;
-  for (const std::string& picture : those({found.begin(), found.end()}, has_image_extension)) {
-    folders.insert(folder_of(picture));
+  for (const std::string& image : those({found.begin(), found.end()}, has_image_extension)) {
+    folders.insert(folder_of(image));
   }
   for (const std::string& list : those(files, is_metadata)) {
     if (folders.contains(folder_of(list))) {
@@ -265,13 +265,13 @@ Split find_train_split(const Paths& all_files, std::string_view card, const std:
   }
   check_shards(split.tables);
   if (split.tables.empty()) {
-    const Paths pictures = those(files, has_image_extension);
-    if (pictures.empty()) {
+    const Paths images = those(files, has_image_extension);
+    if (images.empty()) {
       refuse_empty(files);
     }
     std::set<std::string> folders;
-    for (const std::string& picture : listed ? pictures : named_for_training(pictures)) {
-      folders.insert(folder_of(picture));
+    for (const std::string& image : listed ? images : named_for_training(images)) {
+      folders.insert(folder_of(image));
     }
     split.loose_files =
         those(files, [&](const auto& path) { return is_loose(path) && folders.contains(folder_of(path)); });

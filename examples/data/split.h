@@ -6,11 +6,11 @@
 
 namespace dt::examples {
 
-/// The files that make up a data set's train split. Paths start at its root, and are sorted.
+/// Holds the files that make up a data set's train split. Paths start at its root, and are sorted.
 struct Split {
-  /// JSON Lines, CSV or parquet. With none, the images themselves are the rows.
+  /// A table is JSON Lines, CSV or parquet. With none, the images themselves are the rows.
   std::vector<std::string> tables;
-  /// The images and caption files that may belong to it.
+  /// Holds the images and caption files that may belong to it.
   std::vector<std::string> loose_files;
 };
 

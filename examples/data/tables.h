@@ -13,21 +13,21 @@
 namespace dt::examples {
 
 struct Cell {
-  /// One text, or the items of a list of texts. For an image of the `datasets` library, its path.
+  /// A cell holds one text, or the items of a list of texts. For an image of the `datasets` library, that is its path.
   std::vector<std::string> texts;
   bool is_list = false;
-  /// Where dt_parquet has put an embedded image.
+  /// This says where dt_parquet has put an embedded image.
   std::optional<Extent> embedded;
-  /// What it holds, for messages: "null", "a number".
+  /// This names what it holds, for messages: "null", "a number".
   std::string kind = "text";
 };
 
 struct TableRow {
-  /// Of its first line, from 1; or in a JSON array, of the item.
+  /// This counts from 1. It is the row's first line, or in a JSON array the item's place.
   std::size_t number = 0;
-  /// By the columns' names.
+  /// The keys are the columns' names.
   std::map<std::string, Cell> cells;
-  /// Why the row cannot be read, if it cannot.
+  /// This says why the row cannot be read, if it cannot.
   std::string fault;
 };
 
@@ -35,7 +35,7 @@ using RowVisitor = std::function<void(const TableRow&)>;
 
 // These take what decode_text gives. Where no row can be read, they throw InputError with the cause alone.
 
-/// One object a line, or one array of objects.
+/// Reads one object a line, or one array of objects.
 void visit_json_rows(std::string_view text, const RowVisitor& visit);
 
 /// Cells are parted by commas, semicolons, tabs or bars. The header is the first row that has one of `known_names`,

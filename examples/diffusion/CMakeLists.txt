@@ -1,14 +1,13 @@
 target_sources(dt_trainers PRIVATE
   family.cpp
   flow.cpp
-  flux_family.cpp
   options.cpp
   pipeline.cpp
   scripts.cpp
   trainer.cpp
-  traits.cpp
-  unet_family.cpp)
+  traits.cpp)
 
+add_subdirectory(families)
 add_subdirectory(files)
 add_subdirectory(models)
 add_subdirectory(samplers)

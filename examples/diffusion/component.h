@@ -17,7 +17,7 @@ template <typename Model, typename Options>
   return Model(options);
 }
 
-/// A model that holds no memory yet, and the checked files that will fill it.
+/// Holds a model that holds no memory yet, and the checked files that will fill it.
 template <typename Model>
 struct Component {
   /// `empty` is built from `Model::read_options(source.config)`.

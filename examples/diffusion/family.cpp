@@ -22,9 +22,17 @@ constexpr std::int64_t kClipLength = 77;
 
 } // namespace
 
-Family::Family(const ModelSource& source, const FamilyOptions& settings) : vae(source, "vae"), options(settings) {
+Family::Family(const ModelSource& source, const FamilyOptions& settings, SavedPart opened_denoiser)
+    : vae(source, "vae"), denoiser(std::move(opened_denoiser)), side_multiple(static_cast<int>(vae.model.options().downscale())), options(settings) {
   require_equal(vae.part, "in_channels", vae.model.options().in_channels, 3);
   require_equal(vae.part, "out_channels", vae.model.options().out_channels, 3);
+}
+
+void Family::set_recompute(bool recompute) const {
+  denoiser.model.set_recompute(recompute);
+  if (controlnet) {
+    controlnet->model.set_recompute(recompute);
+  }
 }
 
 Tensors Family::draw(at::IntArrayRef shape, Noise& source) const {

@@ -17,7 +17,7 @@
 
 namespace dt::examples {
 
-/// The ControlNet to build where the source has none to start from.
+/// This is the ControlNet to build where the source has none to start from.
 struct NewControlNet {
   std::int64_t double_layers = 0;
   std::int64_t single_layers = 0;
@@ -29,31 +29,31 @@ struct FamilyOptions {
   ObjectiveOptions objective;
   /// Without it the denoiser runs alone.
   std::optional<NewControlNet> controlnet;
-  /// 0 if no image will be drawn.
+  /// This is 0 if no image will be drawn.
   std::int64_t sampling_steps = 0;
-  /// Stable Diffusion's.
-  diffusion::SamplerKind sampler = diffusion::SamplerKind::DpmSolver;
+  /// A family that has several samplers draws with this one, or else with the one that the model's files name.
+  std::optional<diffusion::SamplerKind> sampler;
 };
 
 struct TextEncoder {
   SavedPart part;
-  /// The same model, unless it is T5, which is never trained.
+  /// This is the same model, unless it is T5, which is never trained.
   std::optional<diffusion::ClipEncoder> clip;
-  /// The source's part.
+  /// This names the tokenizer's part in the source.
   std::string tokenizer_name;
   std::unique_ptr<diffusion::Tokenizer> tokenizer;
   std::int64_t length = 0;
   /// Numbers in what `run` gives for one caption, about.
   std::int64_t output_size = 0;
-  /// From a batch of ids, and of attention masks if those are used, to what the denoiser reads.
+  /// Maps a batch of ids, and of attention masks if those are used, to what the denoiser reads.
   std::function<Tensors(const at::Tensor& ids, const at::Tensor& mask)> run;
 };
 
-/// What a sampler starts from.
+/// Holds what a sampler starts from.
 struct SamplingInputs {
-  /// On the device: the encoded prompts, and "condition" for a ControlNet.
+  /// The encoded prompts, and "condition" for a ControlNet, are on the device.
   Tensors batch;
-  /// As many encoded empty prompts, if the family wants them.
+  /// This holds as many encoded empty prompts, if the family wants them.
   Tensors empty;
   diffusion::NoiseSource noise;
   int resolution = 0;
@@ -62,7 +62,7 @@ struct SamplingInputs {
   std::function<void()> pause = [] {};
 };
 
-/// All that differs between FLUX and the kinds of Stable Diffusion. Its parts are checked, but hold no memory.
+/// Holds the models that FamilySpec::open builds, and computes with them. They are checked, but hold no memory yet.
 ///
 /// Latents are normalised, in fp32, and [batch, channels, height, width].
 class Family {
@@ -73,28 +73,25 @@ class Family {
 
   Component<diffusion::Vae> vae;
   std::vector<TextEncoder> text_encoders;
+  SavedPart denoiser;
+  /// It has the weights that training starts from, and exists only with FamilyOptions::controlnet.
+  std::optional<SavedPart> controlnet;
 
-  /// The UNet or the transformer.
-  [[nodiscard]] virtual SavedPart denoiser() const = 0;
-  /// With the weights that training starts from. Only with FamilyOptions::controlnet.
-  [[nodiscard]] virtual SavedPart controlnet() const = 0;
-  /// In the denoiser and the ControlNet.
-  virtual void set_recompute(bool recompute) const = 0;
+  /// An image's sides must be a multiple of this.
+  int side_multiple = 0;
+  /// A ControlNet's "condition" is latents if this is set. Otherwise it is pixels, from 0 to 1.
+  bool encodes_condition = false;
+  /// Sampling reads SamplingInputs::empty if this is set.
+  bool wants_empty_prompt = false;
 
-  /// What an image's sides must be a multiple of.
-  [[nodiscard]] virtual int side_multiple() const = 0;
-  /// Whether a ControlNet's "condition" is latents. Otherwise it is pixels, from 0 to 1.
-  [[nodiscard]] virtual bool encodes_condition() const = 0;
-  /// Whether sampling reads SamplingInputs::empty.
-  [[nodiscard]] virtual bool wants_empty_prompt() const = 0;
-  /// The denoiser's layers that diffusers' scripts adapt.
-  [[nodiscard]] virtual std::vector<std::string> lora_targets() const = 0;
+  /// Applies to the denoiser and the ControlNet.
+  void set_recompute(bool recompute) const;
 
-  /// On the CPU, for one sample with latents of `shape`, [channels, height, width]: its "noise", then its "timestep",
-  /// with the "level" of noise and the "weight" of the loss that follow from that.
+  /// Draws on the CPU, for one sample with latents of `shape`, [channels, height, width]: its "noise", then its
+  /// "timestep", with the "level" of noise and the "weight" of the loss that follow from that.
   [[nodiscard]] Tensors draw(at::IntArrayRef shape, Noise& source) const;
 
-  /// Each sample's loss. `batch` holds the "clean" latents, what draw() gave, the encoded captions and SDXL's
+  /// Gives each sample's loss. `batch` holds the "clean" latents, what draw() gave, the encoded captions and SDXL's
   /// "time_ids"; perhaps a "condition", and a "mask" of one channel.
   [[nodiscard]] at::Tensor losses(const Tensors& batch) const;
 
@@ -108,11 +105,11 @@ class Family {
     double weight = 1;
   };
 
-  Family(const ModelSource& source, const FamilyOptions& settings);
+  Family(const ModelSource& source, const FamilyOptions& settings, SavedPart opened_denoiser);
 
   [[nodiscard]] virtual at::Tensor draw_noise(at::IntArrayRef shape, Noise& source) const = 0;
   [[nodiscard]] virtual Level draw_level(Noise& source) const = 0;
-  /// The prediction for the noised latents, minus what it should be, in fp32.
+  /// Gives the prediction for the noised latents, minus what it should be, in fp32.
   [[nodiscard]] virtual at::Tensor error(const Tensors& batch) const = 0;
 
   /// Opens the CLIP encoder `part` and its tokenizer. `select` names what the denoiser reads of its output.
@@ -126,11 +123,7 @@ class Family {
   const FamilyOptions options;
 };
 
-/// Throws InputError for a missing file, or parts that do not fit each other.
-[[nodiscard]] std::unique_ptr<Family> open_flux_family(const ModelSource& source, const FamilyOptions& options);
-[[nodiscard]] std::unique_ptr<Family> open_unet_family(const ModelSource& source, const FamilyOptions& options);
-
-/// What SDXL is told of an image: its original size, and where a window of which size was cut.
+/// Gives what SDXL is told of an image: its original size, and where a window of which size was cut.
 [[nodiscard]] at::Tensor time_ids(Size original, int top, int left, Size window);
 
 } // namespace dt::examples

@@ -45,15 +45,7 @@ double TimestepDensity::weight(double sigma) const {
   return shape == Shape::Cosmap ? 2 / (std::numbers::pi * (1 - (2 * sigma) + (2 * sigma * sigma))) : 1;
 }
 
-// The defaults are those of diffusers' class.
-FlowSchedule::FlowSchedule(const diffusion::ConfigSource& source, bool will_sample)
-    : levels_(1000),
-      shift_(1),
-      dynamic_(false),
-      base_tokens_(256),
-      max_tokens_(4096),
-      base_shift_(0.5),
-      max_shift_(1.15) {
+FlowSchedule::FlowSchedule(const diffusion::ConfigSource& source, bool will_sample) {
   const diffusion::ConfigFile config(source, "scheduler_config.json");
   config.require_one_of("_class_name", {"FlowMatchEulerDiscreteScheduler"});
   std::string shift_type = "exponential";

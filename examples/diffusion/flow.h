@@ -9,7 +9,7 @@ namespace dt::examples {
 
 class Noise;
 
-/// How training picks a place from 0, pure noise, up to 1, the clean image, and what its loss counts.
+/// This says how training picks a place from 0, pure noise, up to 1, the clean image, and what its loss counts.
 struct TimestepDensity {
   /// The last two draw as Uniform does.
   enum class Shape : std::uint8_t { Uniform, LogitNormal, Mode, SigmaSqrt, Cosmap };
@@ -23,8 +23,8 @@ struct TimestepDensity {
   [[nodiscard]] double weight(double sigma) const;
 };
 
-/// The noise levels of diffusers' FlowMatchEulerDiscreteScheduler. At level sigma, a latent is
-/// (1 - sigma) x image + sigma x noise.
+/// Holds the noise levels of diffusers' FlowMatchEulerDiscreteScheduler. At level sigma, a latent is (1 - sigma) x
+/// image + sigma x noise.
 class FlowSchedule {
  public:
   /// Reads scheduler_config.json. Settings that only sampling reads are checked if it `will_sample`.
@@ -32,20 +32,21 @@ class FlowSchedule {
 
   /// `place` is from TimestepDensity::draw.
   [[nodiscard]] double training_sigma(double place) const;
-  /// `steps` + 1 levels, from 1 down to 0.
+  /// Gives `steps` + 1 levels, from 1 down to 0.
   [[nodiscard]] std::vector<double> sampling_sigmas(std::int64_t steps, std::int64_t image_tokens) const;
-  /// What the transformer is told of a level.
+  /// Gives what the transformer is told of a level.
   [[nodiscard]] double timestep(double sigma) const;
 
  private:
-  std::int64_t levels_;
-  double shift_;
-  bool dynamic_;
-  bool exponential_;
-  double base_tokens_;
-  double max_tokens_;
-  double base_shift_;
-  double max_shift_;
+  // The defaults are those of diffusers' class.
+  std::int64_t levels_ = 1000;
+  double shift_ = 1;
+  bool dynamic_ = false;
+  bool exponential_ = true;
+  double base_tokens_ = 256;
+  double max_tokens_ = 4096;
+  double base_shift_ = 0.5;
+  double max_shift_ = 1.15;
 };
 
 } // namespace dt::examples

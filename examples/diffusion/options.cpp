@@ -1,11 +1,11 @@
 #include "examples/diffusion/options.h"
 
-#include "dt/rehearsal.h"
+#include "base/files.h"
 
 namespace dt::examples {
 namespace {
 
-// What diffusers' --offset_noise adds.
+// This is what diffusers' --offset_noise adds.
 constexpr double kOffsetNoise = 0.1;
 
 TimestepDensity read_timesteps(Flags& flags) {
@@ -31,25 +31,23 @@ TimestepDensity read_timesteps(Flags& flags) {
 ObjectiveOptions read_objective(Flags& flags) {
   ObjectiveOptions objective{.timesteps = read_timesteps(flags),
                              .guidance = flags.number("guidance_scale"),
+                             .snr_gamma = flags.number_if_set("snr_gamma"),
                              .noise_offset = flags.number("noise_offset", 0)};
   if (flags.given("noise_offset")) {
     flags.unneeded("offset_noise", "--noise_offset sets the offset");
   } else if (flags.given("offset_noise")) {
     objective.noise_offset = kOffsetNoise;
   }
-  if (flags.has("snr_gamma")) {
-    objective.snr_gamma = flags.number("snr_gamma");
-    if (*objective.snr_gamma <= 0) {
-      Flags::refuse("snr_gamma", "must be above 0, or no sample would count. 5 is usual.");
-    }
+  if (objective.snr_gamma.value_or(1) <= 0) {
+    Flags::refuse("snr_gamma", "must be above 0, or no sample would count. 5 is usual.");
   }
   return objective;
 }
 
 } // namespace
 
-void describe_model_flags(FlagGroup& group) {
-  group
+FlagGroup model_flags() {
+  return FlagGroup("Model")
       .text("pretrained_model_name_or_path", "MODEL", nullptr,
             "FLUX, SD 1, SD 2 or SDXL: a diffusers folder, a .safetensors file or a Hub id")
       .text("pretrained_config_name_or_path", "MODEL", nullptr, "the pipeline that gives a single file what it lacks")
@@ -62,8 +60,8 @@ void describe_model_flags(FlagGroup& group) {
       .toggle("gradient_checkpointing", "recompute activations, in frozen models too");
 }
 
-void describe_image_flags(FlagGroup& group) {
-  group.text("dataset_name", "DATA", nullptr, "a data set's folder or Hub id")
+FlagGroup image_flags(FlagGroup group) {
+  return group.text("dataset_name", "DATA", nullptr, "a data set's folder or Hub id")
       .text("dataset_config_name", "NAME", nullptr, "which of that data set's configurations")
       .text("image_column", "NAME", "image", "the column of the images")
       .integer("resolution", {}, "the side of the square that images are scaled and cropped to")
@@ -72,14 +70,16 @@ void describe_image_flags(FlagGroup& group) {
       .integer("max_sequence_length", 512, "FLUX: T5 tokens of a caption, padding included");
 }
 
-void describe_result_flags(FlagGroup& group) {
-  group.text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
+FlagGroup result_flags() {
+  return FlagGroup("Result")
+      .text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
       .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
       .toggle("output_single_file", "also write the result as one file with the original's keys");
 }
 
-void describe_validation_flags(FlagGroup& group) {
-  group.texts("validation_prompt", "TEXT...", "prompts to draw images of")
+FlagGroup validation_flags() {
+  return FlagGroup("Validation")
+      .texts("validation_prompt", "TEXT...", "prompts to draw images of")
       .integer("validation_steps", 100, "validate every so many steps, and after the last")
       .integer("validation_epochs", {}, "or after the first epoch, and every so many after it")
       .integer("num_validation_images", {}, "images for each prompt")
@@ -99,7 +99,7 @@ void describe_objective_flags(const char* weighting_scheme, boost::program_optio
       .add_to(all);
 }
 
-ModelRequest read_model_request(const Flags& flags) {
+ModelRequest read_model_request(Flags& flags) {
   if (!flags.has("pretrained_model_name_or_path")) {
     Flags::refuse("pretrained_model_name_or_path", "is missing. Name a folder, a .safetensors file or a Hub id.");
   }
@@ -109,11 +109,16 @@ ModelRequest read_model_request(const Flags& flags) {
                        .controlnet = flags.path("controlnet_model_name_or_path"),
                        .tokenizer = flags.path("tokenizer_name"),
                        .variant = flags.text("variant"),
-                       .hub = read_hub_options(flags),
-                       .describe_only = dry_run()};
+                       .hub = read_hub_options(flags)};
   if (flags.has("prediction_type")) {
     request.prediction_type =
         flags.choice<std::string>("prediction_type", {{"epsilon", "epsilon"}, {"v_prediction", "v_prediction"}});
+  }
+  // The fast-DreamBooth notebook leaves the result of its first phase there.
+  if (const auto trained = flags.path("output_dir") / "text_encoder_trained";
+      flags.given("train_only_unet") && is_folder(trained)) {
+    request.text_encoder = trained;
+    flags.note("the text encoder is " + trained.string() + ".");
   }
   return request;
 }
@@ -143,29 +148,6 @@ DiffusionOptions read_diffusion_options(Flags& flags) {
   card.base_model = flags.text("pretrained_model_name_or_path");
   card.validation_prompts = options.validation_prompts;
   return options;
-}
-
-void answer_for_family(FamilyKind family, Flags& flags) {
-  if (family != FamilyKind::Sdxl) {
-    flags.unneeded({"crops_coords_top_left_h", "crops_coords_top_left_w"}, "only SDXL takes crop coordinates");
-  }
-  if (family == FamilyKind::Flux) {
-    if (flags.given("snr_gamma")) {
-      Flags::refuse("snr_gamma", "is for Stable Diffusion. For FLUX, choose a --weighting_scheme.");
-    }
-    if (flags.given("prediction_type")) {
-      Flags::refuse("prediction_type", "is for Stable Diffusion. Leave it out: FLUX predicts a flow.");
-    }
-    flags.unneeded("validation_scheduler", "FLUX is sampled with Euler steps along its flow");
-    return;
-  }
-  flags.unneeded("upcast_before_saving", "--save_weight_dtype decides, and is fp32 unless given");
-  if (flags.given("weighting_scheme") && flags.text("weighting_scheme") != "none") {
-    Flags::refuse("weighting_scheme", "is for FLUX. For Stable Diffusion, --snr_gamma weights the loss.");
-  }
-  flags.unneeded({"guidance_scale", "max_sequence_length", "num_double_layers", "num_single_layers", "logit_mean",
-                  "logit_std", "mode_scale"},
-                 "only FLUX reads it");
 }
 
 DatasetOptions read_dataset_options(const Flags& flags, const std::string& source) {

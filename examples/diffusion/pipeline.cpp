@@ -18,28 +18,21 @@ std::string mask_name(const TextEncoder& encoder) {
 
 } // namespace
 
-void say_notes(const ModelSource& source, Console& console) {
-  for (const std::string& note : source.notes()) {
-    console.say("note: " + note);
-  }
-}
-
-Pipeline::Pipeline(const ModelSource& source, const DiffusionOptions& options, const FamilyOptions& family,
-                   Engine& engine, Console& console)
-    : source_(source),
-      options_(options),
-      engine_(engine),
-      console_(console),
-      family_((source.family() == FamilyKind::Flux ? open_flux_family : open_unet_family)(source, family)),
+Pipeline::Pipeline(const RunContext& run, const FamilyOptions& family)
+    : run_(run),
+      family_(run.source.family().open(run.source, family)),
       vae_(build_empty<diffusion::Vae>(family_->vae.model.options())) {
-  require_side("resolution", options.resolution);
-  if (family.sampling_steps > 0 && family_->wants_empty_prompt()) {
+  require_side("resolution", run_.options.resolution);
+  for (const std::string& note : run_.source.take_notes()) {
+    run_.console.say("note: " + note);
+  }
+  if (family.sampling_steps > 0 && family_->wants_empty_prompt) {
     empty_caption_ = add_caption("");
   }
 }
 
 void Pipeline::require_side(const std::string& flag, int side) const {
-  const int multiple = family_->side_multiple();
+  const int multiple = family_->side_multiple;
   if (side % multiple != 0) {
     Flags::refuse(flag, fmt::format("must be a multiple of {} for this model, such as {}, not {}.", multiple,
                                     (side / multiple + 1) * multiple, side));
@@ -52,7 +45,7 @@ std::vector<std::int64_t> Pipeline::latent_shape(Size size) const {
 }
 
 CheckOptions Pipeline::check_options() const {
-  const TrainingOptions& training = options_.training;
+  const TrainingOptions& training = run_.options.training;
   return {.threads = training.loader_threads, .cache_dir = training.cache_dir, .output_dir = training.output_dir};
 }
 
@@ -68,31 +61,27 @@ void Pipeline::note_long_captions() const {
   const auto cut = std::ranges::count_if(
       distinct, [&](std::string_view caption) { return last.tokenizer->count(caption) > last.length; });
   if (cut > 0) {
-    console_.say(fmt::format("note: captions are cut to {}{} tokens. That shortens {} of {}.",
-                             last.clip ? "CLIP's " : "--max_sequence_length, ", last.length, cut, distinct.size()));
+    run_.console.say(fmt::format("note: captions are cut to {}{} tokens. That shortens {} of {}.",
+                                 last.clip ? "CLIP's " : "--max_sequence_length, ", last.length, cut, distinct.size()));
   }
 }
 
-/// What frozen text encoders and VAEs compute in: the run's type, but fp32 for fp16, in which T5 and SDXL's VAE
+/// Gives what frozen text encoders and VAEs compute in: the run's type, but fp32 for fp16, in which T5 and SDXL's VAE
 /// overflow.
 at::ScalarType Pipeline::encoder_dtype() const {
-  return engine_.dtype() == at::kHalf ? at::kFloat : engine_.dtype();
-}
-
-Encoder Pipeline::encoder() const {
-  return {engine_, console_, options_.training.loader_threads};
+  return run_.engine.dtype() == at::kHalf ? at::kFloat : run_.engine.dtype();
 }
 
 Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Fit& fit) const {
   const Component<diffusion::Vae>& vae = family_->vae;
   const at::ScalarType dtype = encoder_dtype();
-  const std::int64_t side = options_.resolution / vae.model.options().downscale();
+  const std::int64_t side = run_.options.resolution / vae.model.options().downscale();
   Encoding encoding{
       .noun = "image",
       .models = {{vae.model.module(), {.weights = vae.weights, .dtype = dtype}}},
       .prepare =
           [&](std::size_t i) {
-            return Tensors{{"pixels", to_tensor(images[i].image->load(images[i].framing, options_.filter))}};
+            return Tensors{{"pixels", to_tensor(images[i].image->load(images[i].framing, run_.options.filter))}};
           },
       .encode =
           [&](const Tensors& batch) {
@@ -101,11 +90,12 @@ Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Fi
       .batch_size = static_cast<std::size_t>(fit.encoder_batch),
       .entry_bytes = bytes_of(2 * vae.model.options().latent_channels * side * side, dtype)};
   for (const auto& [image, framing] : images) {
-    encoding.inputs.push_back(image->key(framing, options_.filter));
+    encoding.inputs.push_back(image->key(framing, run_.options.filter));
     encoding.sizes.push_back(framing.size);
   }
   const std::string recipe = fmt::format("{} {} {}", vae.digest(), c10::toString(dtype), fit.encode_tile);
-  return encoder().encode(Cache(options_.training.cache_dir, "latents", recipe), encoding);
+  return encode_all(run_.engine, run_.console, Cache(run_.options.training.cache_dir, "latents", recipe), encoding,
+                    run_.options.training.loader_threads);
 }
 
 void Pipeline::encode_captions(const Fit& fit) {
@@ -114,21 +104,22 @@ void Pipeline::encode_captions(const Fit& fit) {
                     .prepare = [this](std::size_t i) { return tokenize(i, /*cached=*/true); },
                     .encode = [this](const Tensors& batch) { return embed(batch, /*cached=*/true); },
                     .batch_size = static_cast<std::size_t>(fit.encoder_batch)};
-  std::string recipe = fmt::format("{} {}", c10::toString(dtype), options_.text.attention_mask);
+  std::string recipe = fmt::format("{} {}", c10::toString(dtype), run_.options.text.attention_mask);
   for (const TextEncoder& encoder : family_->text_encoders) {
     if (is_cached(encoder)) {
       encoding.models.push_back({encoder.part.model.module(), {.weights = encoder.part.weights, .dtype = dtype}});
       encoding.entry_bytes += bytes_of(encoder.output_size, dtype);
-      recipe +=
-          fmt::format(" {} {} {} {}", encoder.part.name, source_.part(encoder.part.name).digest(encoder.part.weights),
-                      source_.part(encoder.tokenizer_name).digest(), encoder.length);
+      recipe += fmt::format(" {} {} {} {}", encoder.part.name,
+                            run_.source.part(encoder.part.name).digest(encoder.part.weights),
+                            run_.source.part(encoder.tokenizer_name).digest(), encoder.length);
     }
   }
   if (!encoding.models.empty()) {
     // The family decides which of an encoder's outputs are kept.
-    recipe += fmt::format(" {}", static_cast<int>(source_.family()));
+    recipe += fmt::format(" {}", run_.source.family().id);
     std::ranges::transform(captions_, std::back_inserter(encoding.inputs), digest_of);
-    texts_ = encoder().encode(Cache(options_.training.cache_dir, "text", recipe), encoding);
+    texts_ = encode_all(run_.engine, run_.console, Cache(run_.options.training.cache_dir, "text", recipe), encoding,
+                        run_.options.training.loader_threads);
   }
 }
 
@@ -139,7 +130,7 @@ Tensors Pipeline::tokenize(std::size_t caption, bool cached) const {
       continue;
     }
     row[encoder.tokenizer_name] = at::tensor(encoder.tokenizer->encode(captions_[caption], encoder.length), at::kLong);
-    if (options_.text.attention_mask) {
+    if (run_.options.text.attention_mask) {
       std::vector<std::int64_t> mask(encoder.tokenizer->count(captions_[caption]), 1);
       mask.resize(encoder.length);
       row[mask_name(encoder)] = at::tensor(mask, at::kLong);
@@ -152,7 +143,7 @@ Tensors Pipeline::embed(const Tensors& batch, bool cached) const {
   Tensors outputs;
   for (const TextEncoder& encoder : family_->text_encoders) {
     if (is_cached(encoder) == cached) {
-      const at::Tensor mask = options_.text.attention_mask ? batch.at(mask_name(encoder)) : at::Tensor();
+      const at::Tensor mask = run_.options.text.attention_mask ? batch.at(mask_name(encoder)) : at::Tensor();
       outputs.merge(encoder.run(batch.at(encoder.tokenizer_name), mask));
     }
   }
@@ -162,7 +153,7 @@ Tensors Pipeline::embed(const Tensors& batch, bool cached) const {
 Tensors Pipeline::text(std::size_t caption) const {
   Tensors row = tokenize(caption, /*cached=*/false);
   if (texts_) {
-    row.merge(texts_->read(caption));
+    row.merge(texts_(caption));
   }
   return row;
 }
@@ -173,11 +164,11 @@ void Pipeline::finish_text(Tensors& batch) const {
 
 void Pipeline::load_vae(const Fit& fit) {
   fit_ = fit;
-  engine_.manage(vae_.module(), {.weights = family_->vae.weights, .dtype = encoder_dtype()});
+  run_.engine.manage(vae_.module(), {.weights = family_->vae.weights, .dtype = encoder_dtype()});
 }
 
 void Pipeline::release_vae() {
-  engine_.release(vae_.module());
+  run_.engine.release(vae_.module());
 }
 
 at::Tensor Pipeline::moments(const at::Tensor& pixels) const {
@@ -201,29 +192,39 @@ at::Tensor Pipeline::draw_latents(const Tensors& entry, Noise& source) const {
 at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps,
                             const std::function<void()>& pause) const {
   const auto on_device = [&](const std::vector<Tensors>& texts) {
-    Tensors batch = upload(stack(texts), engine_.device());
+    Tensors batch = upload(stack(texts), run_.engine.device());
     finish_text(batch);
     return batch;
   };
-  const std::vector<std::int64_t> shape = latent_shape({options_.resolution, options_.resolution});
+  const std::vector<std::int64_t> shape = latent_shape({run_.options.resolution, run_.options.resolution});
   const auto noise = [&] {
     std::vector<at::Tensor> draws;
     for (Noise& source : sources) {
       draws.push_back(source.normal(shape));
     }
-    return upload(at::stack(draws), engine_.device());
+    return upload(at::stack(draws), run_.engine.device());
   };
   return family_->sample(
       {.batch = on_device(rows),
        .empty = empty_caption_ ? on_device(std::vector(rows.size(), text(*empty_caption_))) : Tensors(),
        .noise = noise,
-       .resolution = options_.resolution,
+       .resolution = run_.options.resolution,
        .steps = steps,
        .pause = pause});
 }
 
 at::Tensor Pipeline::decode(const at::Tensor& latents) const {
   return vae_.decode(diffusion::denormalize_latents(latents, vae_.options()), fit_.decode_tile).squeeze(0);
+}
+
+at::Tensor DiffusionTask::sample(std::span<const ImageRequest> images, std::int64_t steps,
+                                 const std::function<void()>& pause) const {
+  std::vector<Tensors> rows;
+  std::vector<Noise> sources;
+  for (const auto& [prompt, seed] : images) {
+    rows.push_back(prompt_row(prompt, sources.emplace_back(seed)));
+  }
+  return pipeline_.sample(rows, sources, steps, pause);
 }
 
 } // namespace dt::examples

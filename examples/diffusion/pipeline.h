@@ -15,31 +15,35 @@
 
 namespace dt::examples {
 
-/// The name of --output_single_file's result in the output folder.
+/// This is the name of --output_single_file's result in the output folder.
 inline constexpr const char* kSingleFile = "single_file.safetensors";
 
-/// Says what opening the source's parts has found.
-void say_notes(const ModelSource& source, Console& console);
+/// Every part of a diffusion trainer works with these. They outlive it.
+struct RunContext {
+  const ModelSource& source;
+  const DiffusionOptions& options;
+  Engine& engine;
+  Console& console;
+};
 
-/// An image as training sees it.
+/// This is an image as training sees it.
 struct FramedImage {
   const ImageRef* image = nullptr;
   Framing framing;
 };
 
-/// A family's models on an engine, with the captions that they will be shown: what every task does alike.
+/// Holds a family's models on an engine, with the captions that they will be shown.
 ///
 /// Captions are added first. Then come the collective calls that encode, and those that load what stays.
 class Pipeline {
  public:
-  /// `source` and `options` outlive it. Throws InputError.
-  Pipeline(const ModelSource& source, const DiffusionOptions& options, const FamilyOptions& family, Engine& engine,
-           Console& console);
+  /// Says what opening the models has found. Throws InputError.
+  Pipeline(const RunContext& run, const FamilyOptions& family);
 
   [[nodiscard]] Family& family() const { return *family_; }
   /// Throws InputError, naming `flag`, unless the model takes images with such a side.
   void require_side(const std::string& flag, int side) const;
-  /// [channels, height, width] for an image of this size.
+  /// Gives [channels, height, width] for an image of this size.
   [[nodiscard]] std::vector<std::int64_t> latent_shape(Size size) const;
   [[nodiscard]] CheckOptions check_options() const;
 
@@ -56,27 +60,27 @@ class Pipeline {
   [[nodiscard]] Entries encode_images(const std::vector<FramedImage>& images, const Fit& fit) const;
   void encode_captions(const Fit& fit);
 
-  /// Collective. For moments() and decode().
+  /// Collective. moments() and decode() need the VAE loaded.
   void load_vae(const Fit& fit);
   void release_vae();
 
-  /// A caption's row of a batch, on the CPU. Safe to call from several threads.
+  /// Gives a caption's row of a batch, on the CPU. It is safe to call from several threads.
   [[nodiscard]] Tensors text(std::size_t caption) const;
   /// Adds to a batch of those, on the device, what CLIP makes of it if it keeps running.
   void finish_text(Tensors& batch) const;
 
-  /// Of pixels on the device, without gradients.
+  /// Encodes pixels on the device, without gradients.
   [[nodiscard]] at::Tensor moments(const at::Tensor& pixels) const;
-  /// Normalised latents in fp32, from a batch of moments and of standard normal noise.
+  /// Gives normalised latents in fp32, from a batch of moments and of standard normal noise.
   [[nodiscard]] at::Tensor latents(const at::Tensor& moments, const at::Tensor& noise) const;
-  /// The same for one cached image, on the CPU.
+  /// Does the same for one cached image, on the CPU.
   [[nodiscard]] at::Tensor draw_latents(const Tensors& entry, Noise& source) const;
 
-  /// Square images' latents. Each of `rows` is from text(), and has the source of the same place.
+  /// Draws the latents of square images. Each of `rows` is from text(), and has the source of the same place.
   [[nodiscard]] at::Tensor sample(
       const std::vector<Tensors>& rows, std::span<Noise> sources, std::int64_t steps,
       const std::function<void()>& pause = [] {}) const;
-  /// As Task::decode.
+  /// Does what Task::decode does.
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const;
 
  private:
@@ -85,12 +89,8 @@ class Pipeline {
   [[nodiscard]] Tensors tokenize(std::size_t caption, bool cached) const;
   [[nodiscard]] Tensors embed(const Tensors& batch, bool cached) const;
   [[nodiscard]] at::ScalarType encoder_dtype() const;
-  [[nodiscard]] Encoder encoder() const;
 
-  const ModelSource& source_;
-  const DiffusionOptions& options_;
-  Engine& engine_;
-  Console& console_;
+  RunContext run_;
   std::unique_ptr<Family> family_;
   diffusion::Vae vae_; // The family's is released once it has encoded; this one stays.
   Fit fit_;
@@ -98,7 +98,28 @@ class Pipeline {
   std::vector<std::string> captions_;
   std::optional<std::size_t> empty_caption_;
   bool clip_runs_ = false;
-  std::optional<Entries> texts_;
+  Entries texts_;
+};
+
+/// Implements what the tasks on a Pipeline do alike.
+class DiffusionTask : public Task {
+ public:
+  [[nodiscard]] std::int64_t sampling_steps() const final { return run_.options.sampling_steps; }
+  [[nodiscard]] at::Tensor sample(std::span<const ImageRequest> images, std::int64_t steps,
+                                  const std::function<void()>& pause) const final;
+  [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const final { return pipeline_.decode(latents); }
+
+ protected:
+  DiffusionTask(const RunContext& run, const FamilyOptions& family) : run_(run), pipeline_(run, family) {}
+
+  /// Makes the row of a validation prompt. What it draws from `source` comes before the image's own noise.
+  [[nodiscard]] virtual Tensors prompt_row(std::size_t prompt, Noise& source) const = 0;
+  /// Gives the traits that all tasks have: the base's models, the checked `records`, and the objective's settings. The
+  /// denoiser binds if it is frozen, since the checkpoint then holds only what is added to it.
+  [[nodiscard]] Traits shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const;
+
+  RunContext run_;
+  Pipeline pipeline_;
 };
 
 } // namespace dt::examples

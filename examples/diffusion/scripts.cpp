@@ -9,7 +9,7 @@ namespace {
 
 namespace po = boost::program_options;
 
-/// A value for each Script. Null is no default.
+/// A row has a value for each Script. Null is no default.
 template <typename Value>
 struct Row {
   const char* flag;

@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <random>
 #include <set>
 
@@ -14,35 +13,16 @@ namespace {
 
 namespace po = boost::program_options;
 
-struct FamilyName {
-  const char* title;
-  /// On the Hub.
-  const char* tag;
-};
-
-FamilyName name_of(FamilyKind family) {
-  constexpr auto kNames = std::to_array<FamilyName>({{"Stable Diffusion 1", "stable-diffusion"},
-                                                     {"Stable Diffusion 2", "stable-diffusion"},
-                                                     {"SDXL", "stable-diffusion-xl"},
-                                                     {"FLUX", "flux"}});
-  return kNames.at(static_cast<std::size_t>(family));
-}
-
-/// Collective. A fresh seed that all ranks share.
+/// Collective. Gives a fresh seed that all ranks share.
 std::int64_t random_seed(Engine& engine) {
   const double own = engine.rank() == 0 ? std::random_device()() : 0;
   return static_cast<std::int64_t>(engine.all_reduce({own}, Reduction::Sum)[0]);
 }
 
-DiffusionOptions read_options(Trainer& trainer, Flags& flags) {
+void try_flags(const Trainer& trainer, Flags flags) {
+  flags.set_default("seed", std::int64_t{0});
   DiffusionOptions options = read_diffusion_options(flags);
   trainer.read(flags, options);
-  return options;
-}
-
-void try_flags(Trainer& trainer, Flags flags) {
-  flags.set_default("seed", std::int64_t{0});
-  (void)read_options(trainer, flags);
 }
 
 Config with_nvme_path(Config config, const Flags& flags) {
@@ -53,7 +33,7 @@ Config with_nvme_path(Config config, const Flags& flags) {
   return config;
 }
 
-/// One line for each flag, however many reasons there are.
+/// Says one line for each flag, however many reasons there are.
 void say_notes(const Flags& flags, Console& console) {
   std::set<std::string> subjects;
   for (const std::string& note : flags.notes()) {
@@ -63,19 +43,20 @@ void say_notes(const Flags& flags, Console& console) {
   }
 }
 
-} // namespace
-
-void run_trainer(Trainer& trainer, Invocation invocation) {
+void run_trainer(const Trainer& trainer, Invocation invocation) {
+  if (trainer.amend != nullptr) {
+    trainer.amend(invocation);
+  }
   Flags& flags = invocation.flags;
   answer_foreign_flags(flags);
-  Script script = invocation.script.value_or(trainer.script_for(FamilyKind::Sd1, flags));
+  Script script = invocation.script.value_or(trainer.script_for(families().back(), flags));
   take_defaults(script, flags);
 
-  // Before the ranks join, so that none takes another's download for a stall.
+  // The model is fetched before the ranks join, so that none takes another's download for a stall.
   std::optional<ModelSource> source;
   if (!invocation.prepare) {
     try_flags(trainer, flags);
-    source.emplace(trainer.model_request(flags));
+    source.emplace(read_model_request(flags));
     script = invocation.script.value_or(trainer.script_for(source->family(), flags));
     take_defaults(script, flags);
   }
@@ -87,19 +68,22 @@ void run_trainer(Trainer& trainer, Invocation invocation) {
   flags.set_default("seed", random_seed(engine));
   if (invocation.prepare) {
     invocation.prepare(flags, engine, console);
-    source.emplace(trainer.model_request(flags));
+    source.emplace(read_model_request(flags));
   } else {
     console.say(fmt::format("The model is {}. Flags that were not given have the defaults of diffusers' {}.",
-                            name_of(source->family()).title, file_name(script)));
+                            source->family().title, file_name(script)));
   }
 
-  answer_for_family(source->family(), flags);
+  const FamilySpec& family = source->family();
+  family.answer_flags(flags);
   Checkpoints checkpoints(engine, flags, console);
-  options = read_options(trainer, flags);
-  options.training.services.card.tags.emplace_back(name_of(source->family()).tag);
+  options = read_diffusion_options(flags);
+  const TaskMaker make_task = trainer.read(flags, options);
+  options.training.services.card.tags.push_back(family.hub_tag);
+  options.training.services.card.controlnet_class = family.controlnet.class_name;
   say_notes(flags, console);
 
-  task = trainer.make_task(*source, options, engine, console);
+  task = make_task({*source, options, engine, console});
   const auto sheet = train(engine, *task, options.training, checkpoints, console);
   if (!invocation.farewell.empty()) {
     console.say(invocation.farewell);
@@ -110,26 +94,27 @@ void run_trainer(Trainer& trainer, Invocation invocation) {
   }
 }
 
-Program make_program(const std::string& name, const std::string& summary, const std::vector<Script>& scripts,
-                     po::options_description (*describe_flags)(), void (*run)(Invocation)) {
-  Program plain{.name = name, .summary = summary};
-  for (const Script script : scripts) {
+} // namespace
+
+Program make_program(const Trainer& trainer) {
+  Program plain{.name = trainer.name, .summary = trainer.summary};
+  for (const Script script : trainer.scripts) {
     plain.script_names.push_back(file_name(script));
   }
   const auto variant = [&](Script shown, std::optional<Script> named) {
     Program program = plain;
     program.describe_flags = [=] {
-      po::options_description all = describe_flags();
+      po::options_description all = trainer.describe_flags();
       show_defaults(shown, all);
       return all;
     };
     program.run = [=](const po::variables_map& values, const Config& config) {
-      run({.flags = Flags(values), .config = config, .script = named});
+      run_trainer(trainer, {.flags = Flags(values), .config = config, .script = named});
     };
     return program;
   };
-  Program program = variant(scripts.front(), std::nullopt);
-  for (const Script script : scripts) {
+  Program program = variant(trainer.scripts.front(), std::nullopt);
+  for (const Script script : trainer.scripts) {
     program.as_scripts.push_back(variant(script, script));
   }
   return program;

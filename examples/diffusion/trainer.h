@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -8,52 +7,42 @@
 #include <vector>
 
 #include "base/program.h"
-#include "dt/engine.h"
-#include "examples/diffusion/options.h"
-#include "examples/diffusion/scripts.h"
-#include "examples/support/console.h"
-#include "examples/training/task.h"
+#include "examples/diffusion/pipeline.h"
 
 namespace dt::examples {
 
-/// What one of the built-in programs adds to the start that they share.
-class Trainer {
- public:
-  Trainer() = default;
-  virtual ~Trainer() = default;
-  Trainer(const Trainer&) = delete;
-  Trainer& operator=(const Trainer&) = delete;
-
-  /// Whose defaults hold if the user named the program, not a script.
-  [[nodiscard]] virtual Script script_for(FamilyKind family, const Flags& flags) const = 0;
-  [[nodiscard]] virtual ModelRequest model_request(Flags& flags) const { return read_model_request(flags); }
-  /// Reads the program's own flags, and may amend the shared options. It opens no file, and is called twice: a bad flag
-  /// should not be found only after a download, but the defaults follow the model.
-  virtual void read(Flags& flags, DiffusionOptions& shared) = 0;
-  /// Collective. `source` and `shared` outlive the task.
-  [[nodiscard]] virtual std::unique_ptr<Task> make_task(const ModelSource& source, const DiffusionOptions& shared,
-                                                        Engine& engine, Console& console) const = 0;
-};
-
-/// How a program was started.
+/// This says how a program was started.
 struct Invocation {
   Flags flags;
   Config config;
-  /// If the user named one.
+  /// This is set if the user named a script.
   std::optional<Script> script;
-  /// Collective. For a run that brings its own model: writes it, and gives the flags their defaults.
+  /// Collective. A run that brings its own model writes it here, and gives the flags their defaults.
   std::function<void(Flags&, Engine&, Console&)> prepare;
-  /// What is said after the run, before the path of its images.
+  /// This is what is said after the run, before the path of its images.
   std::string farewell;
 };
 
-/// Runs on every rank: opens the model, makes the engine and the task, and trains.
-void run_trainer(Trainer& trainer, Invocation invocation);
+/// Collective. The context outlives the task. Throws InputError.
+using TaskMaker = std::function<std::unique_ptr<Task>(const RunContext& run)>;
 
-/// A program that answers to the names of `scripts` too. Its own --help shows the defaults of the first.
-[[nodiscard]] Program make_program(const std::string& name, const std::string& summary,
-                                   const std::vector<Script>& scripts,
-                                   boost::program_options::options_description (*describe_flags)(),
-                                   void (*run)(Invocation));
+/// Holds what one of the built-in programs adds to the start that they share.
+struct Trainer {
+  std::string name;
+  std::string summary;
+  /// The program answers to these names too. Its own --help shows the defaults of the first.
+  std::vector<Script> scripts;
+  boost::program_options::options_description (*describe_flags)();
+  /// Says whose defaults hold if the user named the program, not a script.
+  Script (*script_for)(const FamilySpec& family, const Flags& flags);
+  /// Reads the program's own flags, and may amend the shared options. It opens no file, and is called twice: a bad flag
+  /// should not be found only after a download, but the defaults follow the model.
+  TaskMaker (*read)(Flags& flags, DiffusionOptions& shared);
+  /// If set, it sees the invocation first, and may change it.
+  void (*amend)(Invocation& invocation) = nullptr;
+};
+
+/// The program opens the model, makes the engine and the task, and trains, on every rank.
+[[nodiscard]] Program make_program(const Trainer& trainer);
 
 } // namespace dt::examples

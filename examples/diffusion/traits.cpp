@@ -1,10 +1,10 @@
-#include "examples/diffusion/traits.h"
-
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+
+#include "examples/diffusion/pipeline.h"
 
 namespace dt::examples {
 namespace {
@@ -42,13 +42,14 @@ std::vector<std::string> fingerprints_of(const Weights& weights) {
 
 } // namespace
 
-Traits traits_of(const Family& family, const DiffusionOptions& options, std::span<const Record> records,
-                 bool denoiser_is_frozen) {
+Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const {
+  const Family& family = pipeline_.family();
+  const DiffusionOptions& options = run_.options;
   Traits traits;
   const auto add_model = [&](const SavedPart& part, bool binding) {
     traits[fmt::format("weights in the base model's {}", part.name)] = {fingerprints_of(part.weights), binding};
   };
-  add_model(family.denoiser(), denoiser_is_frozen);
+  add_model(family.denoiser, denoiser_is_frozen);
   add_model(family.vae.saved(), false);
   for (const TextEncoder& encoder : family.text_encoders) {
     add_model(encoder.part, false);

@@ -18,7 +18,7 @@ constexpr int64_t kContext = 32;
 constexpr int64_t kWidth = 64;
 constexpr int64_t kBytes = 256;
 
-/// A causal transformer of one block. It knows nothing of dt.
+/// This is a causal transformer of one block. It knows nothing of dt.
 struct Letters : nn::Module {
   nn::Embedding letter = register_module("letter", nn::Embedding(kBytes, kWidth));
   nn::Embedding place = register_module("place", nn::Embedding(kContext, kWidth));

@@ -9,11 +9,11 @@ namespace dt::examples::codecs {
 namespace {
 
 constexpr std::uint64_t kFileHeaderBytes = 14;
-constexpr std::uint64_t kOldHeaderBytes = 12; // OS/2's, with 16-bit sizes and palette entries of three bytes.
+constexpr std::uint64_t kOldHeaderBytes = 12; // OS/2's header has 16-bit sizes, and palette entries of three bytes.
 constexpr std::uint64_t kPlain = 0;
 constexpr std::uint64_t kBitFields = 3;
 
-/// Of red, green, blue and alpha.
+/// There is a mask each for red, green, blue and alpha.
 using Masks = std::array<std::uint64_t, 4>;
 
 struct Layout {

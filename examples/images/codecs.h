@@ -8,7 +8,7 @@
 
 #include "examples/images/image.h"
 
-// What decode_image needs of each format. A decoder throws InputError with the cause alone.
+// This is what decode_image needs of each format. A decoder throws InputError with the cause alone.
 namespace dt::examples::codecs {
 
 enum class Want : std::uint8_t { Header, Colour, ColourAndAlpha };
@@ -18,7 +18,7 @@ struct Decoded {
   Size size;
   std::string exif;
   Image image;
-  /// A byte for each pixel, if it was wanted and the file has it.
+  /// It has a byte for each pixel, if alpha was wanted and the file has it.
   std::vector<std::uint8_t> alpha;
   /// The decoder needs so many bytes for each pixel beside those two. The header tells this.
   int scratch_bytes = 0;

@@ -19,7 +19,7 @@ struct Format {
   std::string_view name;
   std::size_t offset;
   std::string_view signature;
-  /// Null for a format that is only named.
+  /// It is null for a format that is only named.
   codecs::Decoded (*decode)(std::string_view, codecs::Want) = nullptr;
 };
 
@@ -49,7 +49,7 @@ const Format* format_of(std::string_view bytes) {
   return found == kFormats.end() || text ? nullptr : found;
 }
 
-/// The orientation tag of the first TIFF directory. Damaged EXIF data leaves the image as it is stored.
+/// Gives the orientation tag of the first TIFF directory. Damaged EXIF data leaves the image as it is stored.
 std::uint64_t orientation_of(std::string_view exif) {
   constexpr std::uint64_t kOrientationTag = 0x0112;
   constexpr std::uint64_t kLongType = 4;
@@ -122,7 +122,7 @@ codecs::Decoded decode_named(std::string_view bytes, const std::filesystem::path
 void make_grey(codecs::Decoded& decoded, Content content) {
   std::uint8_t* pixel = decoded.image.pixels.data();
   for (std::size_t i = 0; i < decoded.image.pixels.size() / Image::kChannels; ++i, pixel += Image::kChannels) {
-    // The luma of ITU-R 601, in Pillow's fixed point.
+    // This is the luma of ITU-R 601, in Pillow's fixed point.
     const int luma = ((pixel[0] * 19595) + (pixel[1] * 38470) + (pixel[2] * 7471) + 0x8000) >> 16;
     const int opacity = decoded.alpha.empty() ? 255 : decoded.alpha[i];
     std::fill_n(pixel, Image::kChannels, content == Content::Alpha ? opacity : ((luma * opacity) + 127) / 255);

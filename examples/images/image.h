@@ -17,7 +17,7 @@ struct Size {
   auto operator<=>(const Size&) const = default;
 };
 
-/// 8-bit RGB, row by row.
+/// The pixels are 8-bit RGB, row by row.
 struct Image {
   static constexpr int kChannels = 3;
 
@@ -39,13 +39,13 @@ struct Image {
   }
 };
 
-/// What is taken from a file. All but Colour give a grey image.
+/// This says what is taken from a file. All but Colour give a grey image.
 enum class Content : std::uint8_t {
   /// Alpha is dropped, not blended, and colour profiles are not applied, both as in Pillow.
   Colour,
-  /// Pillow's mode "L", times the opacity: white counts, and black or transparent does not.
+  /// This is Pillow's mode "L", times the opacity: white counts, and black or transparent does not.
   Mask,
-  /// The opacity alone; white where the file has none.
+  /// This is the opacity alone, and white where the file has none.
   Alpha,
 };
 
@@ -54,18 +54,18 @@ enum class Content : std::uint8_t {
 [[nodiscard]] Image decode_image(std::string_view bytes, const std::filesystem::path& origin,
                                  Content content = Content::Colour);
 
-/// The size that decode_image gives, from the headers alone.
+/// Gives the size that decode_image gives, from the headers alone.
 [[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
 
-/// The most memory that decode_image takes, from the headers alone.
+/// Gives the most memory that decode_image takes, from the headers alone.
 [[nodiscard]] std::int64_t decoding_bytes(std::string_view bytes, const std::filesystem::path& origin, Content content);
 
-/// Whether a file's first kSignatureBytes are those of an image, in a format that is decoded or in another.
+/// Says whether a file's first kSignatureBytes are those of an image, in a format that is decoded or in another.
 [[nodiscard]] bool starts_like_an_image(std::string_view bytes);
 constexpr std::size_t kSignatureBytes = 32;
 
 [[nodiscard]] std::string encode_png(const Image& image);
-/// At Pillow's default quality.
+/// Encodes at Pillow's default quality.
 [[nodiscard]] std::string encode_jpeg(const Image& image);
 
 } // namespace dt::examples

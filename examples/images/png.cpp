@@ -12,7 +12,7 @@ namespace {
 
 /// EXIF data may follow the pixels, where libpng gets only by decoding them.
 std::string_view find_exif(std::string_view bytes) {
-  constexpr std::uint64_t kFrameBytes = 12; // A chunk's length, type and checksum.
+  constexpr std::uint64_t kFrameBytes = 12; // This is a chunk's length, type and checksum.
   const codecs::Numbers numbers{bytes, /*big_endian=*/true};
   for (std::uint64_t chunk = 8; chunk + kFrameBytes <= bytes.size(); chunk += kFrameBytes + numbers.at(chunk, 4)) {
     const std::string_view type = bytes.substr(chunk + 4, 4);

@@ -14,7 +14,7 @@ namespace {
 // Pillow's result depends on its fixed-point weights, and on rounding to 8 bits between the two passes.
 constexpr int kWeightBits = 22;
 
-/// The run of source pixels that makes up one target pixel.
+/// Holds the run of source pixels that makes up one target pixel.
 struct Taps {
   int first = 0;
   std::vector<std::int32_t> weights;
@@ -75,7 +75,7 @@ Taps filtered_taps(std::int64_t target, double scale, int source_size, Filter fi
   return taps;
 }
 
-/// The taps of `count` pixels from `first` on, when `source_size` pixels are scaled to `scaled_size`.
+/// Gives the taps of `count` pixels from `first` on, when `source_size` pixels are scaled to `scaled_size`.
 std::vector<Taps> window_taps(int source_size, int scaled_size, int first, int count, Filter filter) {
   const double scale = source_size / static_cast<double>(scaled_size);
   std::vector<Taps> taps;
@@ -85,7 +85,7 @@ std::vector<Taps> window_taps(int source_size, int scaled_size, int first, int c
     }
     return taps;
   }
-  double position = scale / 2; // Summed, not multiplied: its rounding errors decide Pillow's ties.
+  double position = scale / 2; // It is summed, not multiplied: its rounding errors decide Pillow's ties.
   for (int target = 0; target < first + count; ++target, position += scale) {
     if (target >= first) {
       taps.push_back({std::min(static_cast<int>(position), source_size - 1), {1 << kWeightBits}});

@@ -13,11 +13,11 @@ enum class Filter : std::uint8_t { Nearest, Box, Bilinear, Hamming, Bicubic, Lan
 /// By the names of torchvision's InterpolationMode.
 [[nodiscard]] const std::map<std::string, Filter>& filters_by_name();
 
-/// A window on a scaled image.
+/// This is a window on a scaled image.
 struct Framing {
-  /// What the whole image is scaled to.
+  /// This is what the whole image is scaled to.
   Size scaled;
-  /// The window, which lies within the scaled image.
+  /// This is the window, which lies within the scaled image.
   Size size;
   int left = 0;
   int top = 0;
@@ -25,8 +25,8 @@ struct Framing {
   bool flipped = false;
 };
 
-/// The middle of the least scaling that covers `target`. For a square that is torchvision's Resize and CenterCrop. A
-/// random crop sets `left` from 0 to `scaled.width - size.width`, and `top` likewise.
+/// Gives the middle of the least scaling that covers `target`. For a square that is torchvision's Resize and
+/// CenterCrop. A random crop sets `left` from 0 to `scaled.width - size.width`, and `top` likewise.
 [[nodiscard]] Framing centred(Size source, Size target);
 
 /// Gives the very pixels of Pillow's resize, flip and crop, and computes only those.

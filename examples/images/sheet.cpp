@@ -10,10 +10,10 @@ constexpr int kSmallestTile = 128;
 constexpr int kGap = 4;
 constexpr int kMargin = 16;
 
-void paste(const Image& picture, int zoom, int left, int top, Image& sheet) {
-  for (int y = 0; y < picture.height * zoom; ++y) {
-    for (int x = 0; x < picture.width * zoom; ++x) {
-      std::copy_n(picture.at(x / zoom, y / zoom), Image::kChannels, sheet.at(left + x, top + y));
+void paste(const Image& image, int zoom, int left, int top, Image& sheet) {
+  for (int y = 0; y < image.height * zoom; ++y) {
+    for (int x = 0; x < image.width * zoom; ++x) {
+      std::copy_n(image.at(x / zoom, y / zoom), Image::kChannels, sheet.at(left + x, top + y));
     }
   }
 }

@@ -207,9 +207,9 @@ def track(request: Message) -> None:
         run = wandb.init(mode="offline", **options)
     for line in sys.stdin.buffer:
         entry = json.loads(line)
-        if "pictures" in entry:
-            pictures = [wandb.Image(path, caption=caption) for path, caption in entry["pictures"]]
-            run.log({"validation": pictures}, step=entry["step"])
+        if "images" in entry:
+            images = [wandb.Image(path, caption=caption) for path, caption in entry["images"]]
+            run.log({"validation": images}, step=entry["step"])
         else:
             run.log({name: float(value) for name, value in entry["scalars"].items()}, step=entry["step"])
     run.finish()

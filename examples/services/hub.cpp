@@ -31,7 +31,7 @@ fs::path path_in(const char* variable) {
   return expand_home(environment_variable(variable));
 }
 
-/// Where the Hub's client keeps its cache.
+/// Gives where the Hub's client keeps its cache.
 fs::path usual_cache() {
   for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", ""), std::pair("HUGGINGFACE_HUB_CACHE", ""),
                                         std::pair("HF_HOME", "hub"), std::pair("XDG_CACHE_HOME", "huggingface/hub")}) {
@@ -100,7 +100,7 @@ class Repository {
   }
 
  private:
-  /// What shows that a data set is whole.
+  /// This says what shows that a data set is whole.
   enum class Proof : std::uint8_t { Listing, None };
 
   /// Older clients leave no listing, and their caches are all that a user who has turned the Hub off has.
@@ -122,7 +122,7 @@ class Repository {
     return !commit.empty() && is_folder(snapshot) ? snapshot : fs::path();
   }
 
-  /// Empty if no snapshot will do.
+  /// Gives an empty path if no snapshot will do.
   [[nodiscard]] fs::path cached(Proof proof) const {
     for (const fs::path& cache : caches_) {
       const fs::path snapshot = snapshot_in(cache);
@@ -133,12 +133,12 @@ class Repository {
     return {};
   }
 
-  /// Where the repository's files at a commit are noted before any is downloaded.
+  /// Gives where the repository's files at a commit are noted before any is downloaded.
   [[nodiscard]] fs::path listing_of(const fs::path& cache, const std::string& commit) const {
     return cache / name_ / fmt::format(".dt-files-{}.json", commit);
   }
 
-  /// All of the repository's files at a snapshot's commit, if dt or the Hub's client has noted them.
+  /// Gives all of the repository's files at a snapshot's commit, if dt or the Hub's client has noted them.
   [[nodiscard]] std::optional<HubFiles> listed_for(const fs::path& snapshot, const fs::path& cache) const {
     const auto parse = [](const fs::path& file) {
       return json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
@@ -221,7 +221,7 @@ class Repository {
   const HubOptions& options_;
   std::string kind_;
   std::string revision_;
-  /// Of its folder in a cache.
+  /// This names its folder in a cache.
   std::string name_;
   /// Downloads go to the first.
   std::vector<fs::path> caches_;
@@ -229,10 +229,6 @@ class Repository {
 
 bool is_name(std::string_view word) {
   constexpr std::size_t kLongest = 96;
-  const auto is_word_letter = [](char letter) {
-    return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
-           letter == '_';
-  };
   return !word.empty() && word.size() <= kLongest && is_word_letter(word.front()) && is_word_letter(word.back()) &&
          word.find("..") == std::string_view::npos && word.find("--") == std::string_view::npos &&
          std::ranges::all_of(word,
@@ -240,6 +236,11 @@ bool is_name(std::string_view word) {
 }
 
 } // namespace
+
+bool is_word_letter(char letter) {
+  return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
+         letter == '_';
+}
 
 bool is_hub_id(const std::string& text) {
   const std::size_t slash = text.find('/');

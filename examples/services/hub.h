@@ -9,11 +9,11 @@
 namespace dt::examples {
 
 struct HubOptions {
-  /// A branch, tag or commit. Empty is "main".
+  /// This is a branch, tag or commit. Empty is "main".
   std::string revision;
   /// Empty leaves it to the Hub's client: HF_TOKEN, or what `hf auth login` stored.
   std::string token;
-  /// Only if the user gave --cache_dir. It is searched before the Hub's own cache, and downloads go there.
+  /// This is set only if the user gave --cache_dir. It is searched before the Hub's own cache, and downloads go there.
   std::filesystem::path cache_dir;
 };
 
@@ -24,25 +24,28 @@ using HubFiles = std::vector<std::string>;
 
 struct HubRequest {
   HubKind kind = HubKind::Model;
-  /// Such as "owner/name".
+  /// An id looks like "owner/name".
   std::string id;
   /// Names the flag that gave the id, for messages: "--dataset_name".
   std::string flag;
-  /// From the repository's files, those to download.
+  /// Picks the files to download from the repository's.
   std::function<HubFiles(const HubFiles& listed)> choose;
-  /// Whether a snapshot in the cache will do. If unset, any will that holds a file which `choose` takes.
+  /// This says whether a snapshot in the cache will do. If unset, any will that holds a file which `choose` takes.
   std::function<bool(const std::filesystem::path& snapshot)> suffices;
 };
 
-/// Whether `text` has the form of an id: "name" or "owner/name". A path that exists should be tried first.
+/// Says whether it is a letter or a digit of ASCII, or an underscore.
+[[nodiscard]] bool is_word_letter(char letter);
+
+/// Says whether `text` has the form of an id: "name" or "owner/name". A path that exists should be tried first.
 [[nodiscard]] bool is_hub_id(const std::string& text);
 
-/// The folder that holds the repository's files: from the local cache, which is read directly, or else after a
+/// Gives the folder that holds the repository's files: from the local cache, which is read directly, or else after a
 /// download. Every rank calls it, and one for each machine downloads. An interrupted download is completed. With
 /// HF_HUB_OFFLINE, and in a rehearsal, only the cache is read. Throws InputError.
 [[nodiscard]] std::filesystem::path hub_snapshot(const HubRequest& request, const HubOptions& options);
 
-/// The files under a folder, named as a repository's are. Links to files count, unless they lead nowhere.
+/// Gives the files under a folder, named as a repository's are. Links to files count, unless they lead nowhere.
 [[nodiscard]] HubFiles files_under(const std::filesystem::path& folder);
 
 } // namespace dt::examples

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "examples/support/flags.h"
-
 namespace dt::examples {
 namespace {
 
@@ -25,7 +23,7 @@ void describe_service_flags(boost::program_options::options_description& all) {
       .add_to(all);
 }
 
-ServiceOptions read_service_options(Flags& flags, const std::string& project) {
+ServiceOptions read_service_options(Flags& flags) {
   ServiceOptions options;
   std::string tracker = flags.text("report_to");
   if (std::ranges::find(kOtherTrackers, tracker) != kOtherTrackers.end()) {
@@ -38,21 +36,17 @@ ServiceOptions read_service_options(Flags& flags, const std::string& project) {
     if (tracker != "none") {
       Flags::refuse("report_to", "cannot be \"" + tracker + "\". Choose one of tensorboard, wandb, all, none.");
     }
-    for (const char* name : {"logging_dir", "tracker_project_name"}) {
-      flags.unneeded(name, "--report_to is none");
-    }
+    flags.unneeded({"logging_dir", "tracker_project_name"}, "--report_to is none");
   }
   options.logging_dir = flags.path("logging_dir");
-  options.project = flags.text("tracker_project_name").empty() ? project : flags.text("tracker_project_name");
+  options.project = flags.text("tracker_project_name").empty() ? "dt" : flags.text("tracker_project_name");
 
   options.push_to_hub = flags.given("push_to_hub");
   options.hub_model_id = flags.text("hub_model_id");
   options.hub_public = flags.given("hub_public");
   options.hub_token = flags.text("hub_token");
   if (!options.push_to_hub) {
-    for (const char* name : {"hub_model_id", "hub_public"}) {
-      flags.unneeded(name, "nothing is uploaded without --push_to_hub");
-    }
+    flags.unneeded({"hub_model_id", "hub_public"}, "nothing is uploaded without --push_to_hub");
   } else if (!options.hub_model_id.empty() && !is_hub_id(options.hub_model_id)) {
     Flags::refuse("hub_model_id", "cannot be \"" + options.hub_model_id +
                                       "\". Write name or owner/name, in letters, digits, '_', '-' and '.'.");

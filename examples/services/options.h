@@ -6,32 +6,28 @@
 #include <vector>
 
 #include "examples/services/hub.h"
-
-namespace boost::program_options {
-class options_description; // NOLINT(readability-identifier-naming): Boost's name.
-} // namespace boost::program_options
+#include "examples/support/flags.h"
 
 namespace dt::examples {
 
-class Flags;
-
-/// What the model card says of a run. All of it is shown as text.
+/// Holds what the model card says of a run. All of it is shown as text.
 struct ModelCard {
-  /// Such as "DreamBooth LoRA" or "ControlNet".
+  /// It is "DreamBooth LoRA" or "ControlNet", for example.
   std::string kind;
-  /// As the user named it. A Hub id is linked; of a local path only the last part is published.
+  /// It is as the user named it. A Hub id is linked; of a local path only the last part is published.
   std::string base_model;
   std::string instance_prompt;
   std::vector<std::string> validation_prompts;
-  /// Such as "lora" and "flux".
+  /// These are words such as "lora" and "flux".
   std::vector<std::string> tags;
+  std::string controlnet_class;
   bool base_is_on_hub = false;
 };
 
 struct ServiceOptions {
   bool tensorboard = false;
   bool wandb = false;
-  /// Inside the output folder, unless it is absolute.
+  /// It is inside the output folder, unless it is absolute.
   std::filesystem::path logging_dir = "logs";
   std::string project;
   /// Flags and their values, which trackers show beside the run. It holds no token.
@@ -42,15 +38,14 @@ struct ServiceOptions {
   std::string hub_model_id;
   bool hub_public = false;
   std::string hub_token;
-  /// Left for the trainer to fill.
+  /// It is left for the trainer to fill.
   ModelCard card;
 };
 
-/// --report_to, --logging_dir, --tracker_project_name, --push_to_hub, --hub_model_id, --hub_public and --hub_token.
+/// Declares the flags of the trackers and of the upload.
 void describe_service_flags(boost::program_options::options_description& all);
 
-/// `project` stands for --tracker_project_name where that has no value.
-[[nodiscard]] ServiceOptions read_service_options(Flags& flags, const std::string& project);
+[[nodiscard]] ServiceOptions read_service_options(Flags& flags);
 
 /// Reads --revision, --cache_dir and --hub_token.
 [[nodiscard]] HubOptions read_hub_options(const Flags& flags);

@@ -40,7 +40,7 @@ std::string real(int field, float number) {
   return varint(field << 3 | 5) + little_endian(number);
 }
 
-/// A string, or a message within a message.
+/// Encodes a string, or a message within a message.
 std::string nested(int field, const std::string& bytes) {
   return varint(field << 3 | 2) + varint(bytes.size()) + bytes;
 }
@@ -57,9 +57,9 @@ std::int64_t microseconds_now() {
 }
 
 enum EventField : std::uint8_t { WallTime = 1, Step = 2, FileVersion = 3, Summary = 5, SessionLog = 7 };
-enum ValueField : std::uint8_t { Tag = 1, SimpleValue = 2, Picture = 4, Tensor = 8, Metadata = 9 };
+enum ValueField : std::uint8_t { Tag = 1, SimpleValue = 2, PngImage = 4, Tensor = 8, Metadata = 9 };
 
-/// One entry of a Summary.
+/// Encodes one entry of a Summary.
 std::string value(const std::string& tag, const std::string& content) {
   return nested(1, nested(Tag, tag) + content);
 }
@@ -93,14 +93,14 @@ void EventFile::add_png(std::int64_t step, const std::string& tag, const std::st
     }
     return size;
   };
-  // Height, width, channels and the file, whose first chunk holds the sizes.
-  const std::string picture = whole(1, size_at(20)) + whole(2, size_at(16)) + whole(3, 3) + nested(4, png);
-  add(step, nested(Summary, value(tag, nested(Picture, picture))));
+  // The fields are height, width, channels and the file, whose first chunk holds the sizes.
+  const std::string image = whole(1, size_at(20)) + whole(2, size_at(16)) + whole(3, 3) + nested(4, png);
+  add(step, nested(Summary, value(tag, nested(PngImage, image))));
 }
 
 void EventFile::add_text(std::int64_t step, const std::string& tag, const std::string& text) {
   constexpr int kTypeString = 7;
-  // Type, shape and content, and then the name of the plug-in that shows it.
+  // The fields are type, shape and content, and then the name of the plug-in that shows it.
   const std::string tensor = whole(1, kTypeString) + nested(2, "") + nested(8, text);
   add(step, nested(Summary, value(tag, nested(Tensor, tensor) + nested(Metadata, nested(1, nested(1, "text"))))));
 }

@@ -8,7 +8,7 @@
 
 namespace dt::examples {
 
-/// A new file of TensorBoard's events. Each is flushed as it is added; a failure throws.
+/// This is a new file of TensorBoard's events. Each is flushed as it is added; a failure throws.
 class EventFile {
  public:
   /// TensorBoard forgets what the folder's earlier files say from `first_step` on.

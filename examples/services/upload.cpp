@@ -17,10 +17,6 @@ using nlohmann::json;
 /// Tells a card that may be written anew from a README of the user's.
 constexpr std::string_view kSignature = "<!-- Written by dt. Delete this line to keep your changes. -->";
 
-bool is_alphanumeric(char letter) {
-  return (letter >= '0' && letter <= '9') || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
-}
-
 std::string last_part(const fs::path& path) {
   const fs::path whole = fs::absolute(path).lexically_normal();
   return (whole.has_filename() ? whole : whole.parent_path()).filename();
@@ -33,7 +29,7 @@ std::string as_yaml(const std::string& text) {
 
 std::string as_shell_word(const std::string& text) {
   const auto is_plain = [](char letter) {
-    return is_alphanumeric(letter) || std::string_view("_-./").find(letter) != std::string_view::npos;
+    return is_word_letter(letter) || std::string_view("-./").find(letter) != std::string_view::npos;
   };
   return !text.empty() && std::ranges::all_of(text, is_plain) ? text : shell_quoted(text);
 }
@@ -51,7 +47,6 @@ std::string usage(const std::vector<std::string>& result, const ModelCard& card,
         "pipeline.load_lora_weights(\"{}\", weight_name=\"pytorch_lora_weights.safetensors\")\n",
         base.empty() ? "base_model" : '"' + base + '"', id);
   }
-  const bool flux = std::ranges::find(card.tags, "flux") != card.tags.end();
   std::string variant;
   for (const char* type : {"fp16", "bf16"}) {
     if (has(fmt::format("diffusion_pytorch_model.{}.safetensors", type))) {
@@ -59,11 +54,11 @@ std::string usage(const std::vector<std::string>& result, const ModelCard& card,
     }
   }
   return fmt::format("from diffusers import {0}\n\ncontrolnet = {0}.from_pretrained(\"{1}\"{2})\n",
-                     flux ? "FluxControlNetModel" : "ControlNetModel", id, variant);
+                     card.controlnet_class, id, variant);
 }
 
 std::string card_text(const fs::path& folder, const std::vector<std::string>& result, const ModelCard& card,
-                      const std::string& id, const std::vector<ValidationPicture>& pictures) {
+                      const std::string& id, const std::vector<ValidationImage>& images) {
   const bool on_hub = card.base_is_on_hub;
   std::string head = "library_name: diffusers\n";
   if (on_hub) {
@@ -77,7 +72,7 @@ std::string card_text(const fs::path& folder, const std::vector<std::string>& re
     head += "- " + as_yaml(tag) + "\n";
   }
   std::string gallery;
-  for (const auto& [file, prompt] : pictures) {
+  for (const auto& [file, prompt] : images) {
     const std::string link = file.lexically_relative(folder);
     head += fmt::format("{}- text: {}\n  output:\n    url: {}\n", gallery.empty() ? "widget:\n" : "", as_yaml(prompt),
                         as_yaml(link));
@@ -96,11 +91,11 @@ std::string card_text(const fs::path& folder, const std::vector<std::string>& re
   return gallery.empty() ? text : text + "\n## Validation images\n" + gallery;
 }
 
-/// The folder's name, as far as a repository's may have its letters.
+/// Gives the folder's name, as far as a repository's may have its letters.
 std::string id_from(const fs::path& folder) {
   std::string id;
   for (const char letter : last_part(folder)) {
-    if (is_alphanumeric(letter) || letter == '_') {
+    if (is_word_letter(letter)) {
       id += letter;
     } else if (!id.empty() && id.back() != '-' && id.back() != '.') {
       id += letter == '.' ? '.' : '-';
@@ -132,7 +127,7 @@ bool is_written_card(const fs::path& file) {
   return is_file(file) && read_file(file).find(kSignature) != std::string::npos;
 }
 
-Upload::Upload(const ServiceOptions& options, fs::path folder, Services::Say say)
+Upload::Upload(const ServiceOptions& options, fs::path folder, Say say)
     : card_(options.card),
       id_(options.hub_model_id.empty() ? id_from(folder) : options.hub_model_id),
       public_(options.hub_public),
@@ -172,11 +167,11 @@ void Upload::poll() {
   }
 }
 
-bool Upload::finish(std::vector<std::string> result, const std::vector<ValidationPicture>& pictures) {
+bool Upload::finish(std::vector<std::string> result, const std::vector<ValidationImage>& images) {
   poll();
   creating_.reset();
-  for (const ValidationPicture& picture : pictures) {
-    result.push_back(picture.file.lexically_relative(folder_));
+  for (const ValidationImage& image : images) {
+    result.push_back(image.file.lexically_relative(folder_));
   }
   const fs::path card = folder_ / "README.md";
   const bool has_card = !is_file(card) || is_written_card(card);
@@ -187,7 +182,7 @@ bool Upload::finish(std::vector<std::string> result, const std::vector<Validatio
   }
   const auto write_card = [&] {
     if (has_card) {
-      write_file(card, card_text(folder_, result, card_, id_, pictures));
+      write_file(card, card_text(folder_, result, card_, id_, images));
     }
   };
   try {

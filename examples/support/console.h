@@ -7,7 +7,7 @@
 
 namespace dt::examples {
 
-/// Standard output, on the one rank that speaks for all.
+/// This is standard output, on the one rank that speaks for all.
 class Console {
  public:
   explicit Console(int rank);
@@ -26,7 +26,8 @@ class Console {
   bool status_shown_ = false;
 };
 
-/// A bar with speed and time left. On a terminal it is redrawn in place; in a log it is a line every few seconds.
+/// This is a bar with speed and time left. On a terminal it is redrawn in place; in a log it is a line every few
+/// seconds.
 class Progress {
  public:
   /// `done_before` is what an earlier process did; it does not count towards the speed.

@@ -38,16 +38,24 @@ class Flags {
  public:
   explicit Flags(boost::program_options::variables_map values) : values_(std::move(values)) {}
 
-  /// Whether the user gave it. This is a toggle's value.
+  /// Says whether the user gave it. This is a toggle's value.
   [[nodiscard]] bool given(const std::string& name) const;
-  /// Whether it has a value, given or by default.
+  /// Says whether it has a value, given or by default.
   [[nodiscard]] bool has(const std::string& name) const;
 
   [[nodiscard]] std::int64_t integer(const std::string& name, std::int64_t least,
                                      std::int64_t most = std::numeric_limits<std::int32_t>::max()) const;
   [[nodiscard]] double number(const std::string& name, double least = std::numeric_limits<double>::lowest(),
                               double most = std::numeric_limits<double>::max()) const;
-  /// Empty if it has no value, as are `path` and `texts`.
+  /// These two give nothing for a flag that has no value.
+  [[nodiscard]] std::optional<std::int64_t> integer_if_set(const std::string& name, std::int64_t least) const {
+    return has(name) ? std::optional(integer(name, least)) : std::nullopt;
+  }
+  [[nodiscard]] std::optional<double> number_if_set(const std::string& name,
+                                                    double least = std::numeric_limits<double>::lowest()) const {
+    return has(name) ? std::optional(number(name, least)) : std::nullopt;
+  }
+  /// Gives nothing if the flag has no value, as do `path` and `texts`.
   [[nodiscard]] std::string text(const std::string& name) const;
   /// Expands a leading `~/`, which a shell leaves alone in `--flag=~/x`. A path given as "" is an error.
   [[nodiscard]] std::filesystem::path path(const std::string& name) const;
@@ -65,7 +73,7 @@ class Flags {
     refuse(name, "cannot be \"" + text(name) + "\". Choose one of " + names + ".");
   }
 
-  /// Every flag that has a value, with that value as text.
+  /// Gives every flag that has a value, with that value as text.
   [[nodiscard]] std::vector<std::pair<std::string, std::string>> settings() const;
 
   /// Replaces the default. `value` has the flag's own type, or is empty.

@@ -4,10 +4,10 @@
 
 #include "dt/engine.h"
 
-// What happens when a GPU has less memory than was planned.
+// These functions deal with a GPU that has less memory than was planned.
 namespace dt::examples {
 
-/// False on the CPU and in a rehearsal, where running out is final.
+/// Gives false on the CPU and in a rehearsal, where running out is final.
 [[nodiscard]] bool may_recover(const Engine& engine);
 
 /// Throws `error` again, with the flags that would do.

@@ -7,7 +7,7 @@
 
 namespace dt::examples {
 
-/// A new seed that depends on both arguments: output `index` of the SplitMix64 generator that starts at `seed`.
+/// Gives a new seed that depends on both arguments: output `index` of the SplitMix64 generator that starts at `seed`.
 [[nodiscard]] constexpr std::uint64_t derive_seed(std::uint64_t seed, std::uint64_t index) {
   std::uint64_t bits = seed + ((index + 1) * 0x9e3779b97f4a7c15);
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
@@ -15,7 +15,7 @@ namespace dt::examples {
   return bits ^ (bits >> 31);
 }
 
-/// Random numbers that are the same with every standard library, which those of <random>'s distributions are not.
+/// Draws numbers that are the same with every standard library, which those of <random>'s distributions are not.
 class Random {
  public:
   explicit Random(std::uint64_t seed) : seed_(seed) {}

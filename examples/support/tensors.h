@@ -22,7 +22,7 @@ inline constexpr std::string_view kOnHost = "host/";
   return elements * static_cast<std::int64_t>(c10::elementSize(dtype));
 }
 
-/// The size of all the tensors, in `dtype` or else each in its own type.
+/// Gives the size of all the tensors, in `dtype` or else each in its own type.
 [[nodiscard]] std::int64_t bytes_of(const Weights& weights, std::optional<at::ScalarType> dtype = {});
 
 /// Reads the tensors until one holds NaN or infinity, and gives that one's name. The name is empty if none does.
@@ -46,16 +46,16 @@ class Noise {
 
   [[nodiscard]] at::Tensor normal(at::IntArrayRef shape);
   [[nodiscard]] double normal();
-  /// From 0 up to 1, as `torch.rand`.
+  /// Draws from 0 up to 1, as `torch.rand` does.
   [[nodiscard]] double uniform();
-  /// As `torch.randint(count, (1,))`.
+  /// Draws as `torch.randint(count, (1,))` does.
   [[nodiscard]] std::int64_t below(std::int64_t count);
 
  private:
   at::Generator generator_;
 };
 
-/// [3, height, width] in fp32, from -1 to 1.
+/// Gives [3, height, width] in fp32, from -1 to 1.
 [[nodiscard]] at::Tensor to_tensor(const Image& image);
 /// Undoes to_tensor, for a tensor of any type on any device.
 [[nodiscard]] Image to_image(const at::Tensor& pixels);

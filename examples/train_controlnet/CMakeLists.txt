@@ -13,4 +13,4 @@ set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/base_files.cpp TARGET_DI
                             PROPERTIES OBJECT_DEPENDS "${base_files}")
 
 target_sources(dt_trainers PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/base_files.cpp
-  demo/demo.cpp demo/shapes.cpp options.cpp task.cpp train_controlnet.cpp)
+  demo/demo.cpp demo/shapes.cpp options.cpp train_controlnet.cpp)

@@ -55,15 +55,13 @@ void drop_weighting(Flags& flags, TimestepDensity::Shape& shape) {
 
 boost::program_options::options_description describe_controlnet_flags() {
   boost::program_options::options_description all;
-  FlagGroup model("Model");
-  describe_model_flags(model);
-  model.text("controlnet_model_name_or_path", "MODEL", nullptr, "a ControlNet to start from")
+  model_flags()
+      .text("controlnet_model_name_or_path", "MODEL", nullptr, "a ControlNet to start from")
       .integer("num_double_layers", 4, "FLUX: double-stream blocks of a new ControlNet")
       .integer("num_single_layers", 4, "FLUX: single-stream blocks of a new ControlNet")
       .add_to(all);
-  FlagGroup data("Data");
-  describe_image_flags(data);
-  data.text("jsonl_for_train", "FILE", nullptr, "one JSON object a line, with two image paths and a caption")
+  image_flags(FlagGroup("Data"))
+      .text("jsonl_for_train", "FILE", nullptr, "one JSON object a line, with two image paths and a caption")
       .text("train_data_dir", "DIR", nullptr, "a folder of images with their metadata, or of parquet files")
       .text("conditioning_image_column", "NAME", "conditioning_image", "the column of the conditioning images")
       .text("caption_column", "NAME", "text", "the column of the captions")
@@ -72,14 +70,11 @@ boost::program_options::options_description describe_controlnet_flags() {
       .integer("crops_coords_top_left_h", 0, "SDXL: the top of the crop that the model is told")
       .integer("crops_coords_top_left_w", 0, "SDXL: the left of the crop that the model is told")
       .add_to(all);
-  FlagGroup result("Result");
-  describe_result_flags(result);
-  result.add_to(all);
+  result_flags().add_to(all);
   describe_training_flags(all);
   describe_objective_flags("logit_normal", all);
-  FlagGroup validation("Validation");
-  describe_validation_flags(validation);
-  validation.texts("validation_image", "FILE...", "the prompts' conditioning images: as many, or one for all")
+  validation_flags()
+      .texts("validation_image", "FILE...", "the prompts' conditioning images: as many, or one for all")
       .add_to(all);
   describe_foreign_flags(ForeignFlags::Shared, all);
   return all;
@@ -96,9 +91,7 @@ ControlNetOptions read_controlnet_options(Flags& flags, DiffusionOptions& shared
   if (shared.saved_dtype != at::kFloat) {
     options.saved_variant = flags.text("save_weight_dtype");
   }
-  if (flags.has("max_train_samples")) {
-    options.max_samples = flags.integer("max_train_samples", 1);
-  }
+  options.max_samples = flags.integer_if_set("max_train_samples", 1);
   if (flags.has("controlnet_model_name_or_path")) {
     flags.unneeded({"num_double_layers", "num_single_layers"}, "the ControlNet to start from has its own depth");
   }

@@ -17,17 +17,17 @@ struct ValidationCase {
 };
 
 struct ControlNetOptions {
-  /// Blocks of a new ControlNet for FLUX.
+  /// A new ControlNet for FLUX has so many blocks.
   std::int64_t double_layers = 0;
   std::int64_t single_layers = 0;
-  /// The word before the extension of the saved weights, if any.
+  /// This is the word before the extension of the saved weights, if any.
   std::string saved_variant;
 
   /// Its image columns are the target, then the condition.
   DatasetOptions dataset;
   std::optional<std::int64_t> max_samples;
   double empty_prompt_share = 0;
-  /// What SDXL is told of every crop.
+  /// This is what SDXL is told of every crop.
   int crop_top = 0;
   int crop_left = 0;
 

@@ -1,7 +1,6 @@
 target_sources(dt_trainers PRIVATE
   class_images.cpp
+  image_set.cpp
   learner.cpp
   options.cpp
-  pictures.cpp
-  task.cpp
   train_dreambooth.cpp)

@@ -15,27 +15,7 @@
 namespace dt::examples {
 namespace {
 
-// The defaults of diffusers' pipelines.
-constexpr std::int64_t kSteps = 50;
-constexpr std::int64_t kFluxSteps = 28;
 constexpr std::int64_t kRehearsedSteps = 2;
-
-/// The sampler that the model's files name, or failing that the one that validates by default.
-diffusion::SamplerKind own_sampler(const ModelSource& source, Console& console) {
-  const diffusion::ConfigSource& config = source.part("scheduler").config;
-  const std::string name = diffusion::scheduler_class(config);
-  std::string obstacle = "dt has no " + name + ".";
-  if (const auto kind = diffusion::find_sampler(name)) {
-    try {
-      const diffusion::Sampler accepted(config, *kind);
-      return *kind;
-    } catch (const InputError& error) {
-      obstacle = error.what();
-    }
-  }
-  console.say("note: class images are drawn with DPM-Solver++: " + obstacle);
-  return diffusion::SamplerKind::DpmSolver;
-}
 
 /// Collective. Gives a file of rank `owner` to the machines that lack it. Drawn again, it might differ in a bit.
 void spread(Engine& engine, const std::filesystem::path& file, int owner) {
@@ -43,24 +23,18 @@ void spread(Engine& engine, const std::filesystem::path& file, int owner) {
   if (!anywhere(engine, lacking)) {
     return;
   }
-  std::string bytes = engine.rank() == owner ? read_file(file) : "";
-  std::vector<double> values(bytes.begin(), bytes.end());
-  values.resize(static_cast<std::size_t>(engine.all_reduce({static_cast<double>(bytes.size())}, Reduction::Max)[0]));
-  values = engine.all_reduce(std::move(values), Reduction::Sum);
+  const std::vector<std::string> copies = gather_bytes(engine, engine.rank() == owner ? read_file(file) : "");
   if (lacking && engine.local_rank() == 0) {
-    bytes.resize(values.size());
-    std::ranges::transform(values, bytes.begin(), [](double value) { return static_cast<char>(value); });
-    write_file(file, bytes);
+    write_file(file, copies[owner]);
   }
 }
 
 } // namespace
 
-ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shared, PriorOptions options,
-                         Engine& engine, Console& console, Problems& problems)
-    : shared_(shared), options_(std::move(options)), engine_(engine), console_(console) {
+ClassImages::ClassImages(const RunContext& run, PriorOptions options, Problems& problems)
+    : run_(run), options_(std::move(options)) {
   list(problems);
-  const std::uint64_t stream = derive_seed(shared.training.seed, kClassImages);
+  const std::uint64_t stream = derive_seed(run.options.training.seed, kClassImages);
   // A run that was stopped may have left gaps among its numbers.
   for (std::size_t number = 0; records_.size() + missing_.size() < options_.count; ++number) {
     const std::uint64_t seed = derive_seed(stream, number);
@@ -70,7 +44,7 @@ ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shar
       missing_.push_back({file, seed});
     }
   }
-  if (!same_everywhere(engine, std::to_string(missing_.size()))) {
+  if (!same_everywhere(run.engine, std::to_string(missing_.size()))) {
     throw InputError(
         fmt::format("--class_data_dir {} holds different numbers of images on different machines. "
                     "Copy the fullest to the others.",
@@ -79,13 +53,9 @@ ClassImages::ClassImages(const ModelSource& source, const DiffusionOptions& shar
   if (missing_.empty()) {
     return;
   }
-  const bool is_flux = source.family() == FamilyKind::Flux;
-  steps_ = options_.sampling_steps.value_or(is_flux ? kFluxSteps : kSteps);
-  FamilyOptions family{.text = shared.text, .sampling_steps = steps_};
-  if (!is_flux) {
-    family.sampler = own_sampler(source, console);
-  }
-  caption_ = pipeline_.emplace(source, shared, family, engine, console).add_caption(options_.prompt);
+  steps_ = options_.sampling_steps.value_or(run.source.family().sampling_steps);
+  pipeline_.emplace(run, FamilyOptions{.text = run.options.text, .sampling_steps = steps_});
+  caption_ = pipeline_->add_caption(options_.prompt);
 }
 
 void ClassImages::list(Problems& problems) {
@@ -104,48 +74,48 @@ void ClassImages::generate(const Fit& fit) {
     make_writable_folder(options_.folder, "--class_data_dir");
   }
   pipeline_->encode_captions(fit);
-  const SavedPart denoiser = pipeline_->family().denoiser();
-  engine_.manage(denoiser.model.module(),
-                 {.weights = denoiser.weights, .dtype = options_.dtype, .store_as_fp8 = shared_.fp8_base});
+  const SavedPart& denoiser = pipeline_->family().denoiser;
+  run_.engine.manage(denoiser.model.module(),
+                     {.weights = denoiser.weights, .dtype = options_.dtype, .store_as_fp8 = run_.options.fp8_base});
   pipeline_->load_vae(fit);
 
   std::vector<Missing> share;
-  for (std::size_t i = engine_.rank(); i < missing_.size(); i += engine_.world_size()) {
+  for (std::size_t i = run_.engine.rank(); i < missing_.size(); i += run_.engine.world_size()) {
     share.push_back(missing_[i]);
   }
   draw(share, missing_.size(), fit);
-  engine_.barrier();
+  run_.engine.barrier();
   for (std::size_t i = 0; i < missing_.size() && !rehearsing(); ++i) {
-    spread(engine_, missing_[i].file, static_cast<int>(i % engine_.world_size()));
+    spread(run_.engine, missing_[i].file, static_cast<int>(i % run_.engine.world_size()));
   }
-  engine_.barrier();
+  run_.engine.barrier();
   pipeline_->release_vae();
-  engine_.release(denoiser.model.module());
+  run_.engine.release(denoiser.model.module());
 
   if (rehearsing()) {
-    for (const Missing& picture : missing_) {
-      ImageRef image(picture.file);
-      image.set_checked(digest_of(picture.file.string()), {shared_.resolution, shared_.resolution});
+    for (const Missing& missing : missing_) {
+      ImageRef image(missing.file);
+      image.set_checked(digest_of(missing.file.string()), {run_.options.resolution, run_.options.resolution});
       records_.push_back({{image}, {options_.prompt}});
     }
   } else {
-    // Listed anew, so that they stand in the order that a later run finds.
+    // They are listed anew, so that they stand in the order that a later run finds.
     Problems problems;
     list(problems);
-    check_records(engine_, console_, {records_}, std::move(problems), pipeline_->check_options());
+    check_records(run_.engine, run_.console, {records_}, std::move(problems), pipeline_->check_options());
   }
   missing_.clear();
 }
 
-void ClassImages::draw(const std::vector<Missing>& pictures, std::size_t all_ranks_count, const Fit& fit) const {
+void ClassImages::draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const Fit& fit) const {
   const c10::NoGradGuard no_grad;
-  Progress progress(console_, "Drawing class images", static_cast<std::int64_t>(all_ranks_count), "image");
-  for (std::size_t done = 0; done < pictures.size();) {
+  Progress progress(run_.console, "Drawing class images", static_cast<std::int64_t>(all_ranks_count), "image");
+  for (std::size_t done = 0; done < images.size();) {
     at::Tensor latents;
-    repeat_until_it_fits(engine_, [&] {
+    repeat_until_it_fits(run_.engine, [&] {
       std::vector<Noise> sources;
-      while (std::ssize(sources) < fit.pictures_at_once && done + sources.size() < pictures.size()) {
-        sources.emplace_back(pictures[done + sources.size()].seed);
+      while (std::ssize(sources) < fit.images_at_once && done + sources.size() < images.size()) {
+        sources.emplace_back(images[done + sources.size()].seed);
       }
       latents = pipeline_->sample(std::vector(sources.size(), pipeline_->text(caption_)), sources,
                                   rehearsing() ? kRehearsedSteps : steps_);
@@ -155,11 +125,11 @@ void ClassImages::draw(const std::vector<Missing>& pictures, std::size_t all_ran
       return;
     }
     for (const at::Tensor& row : latents.split(1)) {
-      Image picture;
-      repeat_until_it_fits(engine_, [&] { picture = to_image(pipeline_->decode(row)); });
-      write_file(pictures[done++].file, encode_jpeg(picture));
+      Image image;
+      repeat_until_it_fits(run_.engine, [&] { image = to_image(pipeline_->decode(row)); });
+      write_file(images[done++].file, encode_jpeg(image));
     }
-    progress.update(static_cast<std::int64_t>(done * all_ranks_count / pictures.size()));
+    progress.update(static_cast<std::int64_t>(done * all_ranks_count / images.size()));
   }
 }
 

@@ -10,14 +10,15 @@
 
 namespace dt::examples {
 
-/// The images of prior preservation: those that their folder holds, and the rest, which the untrained model draws.
+/// Holds the images of prior preservation: those that their folder holds, and the rest, which the untrained model
+/// draws.
 class ClassImages {
  public:
-  /// Lists the folder. `source` and `shared` outlive it. Throws InputError.
-  ClassImages(const ModelSource& source, const DiffusionOptions& shared, PriorOptions options, Engine& engine,
-              Console& console, Problems& problems);
+  /// Lists the folder. Throws InputError.
+  ClassImages(const RunContext& run, PriorOptions options, Problems& problems);
 
-  /// With their caption. Before generate(), only those that exist; they are then the caller's to check.
+  /// The records have their caption. Before generate(), only images that exist have one, and the caller must check
+  /// those.
   [[nodiscard]] std::vector<Record>& records() { return records_; }
 
   /// Collective. The ranks share out what is missing. A rehearsal draws one batch, and makes up the records.
@@ -30,16 +31,15 @@ class ClassImages {
   };
 
   void list(Problems& problems);
-  void draw(const std::vector<Missing>& pictures, std::size_t all_ranks_count, const Fit& fit) const;
+  void draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const Fit& fit) const;
 
-  const DiffusionOptions& shared_;
+  RunContext run_;
   PriorOptions options_;
-  Engine& engine_;
-  Console& console_;
   std::vector<Record> records_;
   std::vector<Missing> missing_;
   std::int64_t steps_ = 0;
-  std::optional<Pipeline> pipeline_; // Models of its own: those that train may have adapters and added tokens.
+  // It has models of its own, since those that train may have adapters and added tokens.
+  std::optional<Pipeline> pipeline_;
   std::size_t caption_ = 0;
 };
 

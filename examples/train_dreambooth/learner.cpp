@@ -2,13 +2,15 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "dt/errors.h"
 #include "examples/support/random.h"
 
 namespace dt::examples {
 namespace {
 
-/// The ids of `word`, without the start and end tokens.
+/// Gives the ids of `word`, without the start and end tokens.
 std::vector<std::int64_t> ids_of(const diffusion::Tokenizer& tokenizer, const std::string& word) {
   const std::vector<std::int64_t> ids = tokenizer.encode(word, tokenizer.count(word));
   if (ids.size() <= 2) {
@@ -17,19 +19,13 @@ std::vector<std::int64_t> ids_of(const diffusion::Tokenizer& tokenizer, const st
   return {ids.begin() + 1, ids.end() - 1};
 }
 
-void add_parameters(ParameterGroup& group, const torch::nn::Module& module) {
-  const std::vector<at::Tensor> parameters = diffusion::parameters_of(module);
-  group.parameters.insert(group.parameters.end(), parameters.begin(), parameters.end());
-}
-
 } // namespace
 
-Learner::Learner(const ModelSource& source, const DiffusionOptions& shared, const DreamBoothOptions& options,
-                 Pipeline& pipeline, Engine& engine)
-    : source_(source), shared_(shared), options_(options), family_(pipeline.family()), engine_(engine) {
+Learner::Learner(const RunContext& run, const DreamBoothOptions& options, Pipeline& pipeline)
+    : run_(run), options_(options), family_(pipeline.family()) {
   const bool own_targets = options.lora && !options.lora->targets.empty();
-  members_.push_back({.base = family_.denoiser()});
-  adapt(members_.back(), own_targets ? options.lora->targets : family_.lora_targets());
+  members_.push_back({.base = family_.denoiser});
+  adapt(members_.back(), own_targets ? options.lora->targets : run_.source.family().lora_targets);
   for (TextEncoder& encoder : pipeline.family().text_encoders) {
     members_.push_back({.base = encoder.part, .encoder = &encoder});
     if (encoder.clip && options.text.encoder) {
@@ -59,8 +55,8 @@ void Learner::add_tokens(Member& member, TextEncoder& encoder) const {
   }
   member.tokens.emplace(*encoder.clip, encoder.tokenizer->vocab_size(), std::ssize(initializers));
   member.initial_tokens = member.tokens->initial_weights(member.base.weights, initializers);
-  encoder.tokenizer = source_.open_tokenizer(encoder.tokenizer_name, token_names());
-  source_.verify(); // A token that is refused has left a stand-in for the tokenizer.
+  encoder.tokenizer = run_.source.open_tokenizer(encoder.tokenizer_name, token_names());
+  run_.source.verify(); // A token that is refused has left a stand-in for the tokenizer.
 }
 
 std::vector<std::string> Learner::token_names() const {
@@ -79,28 +75,25 @@ Optimizer Learner::start(const AdamW& adamw, const Fit& fit) {
   ParameterGroup tokens{.options = text.options};
   tokens.options.lr = options_.text.token_lr;
 
-  family_.set_recompute(fit.recompute);
   std::vector<TrainedModel> models;
   const auto train = [&](ParameterGroup& group, torch::nn::Module& module, const Weights& weights) {
     models.push_back({module, {.weights = weights}});
-    add_parameters(group, module);
+    std::ranges::copy(diffusion::parameters_of(module), std::back_inserter(group.parameters));
   };
-  const std::uint64_t seed = derive_seed(shared_.training.seed, kInitialWeights);
+  const std::uint64_t seed = derive_seed(run_.options.training.seed, kInitialWeights);
   for (std::size_t i = 0; i < members_.size(); ++i) {
     const Member& member = members_[i];
     const bool is_denoiser = member.encoder == nullptr;
     if (!member.whole && !member.lora && !member.tokens) {
       continue; // It has encoded every caption.
     }
-    if (!is_denoiser) {
-      member.encoder->clip->set_recompute(fit.recompute);
-    }
+    member.base.model.set_recompute(fit.recompute);
     ParameterGroup& group = is_denoiser ? denoiser : text;
     if (member.whole) {
       train(group, member.base.model.module(), member.base.weights);
     } else {
-      engine_.manage(member.base.model.module(),
-                     {.weights = member.base.weights, .store_as_fp8 = is_denoiser && shared_.fp8_base});
+      run_.engine.manage(member.base.model.module(),
+                         {.weights = member.base.weights, .store_as_fp8 = is_denoiser && run_.options.fp8_base});
     }
     if (member.lora) {
       train(group, member.lora->module(), member.lora->initial_weights(member.base.weights, derive_seed(seed, i)));
@@ -111,16 +104,16 @@ Optimizer Learner::start(const AdamW& adamw, const Fit& fit) {
   }
   std::vector<ParameterGroup> groups = {denoiser, text, tokens};
   std::erase_if(groups, [](const ParameterGroup& group) { return group.parameters.empty(); });
-  return engine_.prepare(models, groups);
+  return run_.engine.prepare(models, groups);
 }
 
 at::ScalarType Learner::saved_dtype() const {
-  const bool as_run = options_.lora && source_.family() == FamilyKind::Flux && !options_.saved_dtype_chosen;
-  return as_run ? engine_.dtype() : shared_.saved_dtype;
+  const bool as_run = options_.lora && run_.source.family().saves_lora_as_trained && !options_.saved_dtype_chosen;
+  return as_run ? run_.engine.dtype() : run_.options.saved_dtype;
 }
 
 Weights Learner::trained(const torch::nn::Module& module) const {
-  return engine_.weights(module, saved_dtype());
+  return run_.engine.weights(module, saved_dtype());
 }
 
 Weights Learner::trained_weights() const {
@@ -146,13 +139,12 @@ std::int64_t Learner::result_bytes(std::int64_t trained_elements) const {
   if (options_.lora) {
     return bytes_of(trained_elements, saved_dtype()) * (options_.kohya_format ? 2 : 1);
   }
-  // FLUX's single file holds the denoiser alone.
-  const bool all_twice = shared_.single_file && source_.family() != FamilyKind::Flux;
-  std::int64_t total = carried_bytes(source_) + (bytes_of(family_.vae.weights) * (all_twice ? 2 : 1));
+  const bool all_twice = run_.options.single_file && !run_.source.family().exports_denoiser_alone;
+  std::int64_t total = carried_bytes(run_.source) + (bytes_of(family_.vae.weights) * (all_twice ? 2 : 1));
   for (const Member& member : members_) {
     const bool is_denoiser = member.encoder == nullptr;
     const bool in_folder = is_denoiser || options_.save_text_encoder;
-    const bool in_file = is_denoiser ? shared_.single_file : all_twice;
+    const bool in_file = is_denoiser ? run_.options.single_file : all_twice;
     const std::int64_t bytes =
         member.whole ? bytes_of(member.base.weights, saved_dtype()) : bytes_of(member.base.weights);
     total += bytes * ((in_folder ? 1 : 0) + (in_file ? 1 : 0));
@@ -171,7 +163,6 @@ std::vector<SavedPart> Learner::pipeline_parts(Layout layout) const {
       part.weights = trained(part.model.module());
     }
     if (member.tokens && layout == Layout::Folder) { // A single file's readers expect the original table.
-      part.model = member.tokens->resized_encoder();
       part.weights = member.tokens->merge(part.weights, trained(member.tokens->module()));
     }
   }
@@ -210,7 +201,7 @@ void Learner::save_tokens(const std::filesystem::path& folder) const {
 void Learner::check_copied_parts() const {
   std::vector<SavedPart> copied = {family_.vae.saved()};
   for (const Member& member : members_) {
-    if (!member.whole && (options_.save_text_encoder || shared_.single_file)) {
+    if (!member.whole && (options_.save_text_encoder || run_.options.single_file)) {
       copied.push_back(member.base);
     }
   }
@@ -225,30 +216,30 @@ void Learner::check_copied_parts() const {
 void Learner::save(const std::filesystem::path& folder) const {
   save_tokens(folder);
   if (options_.lora) {
-    save_lora(source_.family(), lora_parts(), folder / kLoraFile);
+    save_lora(run_.source.family(), lora_parts(), folder / kLoraFile);
     if (options_.kohya_format) {
-      save_kohya_lora(source_.family(), lora_parts(), folder / kKohyaLoraFile);
+      save_kohya_lora(run_.source.family(), lora_parts(), folder / kKohyaLoraFile);
     }
     return;
   }
-  save_pipeline(source_, pipeline_parts(Layout::Folder), folder);
+  save_pipeline(run_.source, pipeline_parts(Layout::Folder), folder);
   for (const Member& member : members_) {
     if (member.tokens) {
       const std::string& name = member.encoder->tokenizer_name;
       diffusion::save_clip_tokenizer(folder / name, token_names(), folder / name);
     }
   }
-  if (shared_.single_file) {
-    save_single_file(source_, pipeline_parts(Layout::SingleFile), folder / kSingleFile);
+  if (run_.options.single_file) {
+    save_single_file(run_.source, pipeline_parts(Layout::SingleFile), folder / kSingleFile);
   }
   check_copied_parts();
 }
 
 void Learner::export_to(const std::filesystem::path& file) const {
   if (options_.lora) {
-    save_kohya_lora(source_.family(), lora_parts(), file);
+    save_kohya_lora(run_.source.family(), lora_parts(), file);
   } else {
-    save_single_file(source_, pipeline_parts(Layout::SingleFile), file);
+    save_single_file(run_.source, pipeline_parts(Layout::SingleFile), file);
   }
   save_tokens(file.parent_path() / file.stem());
 }

@@ -10,12 +10,11 @@
 
 namespace dt::examples {
 
-/// What learns in a DreamBooth run, and how that is saved: whole models or LoRAs on them, and added tokens.
+/// Holds what learns in a DreamBooth run, and saves it: whole models or LoRAs on them, and added tokens.
 class Learner {
  public:
   /// Gives the pipeline's models their adapters and tokens. All arguments outlive it. Throws InputError.
-  Learner(const ModelSource& source, const DiffusionOptions& shared, const DreamBoothOptions& options,
-          Pipeline& pipeline, Engine& engine);
+  Learner(const RunContext& run, const DreamBoothOptions& options, Pipeline& pipeline);
 
   /// Collective. The optimizer's groups are the denoiser's, then those of the text encoders and of the tokens if they
   /// learn.
@@ -26,18 +25,18 @@ class Learner {
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const;
   /// Each is for one rank alone.
   void save(const std::filesystem::path& folder) const;
-  /// One file that ComfyUI opens. Added tokens go into a folder of the same name.
+  /// Writes one file that ComfyUI opens. Added tokens go into a folder of the same name.
   void export_to(const std::filesystem::path& file) const;
 
  private:
   enum class Layout : std::uint8_t { Folder, SingleFile };
 
-  /// The denoiser or a text encoder.
+  /// This is the denoiser or a text encoder.
   struct Member {
     SavedPart base;
-    /// Null for the denoiser.
+    /// It is null for the denoiser.
     const TextEncoder* encoder = nullptr;
-    /// Whether its own weights learn.
+    /// This says whether its own weights learn.
     bool whole = false;
     std::optional<diffusion::Lora> lora;
     std::optional<diffusion::AddedTokens> tokens;
@@ -55,11 +54,9 @@ class Learner {
   void check_copied_parts() const;
   void save_tokens(const std::filesystem::path& folder) const;
 
-  const ModelSource& source_;
-  const DiffusionOptions& shared_;
+  RunContext run_;
   const DreamBoothOptions& options_;
   const Family& family_;
-  Engine& engine_;
   std::vector<Member> members_; // The denoiser is first.
 };
 

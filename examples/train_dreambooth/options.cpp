@@ -151,7 +151,7 @@ std::optional<diffusion::LoraOptions> read_lora(Flags& flags) {
   flags.unneeded("skip_save_text_encoder", "a LoRA holds only what was trained");
   const std::int64_t rank = flags.integer("rank", 1, 65536);
   diffusion::LoraOptions lora{.rank = rank,
-                              .alpha = flags.has("lora_alpha") ? flags.number("lora_alpha") : static_cast<double>(rank),
+                              .alpha = flags.number_if_set("lora_alpha").value_or(rank),
                               .dropout = flags.number("lora_dropout", 0),
                               .use_dora = flags.given("use_dora"),
                               .targets = read_lora_layers(flags)};
@@ -185,15 +185,9 @@ TextTrainingOptions read_text_training(Flags& flags) {
   TextTrainingOptions text{.encoder = flags.given("train_text_encoder") && !flags.given("train_only_unet"),
                            .tokens = read_tokens(flags),
                            .token_lr = flags.number("embedding_lr", 0)};
-  if (flags.has("text_encoder_lr")) {
-    text.lr = flags.number("text_encoder_lr", 0);
-  }
-  if (flags.has("adam_weight_decay_text_encoder")) {
-    text.weight_decay = flags.number("adam_weight_decay_text_encoder", 0);
-  }
-  if (flags.has("stop_text_encoder_training")) {
-    text.last_step = flags.integer("stop_text_encoder_training", 0);
-  }
+  text.lr = flags.number_if_set("text_encoder_lr", 0);
+  text.weight_decay = flags.number_if_set("adam_weight_decay_text_encoder", 0);
+  text.last_step = flags.integer_if_set("stop_text_encoder_training", 0).value_or(text.last_step);
   if (!text.encoder) {
     flags.unneeded("train_text_encoder", "--train_only_unet freezes it");
     flags.unneeded("text_encoder_lr", "the text encoder is not trained");
@@ -215,7 +209,7 @@ std::optional<ExportOptions> read_exports(Flags& flags) {
     flags.unneeded({"save_starting_step", "Session_dir"}, "--save_n_steps is 0, so nothing is exported on the way");
     return std::nullopt;
   }
-  const std::int64_t first = flags.has("save_starting_step") ? flags.integer("save_starting_step", 0) : 0;
+  const std::int64_t first = flags.integer_if_set("save_starting_step", 0).value_or(0);
   return ExportOptions{.first_step = first > 0 ? first : interval,
                        .interval = interval,
                        .folder = flags.path(flags.has("Session_dir") ? "Session_dir" : "output_dir")};
@@ -236,8 +230,8 @@ void describe_data_flags(po::options_description& all) {
   FlagGroup data("Data");
   data.text("instance_data_dir", "DIR", nullptr, "a folder of images of the subject")
       .text("instance_prompt", "TEXT", nullptr, "the caption of every image that has no other");
-  describe_image_flags(data);
-  data.text("caption_column", "NAME", nullptr, "the data set's column of captions")
+  image_flags(data)
+      .text("caption_column", "NAME", nullptr, "the data set's column of captions")
       .toggle("external_captions", "read each image's caption from STEM.txt or STEM.caption")
       .text("captions_dir", "DIR", nullptr, "where those are, if not beside the images")
       .toggle("image_captions_filename", "take each image's caption from its file's name")
@@ -289,14 +283,11 @@ void describe_learning_flags(po::options_description& all) {
 
 po::options_description describe_dreambooth_flags() {
   po::options_description all;
-  FlagGroup model("Model");
-  describe_model_flags(model);
-  model.add_to(all);
+  model_flags().add_to(all);
   describe_data_flags(all);
   describe_learning_flags(all);
-  FlagGroup result("Result");
-  describe_result_flags(result);
-  result.toggle("output_kohya_format", "also write the LoRA with kohya's keys, for ComfyUI")
+  result_flags()
+      .toggle("output_kohya_format", "also write the LoRA with kohya's keys, for ComfyUI")
       .toggle("upcast_before_saving", "save a LoRA for FLUX in fp32, not in the run's type")
       .toggle("skip_save_text_encoder", "leave the frozen text encoders out of the saved pipeline")
       .integer("save_n_steps", 0, "export a single file every so many steps; 0 is never")
@@ -305,9 +296,8 @@ po::options_description describe_dreambooth_flags() {
       .add_to(all);
   describe_training_flags(all);
   describe_objective_flags("none", all);
-  FlagGroup validation("Validation");
-  describe_validation_flags(validation);
-  validation.text("validation_scheduler", "CLASS", "DPMSolverMultistepScheduler", "Stable Diffusion: the sampler")
+  validation_flags()
+      .text("validation_scheduler", "CLASS", "DPMSolverMultistepScheduler", "Stable Diffusion: the sampler")
       .add_to(all);
   describe_foreign_flags(ForeignFlags::DreamBooth, all);
   return all;
@@ -331,9 +321,7 @@ DreamBoothOptions read_dreambooth_options(Flags& flags, DiffusionOptions& shared
   if (shared.validation_prompts.empty()) {
     flags.unneeded("validation_scheduler", "there is no --validation_prompt");
   }
-  if (flags.has("tokenizer_max_length")) {
-    shared.text.clip_length = flags.integer("tokenizer_max_length", 2);
-  }
+  shared.text.clip_length = flags.integer_if_set("tokenizer_max_length", 2);
   shared.text.attention_mask = flags.given("text_encoder_use_attention_mask");
   ModelCard& card = shared.training.services.card;
   card.kind = options.lora ? "DreamBooth LoRA" : "DreamBooth";

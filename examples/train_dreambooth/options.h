@@ -13,14 +13,14 @@
 
 namespace dt::examples {
 
-/// The sides that an aspect-ratio bucket may have.
+/// Holds the sides that an aspect-ratio bucket may have.
 struct BucketOptions {
   int step = 0;
   int least = 0;
   int most = 0;
 };
 
-/// How images are cut to the size of a step.
+/// This says how images are cut to the size of a step.
 struct CropOptions {
   bool centred = false;
   bool flips = false;
@@ -44,29 +44,29 @@ struct PriorOptions {
   std::string prompt;
   std::size_t count = 0;
   double weight = 1;
-  /// For making class images. Without them: the run's type, and the steps of diffusers' pipeline.
+  /// Class images are made with these. The defaults are the run's type, and the steps of diffusers' pipeline.
   std::optional<at::ScalarType> dtype;
   std::optional<std::int64_t> sampling_steps;
 };
 
 struct AddedToken {
   std::string token;
-  /// The word that its embedding starts from.
+  /// This is the word that its embedding starts from.
   std::string initializer;
 };
 
-/// What learns of the text. The rates that are empty are the denoiser's.
+/// This says what learns of the text. The rates that are empty are the denoiser's.
 struct TextTrainingOptions {
   bool encoder = false;
   std::optional<double> lr;
   std::optional<double> weight_decay;
   std::vector<AddedToken> tokens;
   double token_lr = 0;
-  /// The last step in which either learns.
+  /// This is the last step in which either learns.
   std::int64_t last_step = std::numeric_limits<std::int64_t>::max();
 };
 
-/// Single files that are written while training goes on.
+/// These settings say when single files are written while training goes on.
 struct ExportOptions {
   std::int64_t first_step = 0;
   std::int64_t interval = 0;

@@ -4,7 +4,6 @@ target_sources(dt_trainers PRIVATE
   foreign_flags.cpp
   loop.cpp
   lr_schedule.cpp
-  metrics.cpp
   options.cpp
   output_folder.cpp
   recovery.cpp

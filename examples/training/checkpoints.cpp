@@ -21,18 +21,6 @@ constexpr const char* kRecordName = "run";
 /// The lines so far travel with the checkpoint, so that they match it wherever it is resumed.
 constexpr const char* kMetricsName = "metrics.jsonl";
 
-CheckpointingOptions read_options(const Flags& flags) {
-  CheckpointingOptions options{.steps = flags.integer("checkpointing_steps", 1)};
-  if (flags.has("checkpoints_total_limit")) {
-    options.total_limit = flags.integer("checkpoints_total_limit", 1);
-  }
-  if (!flags.text("resume_from_checkpoint").empty()) { // Scripts pass "$RESUME", which may be empty.
-    const fs::path path = flags.path("resume_from_checkpoint");
-    options.resume_from = path.has_filename() ? path : path.parent_path();
-  }
-  return options;
-}
-
 std::string span_of(const std::vector<std::int64_t>& steps) {
   return steps.size() == 1 ? fmt::format("checkpoint-{}", steps.front())
                            : fmt::format("checkpoint-{} to checkpoint-{}", steps.front(), steps.back());
@@ -51,19 +39,21 @@ void describe_checkpoint_flags(boost::program_options::options_description& all)
 Checkpoints::Checkpoints(Engine& engine, Flags& flags, Console& console)
     : engine_(engine),
       console_(console),
-      options_(read_options(flags)),
+      interval_(flags.integer("checkpointing_steps", 1)),
+      total_limit_(flags.integer_if_set("checkpoints_total_limit", 1)),
       cache_dir_(read_cache_dir(flags)),
       folder_(engine, flags.path("output_dir"), console) {
-  if (rehearsing() || options_.resume_from.empty()) {
+  if (rehearsing() || flags.text("resume_from_checkpoint").empty()) { // Scripts pass "$RESUME", which may be empty.
     return;
   }
   if (anywhere(engine_, is_folder(folder_.path()))) {
     claim(); // A run that is still going might remove the checkpoint, or add a later one.
   }
-  if (options_.resume_from == "latest") {
+  const fs::path path = flags.path("resume_from_checkpoint");
+  if (const fs::path given = path.has_filename() ? path : path.parent_path(); given == "latest") {
     open_latest();
   } else {
-    open_named();
+    open_named(given);
   }
   if (resumed_) {
     flags.set_default("seed", static_cast<std::int64_t>(resumed_->seed));
@@ -100,8 +90,7 @@ void Checkpoints::open_latest() {
 }
 
 // diffusers' scripts look in --output_dir for the last part of whatever is given, so that is the last resort.
-void Checkpoints::open_named() {
-  const fs::path& given = options_.resume_from;
+void Checkpoints::open_named(const fs::path& given) {
   const fs::path inside = folder_.path() / given.filename();
   for (const fs::path& path : given.has_parent_path() ? std::vector{given, inside} : std::vector{inside, given}) {
     if (anywhere(engine_, is_folder(path))) {
@@ -186,10 +175,10 @@ void Checkpoints::save(const RunRecord& record, bool removes_older) {
     const std::string metrics = read_file(folder_.metrics());
     options.shared[kMetricsName] = metrics.substr(0, metrics.rfind('\n') + 1); // A full disk leaves half a line.
   }
-  if (options_.total_limit && removes_older) {
+  if (total_limit_ && removes_older) {
     const std::vector<std::int64_t> steps = folder_.checkpoint_steps();
     const std::int64_t older = std::ranges::lower_bound(steps, record.step) - steps.begin();
-    for (std::int64_t index = 0; index < older + 1 - *options_.total_limit; ++index) {
+    for (std::int64_t index = 0; index < older + 1 - *total_limit_; ++index) {
       options.replaces.push_back(folder_.checkpoint(steps[index]));
     }
   }

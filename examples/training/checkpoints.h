@@ -14,13 +14,6 @@
 
 namespace dt::examples {
 
-struct CheckpointingOptions {
-  std::int64_t steps = 1;
-  std::optional<std::int64_t> total_limit;
-  /// A path, a name in the output folder, or "latest". Empty for a fresh run.
-  std::filesystem::path resume_from;
-};
-
 void describe_checkpoint_flags(boost::program_options::options_description& all);
 
 /// A run's hold on its output folder, and the checkpoints in it. All but the getters is collective.
@@ -30,18 +23,18 @@ class Checkpoints {
   /// resume from, whose seed becomes the default.
   Checkpoints(Engine& engine, Flags& flags, Console& console);
 
-  /// Of the checkpoint that is resumed.
+  /// Gives the record of the checkpoint that is resumed.
   [[nodiscard]] const std::optional<RunRecord>& resumed() const { return resumed_; }
   [[nodiscard]] OutputFolder& folder() { return folder_; }
-  [[nodiscard]] bool due(std::int64_t step) const { return step % options_.steps == 0; }
-  /// The step of the checkpoint that was last begun or resumed, or 0.
+  [[nodiscard]] bool due(std::int64_t step) const { return step % interval_ == 0; }
+  /// Gives the step of the checkpoint that was last begun or resumed, or 0.
   [[nodiscard]] std::int64_t last_step() const { return last_step_; }
-  /// Where that one is, or empty.
+  /// Gives that checkpoint's path, or an empty one.
   [[nodiscard]] const std::filesystem::path& last() const { return last_; }
-  /// The most checkpoints that the steps up to `last` will have on disk at one time.
+  /// Gives the most checkpoints that the steps up to `last` will have on disk at one time.
   [[nodiscard]] std::int64_t most_kept(std::int64_t last) const {
-    const std::int64_t coming = (last / options_.steps) - (resumed_ ? resumed_->step / options_.steps : 0);
-    return std::max<std::int64_t>(std::min(coming, options_.total_limit.value_or(coming) + 1), 0);
+    const std::int64_t coming = (last / interval_) - (resumed_ ? resumed_->step / interval_ : 0);
+    return std::max<std::int64_t>(std::min(coming, total_limit_.value_or(coming) + 1), 0);
   }
 
   /// Takes the output folder, before anything is written to it.
@@ -59,7 +52,7 @@ class Checkpoints {
 
  private:
   void open_latest();
-  void open_named();
+  void open_named(const std::filesystem::path& given);
   void open(const std::filesystem::path& path);
   void restore(Optimizer& optimizer);
   void supersede(const std::string& own_metrics);
@@ -67,7 +60,8 @@ class Checkpoints {
 
   Engine& engine_;
   Console& console_;
-  CheckpointingOptions options_;
+  std::int64_t interval_;
+  std::optional<std::int64_t> total_limit_;
   std::filesystem::path cache_dir_;
   OutputFolder folder_;
 
@@ -76,7 +70,7 @@ class Checkpoints {
   std::optional<Checkpoint> opened_; // Until it is loaded.
   std::optional<RunRecord> resumed_;
 
-  std::optional<PendingCheckpoint> pending_; // After the folder, so that it ends while the lock is held.
+  std::optional<PendingCheckpoint> pending_; // It comes after the folder, so that it ends while the lock is held.
   bool advised_ = false;
 };
 

@@ -21,17 +21,17 @@ namespace {
 constexpr const char* kGenerating = "class images";
 constexpr const char* kEncoding = "encoding";
 /// Past this, a larger batch no longer hides more of the weights' paging.
-constexpr std::int64_t kMostPictures = 16;
+constexpr std::int64_t kMostImages = 16;
 /// Class images are drawn at least this many at once, where that fits.
-constexpr std::int64_t kFewestPictures = 4;
+constexpr std::int64_t kFewestImages = 4;
 
-std::vector<Tradeoff> list_tradeoffs(std::int64_t pictures) {
-  std::vector<std::int64_t> batches{std::clamp(pictures, kFewestPictures, kMostPictures)};
+std::vector<Tradeoff> list_tradeoffs(std::int64_t images) {
+  std::vector<std::int64_t> batches{std::clamp(images, kFewestImages, kMostImages)};
   while (batches.back() > 1) {
     batches.push_back((batches.back() + 1) / 2);
   }
   return {{"encoder_batch", {8, 2, 1}, {kEncoding, kTrainingPhase}},
-          {"pictures_at_once", batches, {kSampling, kGenerating}},
+          {"images_at_once", batches, {kSampling, kGenerating}},
           {"encode_tile", {0, 512, 256}, {kEncoding, kTrainingPhase}, /*changes_result=*/true},
           {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
 }
@@ -39,7 +39,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t pictures) {
 Fit fit_of(const Choices& choices) {
   return {.micro_batch = choices.micro_batch,
           .recompute = choices.recompute,
-          .pictures_at_once = choices.tradeoffs.at("pictures_at_once"),
+          .images_at_once = choices.tradeoffs.at("images_at_once"),
           .encoder_batch = choices.tradeoffs.at("encoder_batch"),
           .encode_tile = choices.tradeoffs.at("encode_tile"),
           .decode_tile = choices.tradeoffs.at("decode_tile")};
@@ -73,7 +73,7 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
       engine, {.batch_size = options.batch_size,
                .micro_batch = options.micro_batch,
                .recompute = options.recompute ? std::optional(true) : std::nullopt,
-               .tradeoffs = list_tradeoffs(pictures_of_one_rank(engine, task, options)),
+               .tradeoffs = list_tradeoffs(images_of_one_rank(engine, task, options)),
                .earlier_plan = earlier_plan,
                .start = [&](const Choices& choices) { return load(options.adamw, fit_of(choices)); },
                .loss =

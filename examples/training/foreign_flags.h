@@ -4,7 +4,7 @@
 
 #include "examples/support/flags.h"
 
-// The flags of diffusers' scripts that dt does not act on.
+// These functions deal with the flags of diffusers' scripts that dt does not act on.
 namespace dt::examples {
 
 /// The DreamBooth scripts' include the shared ones.

@@ -78,7 +78,7 @@ class Loop {
           "the model.");
     }
     const std::vector<std::string> result = save_result();
-    const auto sheet = validates_ ? std::optional(draw_pictures()) : std::nullopt;
+    const auto sheet = validates_ ? std::optional(draw_images()) : std::nullopt;
     reports_->finish(result);
     return sheet;
   }
@@ -142,8 +142,8 @@ class Loop {
     }
     Steps steps(engine_, task_, order_, fit_, {.first = record_.step + 1, .last = steps_}, options_.loader_threads);
     // A run that was stopped at this checkpoint may not have got to its images.
-    if (validation_due() && (record_.step == 0 || !has_pictures())) {
-      show_pictures();
+    if (validation_due() && (record_.step == 0 || !has_images())) {
+      show_images();
     }
     Progress progress(console_, "Training", steps_, "step", record_.step);
     while (record_.step < steps_) {
@@ -160,7 +160,7 @@ class Loop {
       checkpoints_.poll();
       if (validation_due()) {
         checkpoints_.finish(); // Nothing that goes wrong in validation may cost the checkpoint.
-        show_pictures();
+        show_images();
       }
     }
     if (record_.updates == 0) {
@@ -209,10 +209,10 @@ class Loop {
       optimizer.options(group).lr = options_.schedule.rate(peak_rates_[group], record_.updates, steps_);
     }
     try {
-      const auto [metrics, skipped] = steps.take(optimizer);
+      const StepMetrics metrics = steps.take(optimizer);
       const std::int64_t step = ++record_.step;
-      record_.updates += skipped ? 0 : 1;
-      if (skipped) {
+      record_.updates += metrics.skipped ? 0 : 1;
+      if (metrics.skipped) {
         console_.say(fmt::format("Step {} changed nothing: its gradient was not finite. {}.", step,
                                  engine_.dtype() == at::kHalf ? "In fp16 that is how the loss scale is found"
                                                               : "It took " + samples_from(step, 8)));
@@ -246,7 +246,8 @@ class Loop {
     }
   }
 
-  /// Before the last validation, so that nothing that goes wrong there costs the result. Returns its files, on rank 0.
+  /// This comes before the last validation, so that nothing that goes wrong there costs the result. Returns its files,
+  /// on rank 0.
   std::vector<std::string> save_result() {
     enter_phase(engine_, "saving");
     std::vector<std::string> files;
@@ -292,12 +293,12 @@ class Loop {
     return record_.step % options_.validation_steps == 0;
   }
 
-  [[nodiscard]] bool has_pictures() const {
+  [[nodiscard]] bool has_images() const {
     return anywhere(engine_,
                     is_file(options_.output_dir / "validation" / fmt::format("step-{}", record_.step) / "sheet.png"));
   }
 
-  std::filesystem::path draw_pictures() {
+  std::filesystem::path draw_images() {
     std::filesystem::path sheet = validate(engine_, task_, options_, fit_, checkpoints_.folder(), record_.step, [&] {
       if (const Signals::Request request = signals_.agree(engine_); request.save) {
         save_checkpoint();
@@ -305,13 +306,11 @@ class Loop {
         stop_for(request.stop);
       }
     });
-    reports_->pictures(record_.step, sheet);
+    reports_->images(record_.step, sheet);
     return sheet;
   }
 
-  void show_pictures() {
-    console_.say(fmt::format("Images after step {}: {}", record_.step, draw_pictures().string()));
-  }
+  void show_images() { console_.say(fmt::format("Images after step {}: {}", record_.step, draw_images().string())); }
 
   Engine& engine_;
   Task& task_;
@@ -323,7 +322,7 @@ class Loop {
   SampleOrder order_;
   std::int64_t steps_;
   bool validates_;
-  /// The last step whose weights were found sound.
+  /// This is the last step whose weights were found sound.
   std::int64_t sound_step_ = -1;
   Fit fit_;
   std::vector<double> peak_rates_;

@@ -4,11 +4,11 @@
 
 namespace dt::examples {
 
-/// The learning-rate schedules of diffusers' `get_scheduler`.
+/// Computes the learning-rate schedules of diffusers' `get_scheduler`.
 struct LrSchedule {
   enum class Shape : std::uint8_t { Constant, ConstantWithWarmup, Linear, Cosine, CosineWithRestarts, Polynomial };
 
-  /// Where Shape::Polynomial ends.
+  /// This is where Shape::Polynomial ends.
   static constexpr double kPolynomialFloor = 1e-7;
 
   Shape shape = Shape::Constant;
@@ -16,7 +16,7 @@ struct LrSchedule {
   std::int64_t cycles = 1;
   double power = 1;
 
-  /// The rate of the update that follows `done` others, in a run of `total`. `done` is less than `total`.
+  /// Gives the rate of the update that follows `done` others, in a run of `total`. `done` is less than `total`.
   [[nodiscard]] double rate(double peak, std::int64_t done, std::int64_t total) const;
 };
 

@@ -121,7 +121,7 @@ TrainingOptions read_training_options(Flags& flags) {
       .scale_lr = flags.given("scale_lr"),
       .schedule = read_schedule(flags),
       .validation_steps = flags.integer("validation_steps", 1),
-      .pictures_per_prompt = flags.integer("num_validation_images", 1)};
+      .images_per_prompt = flags.integer("num_validation_images", 1)};
   if (flags.has("max_train_steps")) {
     options.steps = flags.integer("max_train_steps", 0);
     flags.unneeded("num_train_epochs", "--max_train_steps decides the length");
@@ -132,18 +132,15 @@ TrainingOptions read_training_options(Flags& flags) {
   if (flags.number("max_grad_norm", 0) > 0) {
     options.max_grad_norm = flags.number("max_grad_norm");
   }
-  if (flags.has("micro_batch_size")) {
-    options.micro_batch = flags.integer("micro_batch_size", 1);
-  }
+  options.micro_batch = flags.integer_if_set("micro_batch_size", 1);
   if (flags.given("validation_steps") && flags.given("validation_epochs")) {
     Flags::refuse("validation_steps", "and --validation_epochs both say when to validate. Leave one out.");
   }
   if (flags.has("validation_epochs") && !flags.given("validation_steps")) {
     options.validation_epochs = flags.integer("validation_epochs", 1);
   }
-  options.services = read_service_options(flags, "dt");
+  options.services = read_service_options(flags);
   options.services.settings = flags.settings();
-  std::erase_if(options.services.settings, [](const auto& setting) { return setting.first == "hub_token"; });
   return options;
 }
 

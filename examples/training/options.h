@@ -11,14 +11,14 @@
 
 namespace dt::examples {
 
-/// The settings that every trainer has.
+/// Holds the settings that every trainer has.
 struct TrainingOptions {
   std::filesystem::path output_dir;
   std::filesystem::path cache_dir;
   std::uint64_t seed = 0;
-  /// For each rank and micro-batch.
+  /// This counts for each rank and micro-batch.
   std::int64_t batch_size = 1;
-  /// The samples that a rank computes at once. Without it, the planner decides.
+  /// This is the samples that a rank computes at once. Without it, the planner decides.
   std::optional<std::int64_t> micro_batch;
   /// Without it, `epochs` decides.
   std::optional<std::int64_t> steps;
@@ -36,7 +36,7 @@ struct TrainingOptions {
   std::int64_t validation_steps = 1;
   /// If set, it counts instead: validation follows the first epoch, and every so many after it.
   std::optional<std::int64_t> validation_epochs;
-  std::int64_t pictures_per_prompt = 1;
+  std::int64_t images_per_prompt = 1;
   bool validate_untrained = false;
 
   ServiceOptions services;

@@ -187,9 +187,9 @@ fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps, std::in
     }
     for (const std::int64_t step : numbers_after("step-", path_ / "validation")) {
       if (step > last_kept) {
-        const fs::path pictures = fmt::format("validation/step-{}", step);
-        fs::create_directories(target / pictures.parent_path());
-        fs::rename(path_ / pictures, target / pictures);
+        const fs::path images = fmt::format("validation/step-{}", step);
+        fs::create_directories(target / images.parent_path());
+        fs::rename(path_ / images, target / images);
       }
     }
   }

@@ -15,7 +15,7 @@
 
 namespace dt::examples {
 
-/// A run's output folder, of which each machine may have its own. All but the path getters is collective.
+/// This is a run's output folder, of which each machine may have its own. All but the path getters is collective.
 class OutputFolder {
  public:
   OutputFolder(Engine& engine, std::filesystem::path path, Console& console);
@@ -30,19 +30,19 @@ class OutputFolder {
   /// Makes the folder and locks it, until this object or its process ends. Throws InputError if another run has it,
   /// or if its file system cannot rename, as checkpoints and results need.
   void claim();
-  /// The steps of the checkpoints that any machine has, ascending.
+  /// Gives the steps of the checkpoints that any machine has, ascending.
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
   /// Moves those checkpoints, and the images of steps after `last_kept`, into this run's superseded-N/, with a copy
   /// of the metrics and the plan. Returns that folder.
   [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept);
-  /// For rank 0 alone. Has `save` write the result into an empty folder, and only then moves it in. Whatever it would
-  /// replace goes to superseded-N/, as do other weights that would pass for part of it, but for `input`. Returns the
-  /// result's files, from the output folder.
+  /// Rank 0 calls it alone. Has `save` write the result into an empty folder, and only then moves it in. Whatever it
+  /// would replace goes to superseded-N/, as do other weights that would pass for part of it, but for `input`. Returns
+  /// the result's files, from the output folder.
   [[nodiscard]] std::vector<std::string> publish_result(const std::function<void(const std::filesystem::path&)>& save,
                                                         const std::filesystem::path& input);
-  /// For rank 0 alone, before it writes `names` under `root`. Moves those that exist into superseded-N/ there.
+  /// Rank 0 calls it alone, before it writes `names` under `root`. Moves those that exist into superseded-N/ there.
   void make_way(const std::filesystem::path& root, const std::set<std::filesystem::path>& names);
-  /// For rank 0 alone. Makes the plan at file_for_plan() that of the folder's run, or drops it.
+  /// Rank 0 calls it alone. Makes the plan at file_for_plan() that of the folder's run, or drops it.
   void adopt_plan(bool keep) const;
   /// Removes what killed runs left of checkpoints that they were writing or removing.
   void sweep() const;
@@ -62,10 +62,10 @@ class OutputFolder {
   bool claimed_ = false;
   /// This run's superseded-N/ in each folder in which it has set something aside.
   std::map<std::filesystem::path, std::filesystem::path> superseded_;
-  int lock_ = -1; // On rank 0.
+  int lock_ = -1; // Only rank 0 holds it.
 };
 
-/// Where a new run's plan goes. While the folder holds a run, that is beside the run's own plan.
+/// Says where a new run's plan goes. While the folder holds a run, that is beside the run's own plan.
 [[nodiscard]] std::filesystem::path file_for_plan(const std::filesystem::path& output_dir);
 
 } // namespace dt::examples

@@ -4,6 +4,8 @@
 #include <sys/resource.h>
 
 #include <chrono>
+#include <cmath>
+#include <fstream>
 #include <future>
 
 #include "base/text.h"
@@ -14,7 +16,18 @@ namespace {
 
 constexpr int kUploadFailed = 4;
 
-/// The device's peak over the step; on the CPU, this process's peak so far.
+void append_metrics(const std::filesystem::path& path, const StepMetrics& metrics) {
+  const auto number = [](double value) { return std::isfinite(value) ? fmt::to_string(value) : "null"; };
+  const std::string line = fmt::format(
+      R"({{"step": {}, "loss": {}, "lr": {}, "grad_norm": {}, "seconds": {:.6f}, "peak_device_bytes": {}}})",
+      metrics.step, number(metrics.loss), metrics.lr, number(metrics.grad_norm), metrics.seconds,
+      metrics.peak_device_bytes ? std::to_string(*metrics.peak_device_bytes) : "null");
+  if (std::ofstream file(path, std::ios::app); !(file << line << '\n' << std::flush)) {
+    throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
+  }
+}
+
+/// Gives the device's peak over the step; on the CPU, this process's peak so far.
 std::string describe_memory(const StepMetrics& metrics) {
   if (metrics.peak_device_bytes) {
     return "device " + format_bytes(*metrics.peak_device_bytes);
@@ -28,9 +41,8 @@ std::string describe_memory(const StepMetrics& metrics) {
 
 Reports::Reports(Engine& engine, const TrainingOptions& options, OutputFolder& folder, Console& console,
                  std::int64_t steps_done)
-    : engine_(engine), console_(console) {
+    : engine_(engine), console_(console), metrics_(folder.metrics()) {
   if (engine.rank() == 0) {
-    metrics_.emplace(folder.metrics());
     if (options.services.wandb && steps_done == 0) {
       folder.make_way(folder.path() / options.services.logging_dir, {"wandb_run.json"});
     }
@@ -40,16 +52,16 @@ Reports::Reports(Engine& engine, const TrainingOptions& options, OutputFolder& f
 }
 
 void Reports::step(const StepMetrics& metrics, Progress& progress) {
-  fail_together(engine_, metrics_ ? failure_of([&] { metrics_->append(metrics); }) : nullptr);
+  fail_together(engine_, engine_.rank() == 0 ? failure_of([&] { append_metrics(metrics_, metrics); }) : nullptr);
   if (services_) {
     services_->log(metrics.step, {{"loss", metrics.loss}, {"lr", metrics.lr}, {"grad_norm", metrics.grad_norm}});
   }
   progress.update(metrics.step, fmt::format("loss {:.4f}  {}", metrics.loss, describe_memory(metrics)));
 }
 
-void Reports::pictures(std::int64_t step, const std::filesystem::path& sheet) {
+void Reports::images(std::int64_t step, const std::filesystem::path& sheet) {
   if (services_) {
-    services_->log_pictures(step, sheet.parent_path());
+    services_->log_images(step, sheet.parent_path());
   }
 }
 

@@ -9,9 +9,9 @@
 #include "dt/engine.h"
 #include "examples/services/services.h"
 #include "examples/support/console.h"
-#include "examples/training/metrics.h"
 #include "examples/training/options.h"
 #include "examples/training/output_folder.h"
+#include "examples/training/steps.h"
 
 namespace dt::examples {
 
@@ -23,19 +23,18 @@ class Reports {
 
   /// Collective. Throws SharedFailure if the metrics cannot be written.
   void step(const StepMetrics& metrics, Progress& progress);
-  void pictures(std::int64_t step, const std::filesystem::path& sheet);
+  void images(std::int64_t step, const std::filesystem::path& sheet);
   /// Collective. Closes the trackers, and uploads the result's files, which rank 0 names. Throws Failure if that fails.
   void finish(const std::vector<std::string>& result);
 
  private:
   Engine& engine_;
   Console& console_;
-  // On rank 0.
-  std::optional<MetricsFile> metrics_;
-  std::optional<Services> services_;
+  std::filesystem::path metrics_;
+  std::optional<Services> services_; // Only rank 0 has them.
 };
 
-/// One sentence on its ranks, device and placement.
+/// Gives one sentence on its ranks, device and placement.
 [[nodiscard]] std::string describe_engine(const Engine& engine);
 
 } // namespace dt::examples

@@ -18,30 +18,23 @@ constexpr int kFormat = 2;
 } // namespace
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Trait, forms, binding)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunRecord, step, updates, seed, global_batch, samples, data_digest, rates, plan,
+                                   traits)
 
 std::string RunRecord::to_json() const {
-  return nlohmann::json{{"format", kFormat},
-                        {"step", step},
-                        {"updates", updates},
-                        {"seed", seed},
-                        {"global_batch", global_batch},
-                        {"samples", samples},
-                        {"data_digest", data_digest},
-                        {"rates", rates},
-                        {"plan", plan},
-                        {"traits", traits}}
-      .dump();
+  nlohmann::json json = *this;
+  json["format"] = kFormat;
+  return json.dump();
 }
 
 RunRecord RunRecord::from_json(const std::string& text, const std::string& origin) {
   try {
-    const auto json = parse_json(text);
+    auto json = parse_json(text);
     if (json.at("format") > kFormat) {
       throw InputError(origin + " was written by a later release of dt. Update dt.");
     }
-    return {json.at("step"),         json.at("updates"), json.at("seed"),
-            json.at("global_batch"), json.at("samples"), json.at("data_digest"),
-            json.at("rates"),        json.at("plan"),    json.value("traits", Traits())};
+    json.emplace("traits", Traits());
+    return json;
   } catch (const nlohmann::json::exception&) {
     throw InputError(origin + " was not written by a built-in trainer. Resume it with the program that wrote it.");
   }

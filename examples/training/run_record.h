@@ -7,7 +7,7 @@
 
 namespace dt::examples {
 
-/// One input of a run, known by its content.
+/// This is one input of a run, known by its content.
 struct Trait {
   /// Its value, in one form or several. It is unchanged if any form is.
   std::vector<std::string> forms;
@@ -15,34 +15,34 @@ struct Trait {
   bool binding = false;
 };
 
-/// By what messages call them. The value of a flag is shown, and any other is a digest.
+/// The keys are what messages call the traits. The value of a flag is shown, and any other is a digest.
 using Traits = std::map<std::string, Trait>;
 
-/// Where a run stands, and what decided its course. With the engine's state, it is all that resuming needs: the samples
-/// and the noise of a step follow from the seed, the step, the global batch and the data set.
+/// Holds where a run stands, and what decided its course. With the engine's state, it is all that resuming needs: the
+/// samples and the noise of a step follow from the seed, the step, the global batch and the data set.
 struct RunRecord {
   std::int64_t step = 0;
-  /// The steps that were not skipped, which is the schedule's position.
+  /// This counts the steps that were not skipped, and is the schedule's position.
   std::int64_t updates = 0;
   std::uint64_t seed = 0;
   std::int64_t global_batch = 0;
   std::int64_t samples = 0;
   /// Of the samples' names and shapes.
   std::string data_digest;
-  /// The first group's learning rate at updates 0, 1, 2, 4, 8 and so on.
+  /// This is the first group's learning rate at updates 0, 1, 2, 4, 8 and so on.
   std::vector<double> rates;
-  /// The planner's choices.
+  /// This holds the planner's choices.
   std::string plan;
-  /// Empty in format 1.
+  /// It is empty in format 1.
   Traits traits;
 
   [[nodiscard]] std::string to_json() const;
   /// Throws InputError, which starts with `origin`.
   [[nodiscard]] static RunRecord from_json(const std::string& text, const std::string& origin);
 
-  /// A line for each trait that differs from the saved run's. Throws InputError for one that is binding.
+  /// Gives a line for each trait that differs from the saved run's. Throws InputError for one that is binding.
   [[nodiscard]] std::vector<std::string> other_inputs_than(const RunRecord& saved) const;
-  /// A line for each thing that makes the coming steps differ from those of the run that they continue.
+  /// Gives a line for each thing that makes the coming steps differ from those of the run that they continue.
   [[nodiscard]] std::vector<std::string> changes_from(const RunRecord& saved) const;
 };
 

@@ -6,17 +6,17 @@
 
 namespace dt::examples {
 
-// The independent streams of a run's seed. Changing one changes every seeded run.
+// These are the independent streams of a run's seed. Changing one changes every seeded run.
 inline constexpr std::uint64_t kShuffles = 0;
 inline constexpr std::uint64_t kDraws = 1;
 inline constexpr std::uint64_t kSubset = 2;
 inline constexpr std::uint64_t kInitialWeights = 3;
 inline constexpr std::uint64_t kClassImages = 4;
 
-/// One place in one step's global batch.
+/// This is one place in one step's global batch.
 struct Draw {
   std::size_t sample;
-  /// Of everything else that is random about it.
+  /// This seeds everything else that is random about it.
   std::uint64_t seed;
 };
 
@@ -35,7 +35,7 @@ class SampleOrder {
   [[nodiscard]] Draw at(std::int64_t step, std::int64_t place);
 
  private:
-  /// The samples of one step, as a place in their class's shuffle.
+  /// Holds the samples of one step, as a place in their class's shuffle.
   struct Run {
     std::size_t shape_class = 0;
     std::size_t first = 0;
@@ -43,17 +43,17 @@ class SampleOrder {
 
   void shuffle(std::int64_t epoch);
 
-  std::vector<std::size_t> classes_; // For each sample, numbered from 0 without gaps.
+  std::vector<std::size_t> classes_; // Each sample has a class, numbered from 0 without gaps.
   std::uint64_t seed_;
   std::vector<Run> runs_;
 
   std::mutex mutex_; // Guards the shuffle that was last asked for.
   std::int64_t epoch_ = -1;
-  std::vector<std::vector<std::size_t>> members_; // Of each class.
+  std::vector<std::vector<std::size_t>> members_; // These are the samples of each class.
   std::vector<std::size_t> run_order_;
 };
 
-/// Which `count` of `sample_count` samples a shortened data set keeps.
+/// Says which `count` of `sample_count` samples a shortened data set keeps.
 [[nodiscard]] std::vector<std::size_t> random_subset(std::size_t sample_count, std::size_t count, std::uint64_t seed);
 
 } // namespace dt::examples

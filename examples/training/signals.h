@@ -12,7 +12,7 @@ class Signals {
  public:
   struct Request {
     bool save = false;
-    /// The signal that asks to stop, or 0.
+    /// This is the signal that asks to stop, or 0.
     int stop = 0;
   };
 
@@ -27,7 +27,7 @@ class Signals {
   /// They end the process at once again.
   void allow_stops();
 
-  /// Collective. What any rank has been asked since the last call.
+  /// Collective. Gives what any rank has been asked since the last call.
   [[nodiscard]] Request agree(Engine& engine);
 
  private:

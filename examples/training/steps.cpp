@@ -54,7 +54,7 @@ at::Tensor Steps::gather_gradients(const std::vector<Tensors>& batches, std::int
   }
 }
 
-Steps::Outcome Steps::take(Optimizer& optimizer) {
+StepMetrics Steps::take(Optimizer& optimizer) {
   const auto start = std::chrono::steady_clock::now();
   const std::int64_t step = next_++;
   enter_phase(engine_, kTrainingPhase);
@@ -68,12 +68,13 @@ Steps::Outcome Steps::take(Optimizer& optimizer) {
   StepMetrics metrics{.step = step,
                       .loss = engine_.all_reduce({mean_loss}, Reduction::Mean)[0],
                       .lr = optimizer.options().lr,
-                      .grad_norm = result.grad_norm};
+                      .grad_norm = result.grad_norm,
+                      .skipped = result.skipped};
   if (const auto peak = engine_.memory().peak_device_bytes) {
     metrics.peak_device_bytes = std::llround(engine_.all_reduce({static_cast<double>(*peak)}, Reduction::Max)[0]);
   }
   metrics.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return {metrics, result.skipped};
+  return metrics;
 }
 
 bool loss_is_finite(Engine& engine, const Task& task, SampleOrder& order, std::int64_t step) {

@@ -17,14 +17,14 @@ namespace dt::examples {
 
 class OutputFolder;
 
-/// How a task trades time for device memory. The planner chooses; only tiles change the result.
+/// This says how a task trades time for device memory. The planner chooses; only tiles change the result.
 struct Fit {
-  /// Samples for each rank and micro-batch.
+  /// A micro-batch has so many samples on each rank.
   std::int64_t micro_batch = 1;
-  /// In every model that gradients flow through.
+  /// This applies to every model that gradients flow through.
   bool recompute = false;
-  /// Images that are sampled as one batch, for validation or as class images.
-  std::int64_t pictures_at_once = 1;
+  /// So many images are sampled as one batch, for validation or as class images.
+  std::int64_t images_at_once = 1;
   /// Images or captions that are encoded as one batch.
   std::int64_t encoder_batch = 1;
   /// The VAE works in overlapping tiles with sides of this many pixels; 0 is the whole image.
@@ -33,17 +33,17 @@ struct Fit {
 };
 
 struct ValidationPrompt {
-  /// What the sheet shows before its images, such as its conditioning image.
+  /// This is what the sheet shows before its images, such as its conditioning image.
   std::vector<Image> references;
 };
 
-struct Picture {
+struct ImageRequest {
   /// Its place among the task's validation prompts.
   std::size_t prompt = 0;
   std::uint64_t seed = 0;
 };
 
-/// What is trained, and on what: all that the loop needs of a trainer and a model family.
+/// A task is what is trained, and on what: all that the loop needs of a trainer and a model family.
 ///
 /// Constructing one checks every input, does nothing slow, and gives the engine no model: the engine's configuration
 /// is not final before the run is planned. Then come generate(), encode() and start(), which are collective.
@@ -54,11 +54,11 @@ class Task {
   Task(const Task&) = delete;
   Task& operator=(const Task&) = delete;
 
-  /// A number for each sample. Samples with the same one have examples of the same shapes, and may share a step.
+  /// Gives a number for each sample. Samples with the same one have examples of the same shapes, and may share a step.
   [[nodiscard]] virtual std::vector<std::size_t> shape_classes() const = 0;
-  /// How a person finds the sample: its file, or its row.
+  /// Says how a person finds the sample: by its file, or its row.
   [[nodiscard]] virtual std::string name_of(std::size_t sample) const = 0;
-  /// What a run that resumes is compared by. It reads a little of each model.
+  /// A run that resumes is compared by these. It reads a little of each model.
   [[nodiscard]] virtual Traits traits() const = 0;
 
   /// Makes the data that is missing, such as class images. In a rehearsal it makes one batch in two sampling steps.
@@ -68,26 +68,26 @@ class Task {
   /// Gives the engine the models that training and validation need.
   [[nodiscard]] virtual Optimizer start(const AdamW& adamw, const Fit& fit) = 0;
 
-  /// One row of a batch, on the CPU, with all of its random draws. Runs on several threads, ahead of its step.
+  /// Gives one row of a batch, on the CPU, with all of its random draws. Runs on several threads, ahead of its step.
   [[nodiscard]] virtual Tensors example(const Draw& draw) const = 0;
-  /// The mean loss of stacked examples, which are on the device, in `step`, from 1. Must not wait for the device.
+  /// Gives the mean loss of stacked examples, which are on the device, in `step`, from 1. Must not wait for the device.
   [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
   /// Collective. For what the task itself does at certain steps, such as an export.
   virtual void after_step(std::int64_t /*step*/, OutputFolder& /*folder*/) {}
 
   [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
-  /// How many steps a validation image takes.
+  /// Gives how many steps a validation image takes.
   [[nodiscard]] virtual std::int64_t sampling_steps() const = 0;
-  /// The images' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
+  /// Gives the images' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
   /// It calls `pause` before each step.
-  [[nodiscard]] virtual at::Tensor sample(std::span<const Picture> pictures, std::int64_t steps,
+  [[nodiscard]] virtual at::Tensor sample(std::span<const ImageRequest> images, std::int64_t steps,
                                           const std::function<void()>& pause) const = 0;
-  /// From one image's latents, as a batch of one, to [3, height, width] from -1 to 1.
+  /// Maps one image's latents, as a batch of one, to [3, height, width] from -1 to 1.
   [[nodiscard]] virtual at::Tensor decode(const at::Tensor& latents) const = 0;
 
-  /// All that learns, in the type in which save() writes it.
+  /// Gives all that learns, in the type in which save() writes it.
   [[nodiscard]] virtual Weights trained_weights() const = 0;
-  /// The size of the weights that save() writes, if so many elements are trained.
+  /// Gives the size of the weights that save() writes, if so many elements are trained.
   [[nodiscard]] virtual std::int64_t result_bytes(std::int64_t trained_elements) const = 0;
   /// Writes the result. Called on one rank alone.
   virtual void save(const std::filesystem::path& folder) const = 0;

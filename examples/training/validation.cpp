@@ -15,24 +15,13 @@
 namespace dt::examples {
 namespace {
 
-/// Gives every rank the image of the one rank that has it: machines may share no disk.
-Image share(Engine& engine, const Image& own) {
-  const auto size = engine.all_reduce({1.0 * own.width, 1.0 * own.height}, Reduction::Sum);
-  Image image(static_cast<int>(size[0]), static_cast<int>(size[1]));
-  std::vector<double> levels(own.pixels.begin(), own.pixels.end());
-  levels.resize(image.pixels.size());
-  std::ranges::transform(engine.all_reduce(std::move(levels), Reduction::Sum), image.pixels.begin(),
-                         [](double level) { return static_cast<std::uint8_t>(level); });
-  return image;
-}
-
-/// Each image's latents, on the CPU.
+/// Gives each image's latents, on the CPU.
 std::vector<at::Tensor> sample(
-    Engine& engine, const Task& task, std::span<const Picture> pictures, std::size_t at_once, std::int64_t steps,
+    Engine& engine, const Task& task, std::span<const ImageRequest> images, std::size_t at_once, std::int64_t steps,
     const std::function<void()>& pause = [] {}) {
   std::vector<at::Tensor> latents;
-  while (latents.size() < pictures.size()) {
-    const auto left = pictures.subspan(latents.size());
+  while (latents.size() < images.size()) {
+    const auto left = images.subspan(latents.size());
     at::Tensor batch;
     repeat_until_it_fits(
         engine, [&] { batch = task.sample(left.first(std::min(at_once, left.size())), steps, pause).cpu(); },
@@ -50,19 +39,19 @@ at::Tensor decode(Engine& engine, const Task& task, const at::Tensor& latents) {
 
 } // namespace
 
-std::int64_t pictures_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options) {
-  const std::int64_t all = std::ssize(task.validation_prompts()) * options.pictures_per_prompt;
+std::int64_t images_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options) {
+  const std::int64_t all = std::ssize(task.validation_prompts()) * options.images_per_prompt;
   return (all + engine.world_size() - 1) / engine.world_size();
 }
 
 void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit) {
-  constexpr std::int64_t kSteps = 2; // The fewest that every sampler takes.
-  const std::int64_t count = pictures_of_one_rank(engine, task, options);
+  constexpr std::int64_t kSteps = 2; // Every sampler takes at least so many.
+  const std::int64_t count = images_of_one_rank(engine, task, options);
   if (count == 0) {
     return;
   }
   const c10::NoGradGuard no_grad;
-  const std::vector<Picture> batch(std::min(count, fit.pictures_at_once));
+  const std::vector<ImageRequest> batch(std::min(count, fit.images_at_once));
   enter_phase(engine, kSampling);
   const at::Tensor latents = sample(engine, task, batch, batch.size(), kSteps).front();
   if (rehearsing()) { // The first steps have filled the cache; these stand for all the others.
@@ -83,12 +72,12 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
   for (ValidationPrompt& prompt : task.validation_prompts()) {
     groups.push_back(std::move(prompt.references));
   }
-  const std::size_t per_prompt = options.pictures_per_prompt;
+  const std::size_t per_prompt = options.images_per_prompt;
 
-  std::vector<Image> own(groups.size() * per_prompt);
-  std::vector<Picture> pictures;
+  std::vector<std::string> own(groups.size() * per_prompt);
+  std::vector<ImageRequest> images;
   for (std::size_t i = engine.rank(); i < own.size(); i += engine.world_size()) {
-    pictures.push_back({i / per_prompt, options.seed + (i % per_prompt)});
+    images.push_back({i / per_prompt, options.seed + (i % per_prompt)});
   }
   // Ranks take different numbers of steps, so one that has finished keeps meeting the others.
   bool meeting = false;
@@ -100,9 +89,8 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
   };
   enter_phase(engine, kSampling);
   std::vector<at::Tensor> latents;
-  const std::exception_ptr failure = failure_of([&] {
-    latents = sample(engine, task, pictures, fit.pictures_at_once, task.sampling_steps(), [&] { meet(true); });
-  });
+  const std::exception_ptr failure = failure_of(
+      [&] { latents = sample(engine, task, images, fit.images_at_once, task.sampling_steps(), [&] { meet(true); }); });
   if (meeting) { // What `pause` throws, it throws on all ranks.
     std::rethrow_exception(failure);
   }
@@ -111,18 +99,20 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
   const auto decode_own = [&] {
     enter_phase(engine, kDecoding);
     for (std::size_t i = 0; i < latents.size(); ++i) {
-      own[engine.rank() + (i * engine.world_size())] = to_image(decode(engine, task, latents[i]));
+      own[engine.rank() + (i * engine.world_size())] = encode_png(to_image(decode(engine, task, latents[i])));
     }
   };
   fail_together(engine, failure ? failure : failure_of(decode_own));
-  for (Image& image : own) {
-    image = share(engine, image);
+  std::vector<std::string> files; // Machines may share no disk, so the images travel to rank 0.
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    files.push_back(gather_bytes(engine, own[i])[i % engine.world_size()]);
   }
   const auto write = [&] {
     output.make_way(output.path(), {name});
-    for (std::size_t i = 0; i < own.size(); ++i) {
-      write_file(folder / fmt::format("{}-{}.png", i / per_prompt, i % per_prompt), encode_png(own[i]));
-      groups[i / per_prompt].push_back(std::move(own[i]));
+    for (std::size_t i = 0; i < files.size(); ++i) {
+      const auto file = folder / fmt::format("{}-{}.png", i / per_prompt, i % per_prompt);
+      write_file(file, files[i]);
+      groups[i / per_prompt].push_back(decode_image(files[i], file));
     }
     write_file(folder / "sheet.png", encode_png(contact_sheet(groups)));
   };

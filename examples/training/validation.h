@@ -13,8 +13,8 @@ namespace dt::examples {
 inline constexpr const char* kSampling = "sampling";
 inline constexpr const char* kDecoding = "decoding";
 
-/// The most images that one rank draws in a validation.
-[[nodiscard]] std::int64_t pictures_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options);
+/// Gives the most images that one rank draws in a validation.
+[[nodiscard]] std::int64_t images_of_one_rank(const Engine& engine, const Task& task, const TrainingOptions& options);
 
 /// Goes through a validation's phases in short, on one rank's full batch, and keeps nothing.
 void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit);

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support.pictures import random_picture
+from support.images import random_image
 from support.processes import on_ranks, run_program
 
 
@@ -70,8 +70,8 @@ def pairs(tmp_path_factory):
     with (folder / "metadata.jsonl").open("w") as rows:
         for number in range(4):
             row = {"image": f"instance/{number}.png", "conditioning_image": f"{number}.png", "text": "a red circle"}
-            random_picture(32, 32, seed=number).save(folder / row["image"])
-            random_picture(32, 32, seed=9 - number).save(folder / row["conditioning_image"])
+            random_image(32, 32, seed=number).save(folder / row["image"])
+            random_image(32, 32, seed=9 - number).save(folder / row["conditioning_image"])
             print(json.dumps(row), file=rows)
     return folder
 

@@ -137,9 +137,9 @@ void prepare(json request) {
   };
   const Cache cache(text_at(request, "cache"), "means",
                     digest_of_file(InputFile(text_at(request, "model") + "/weights")));
-  const Entries entries = Encoder(engine, console, 2).encode(cache, encoding);
+  const Entries entries = encode_all(engine, console, cache, encoding, 2);
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const at::Tensor means = entries.read(i).at("means");
+    const at::Tensor means = entries(i).at("means");
     const auto* values = means.const_data_ptr<float>();
     report["entries"].push_back(std::vector(values, values + means.numel()));
   }

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from support.files import write_files
 from support.hub_cache import lay_out
-from support.pictures import picture_bytes
+from support.images import image_bytes
 from support.probe import InputError
 
 CARD = """---
@@ -38,7 +38,7 @@ def parquet(rows, **settings):
 
 
 def shard(text):
-    image = {"bytes": picture_bytes(0), "path": None}
+    image = {"bytes": image_bytes(0), "path": None}
     return parquet([{"image": image, "edges": image, "text": text}])
 
 
@@ -91,7 +91,7 @@ def test_the_train_split_of_a_folder(read, tmp_path, files, expected):
         ({"README.md": "---\nconfigs: [\n---\n"}, "README.md is wrong at line"),
         ({"train.parquet": shard("1")[:-9]}, "train.parquet: .*damaged or cut short"),
         ({"train.parquet": "version https://git-lfs.github.com/spec/v1"}, "git lfs pull"),
-        ({"train.parquet": parquet([{"picture": b"", "label": 1}])}, 'no column "image".*"label", "image"'),
+        ({"train.parquet": parquet([{"photo": b"", "label": 1}])}, 'no column "image".*"label", "photo"'),
     ],
 )
 def test_a_folder_that_will_not_do(read, tmp_path, files, message):
@@ -99,7 +99,7 @@ def test_a_folder_that_will_not_do(read, tmp_path, files, message):
         read(write_files(tmp_path, files))
 
 
-def test_pictures_without_a_list(read, tmp_path):
+def test_images_without_a_list(read, tmp_path):
     write_files(
         tmp_path, {"train/cat/a.png": "", "train/cat/a.txt": "purr", "train/dog/a.png": "", "test/cat/b.png": ""}
     )
@@ -129,14 +129,14 @@ def test_configurations_in_a_folder_and_in_the_hubs_cache(read, tmp_path):
     [{"row_group_size": 4}, {"compression": "zstd", "use_dictionary": False, "data_page_version": "2.0"}],
 )
 def test_parquet_cells_of_every_kind(read, tmp_path, settings):
-    pictures = [picture_bytes(i % 7) for i in range(10)]
+    images = [image_bytes(i % 7) for i in range(10)]
     rows = [
-        {"n": i, "image": {"bytes": png, "path": f"{i}.png"}, "edges": png[::-1], "text": ["é"] * (1 + i % 3)}
-        for i, png in enumerate(pictures)
+        {"n": i, "image": {"bytes": png, "path": f"{i}.png"}, "edges": images[-i], "text": ["é"] * (1 + i % 3)}
+        for i, png in enumerate(images)
     ]
     rows[5]["image"] = {"bytes": None, "path": "beside.png"}
-    write_files(tmp_path, {"beside.png": pictures[5], "train.parquet": parquet(rows, **settings)})
-    expected = [[list(png), list(row["edges"]), row["text"]] for png, row in zip(pictures, rows, strict=True)]
+    write_files(tmp_path, {"beside.png": images[5], "train.parquet": parquet(rows, **settings)})
+    expected = [[list(png), list(row["edges"]), row["text"]] for png, row in zip(images, rows, strict=True)]
     assert read(tmp_path, bytes=True) == {"rows": expected, "problems": []}
     assert read(tmp_path)["rows"][2][0].endswith('train.parquet, row 3, column "image"')
     assert '"n" holds a number' in read(tmp_path, caption="n")["problems"][0]

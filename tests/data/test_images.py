@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support.pictures import picture_bytes, random_picture
+from support.images import image_bytes, random_image
 from support.probe import InputError
 
 
@@ -23,15 +23,15 @@ def assert_decodes_like_pillow(readers, path):
     assert readers("image", path=path)["header"] == list(upright.size)
 
 
-def fit_square(picture, side, resampling):
+def fit_square(image, side, resampling):
     """What torchvision's Resize and CenterCrop ask of Pillow."""
-    width, height = (int(side * length / min(picture.size)) for length in picture.size)
+    width, height = (int(side * length / min(image.size)) for length in image.size)
     left, top = round((width - side) / 2), round((height - side) / 2)
-    return picture.resize((width, height), resampling).crop((left, top, left + side, top + side))
+    return image.resize((width, height), resampling).crop((left, top, left + side, top + side))
 
 
 def with_alpha(width, height):
-    return Image.merge("RGBA", [*random_picture(width, height).split(), random_picture(width, height, 1).getchannel(0)])
+    return Image.merge("RGBA", [*random_image(width, height).split(), random_image(width, height, 1).getchannel(0)])
 
 
 def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
@@ -54,15 +54,15 @@ def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
         ("WEBP", "RGB", {}),
         ("WEBP", "RGBA", {}),
         ("WEBP", "RGBA", {"lossless": True}),
-        ("WEBP", "RGB", {"save_all": True, "append_images": [random_picture(37, 21, seed=5)]}),
+        ("WEBP", "RGB", {"save_all": True, "append_images": [random_image(37, 21, seed=5)]}),
     ],
 )
 def test_formats_are_told_by_content(readers, tmp_path, kind, mode, settings):
-    picture = random_picture(37, 21)
+    image = random_image(37, 21)
     if mode in ("RGBA", "CMYK"):
-        picture = Image.merge(mode, [*picture.split(), random_picture(37, 21, seed=1).getchannel(0)])
-    picture.convert(mode).save(tmp_path / "picture.gif", kind, **settings)
-    assert_decodes_like_pillow(readers, tmp_path / "picture.gif")
+        image = Image.merge(mode, [*image.split(), random_image(37, 21, seed=1).getchannel(0)])
+    image.convert(mode).save(tmp_path / "image.gif", kind, **settings)
+    assert_decodes_like_pillow(readers, tmp_path / "image.gif")
 
 
 @pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
@@ -74,7 +74,7 @@ def test_sixteen_bits_are_scaled(readers, tmp_path, colour_type, channels):
 
 
 def test_an_interlaced_png(readers, tmp_path):
-    pixels = np.asarray(random_picture(13, 11))
+    pixels = np.asarray(random_image(13, 11))
     passes = [(0, 8, 0, 8), (0, 8, 4, 8), (4, 8, 0, 4), (0, 4, 2, 4), (2, 4, 0, 2), (0, 2, 1, 2), (1, 2, 0, 1)]
     scanlines = [row.tobytes() for top, down, left, across in passes for row in pixels[top::down, left::across]]
     (tmp_path / "laced.png").write_bytes(raw_png(13, 11, 8, 2, scanlines, interlaced=True))
@@ -83,12 +83,12 @@ def test_an_interlaced_png(readers, tmp_path):
 
 @pytest.mark.parametrize("endian", ["<", ">"])
 @pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
-def test_exif_turns_the_picture_upright(readers, tmp_path, extension, endian):
+def test_exif_turns_the_image_upright(readers, tmp_path, extension, endian):
     for orientation in range(10):
         exif = Image.Exif()
         exif.endian = endian
         exif.update({0x010F: "a camera", 0x0112: orientation})
-        random_picture(12, 7).save(tmp_path / f"turned.{extension}", exif=exif)
+        random_image(12, 7).save(tmp_path / f"turned.{extension}", exif=exif)
         assert_decodes_like_pillow(readers, tmp_path / f"turned.{extension}")
 
 
@@ -98,11 +98,11 @@ def test_resizing_gives_pillows_very_pixels(readers, tmp_path, name):
     cases = [(16, 16, 16), (17, 16, 16), (16, 19, 16), (1, 1, 8), (3, 40, 16), (640, 480, 32)]
     cases += [(chance.randint(2, 150), chance.randint(2, 150), chance.choice([8, 16, 48])) for _ in range(40)]
     for width, height, side in cases:
-        picture = random_picture(width, height)
-        picture.save(tmp_path / "picture.png", compress_level=0)
+        image = random_image(width, height)
+        image.save(tmp_path / "image.png", compress_level=0)
         np.testing.assert_array_equal(
-            decoded(readers, tmp_path / "picture.png", size=[side, side], filter=name),
-            fit_square(picture, side, Image.Resampling[name.upper()]),
+            decoded(readers, tmp_path / "image.png", size=[side, side], filter=name),
+            fit_square(image, side, Image.Resampling[name.upper()]),
             f"{width} x {height} to {side}",
         )
 
@@ -110,7 +110,7 @@ def test_resizing_gives_pillows_very_pixels(readers, tmp_path, name):
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
 def test_a_file_that_is_cut_short_is_named(readers, tmp_path, kind):
     whole = io.BytesIO()
-    random_picture(40, 40).save(whole, kind)
+    random_image(40, 40).save(whole, kind)
     for length in range(0, whole.tell() - 40, 37):
         (tmp_path / "cut").write_bytes(whole.getvalue()[:length])
         with pytest.raises(InputError, match=r"cannot decode the image .*cut"):
@@ -121,29 +121,27 @@ def test_a_file_that_is_cut_short_is_named(readers, tmp_path, kind):
 def test_any_window_of_any_scaling_has_pillows_very_pixels(readers, tmp_path, name):
     chance = random.Random(1)
     for case in range(60):
-        picture = random_picture(chance.randint(1, 90), chance.randint(1, 90))
-        picture.save(tmp_path / "picture.png", compress_level=0)
-        scaled = [length if chance.random() < 0.15 else chance.randint(1, 60) for length in picture.size]
+        image = random_image(chance.randint(1, 90), chance.randint(1, 90))
+        image.save(tmp_path / "image.png", compress_level=0)
+        scaled = [length if chance.random() < 0.15 else chance.randint(1, 60) for length in image.size]
         size = [chance.randint(1, length) for length in scaled]
         left, top = (chance.randint(0, whole - part) for whole, part in zip(scaled, size, strict=True))
-        expected = picture.resize(scaled, Image.Resampling[name.upper()])
+        expected = image.resize(scaled, Image.Resampling[name.upper()])
         expected = ImageOps.mirror(expected) if case % 2 else expected
         window = {"scaled": scaled, "size": size, "left": left, "top": top, "flipped": case % 2 == 1}
         np.testing.assert_array_equal(
-            decoded(readers, tmp_path / "picture.png", filter=name, **window),
+            decoded(readers, tmp_path / "image.png", filter=name, **window),
             expected.crop((left, top, left + size[0], top + size[1])),
-            f"{picture.size} to {window}",
+            f"{image.size} to {window}",
         )
 
 
 def test_a_rectangle_is_covered_and_cut_from_the_middle(readers, tmp_path):
-    picture = random_picture(60, 50)
-    picture.save(tmp_path / "picture.png")
+    image = random_image(60, 50)
+    image.save(tmp_path / "image.png")
     for size, scaled, box in [((24, 8), (24, 20), (0, 6, 24, 14)), ((8, 25), (30, 25), (11, 0, 19, 25))]:
-        expected = picture.resize(scaled, Image.Resampling.BILINEAR).crop(box)
-        np.testing.assert_array_equal(
-            decoded(readers, tmp_path / "picture.png", size=size, filter="bilinear"), expected
-        )
+        expected = image.resize(scaled, Image.Resampling.BILINEAR).crop(box)
+        np.testing.assert_array_equal(decoded(readers, tmp_path / "image.png", size=size, filter="bilinear"), expected)
 
 
 @pytest.mark.parametrize(
@@ -174,9 +172,9 @@ def test_masks_and_alpha(readers, tmp_path, kind, mode):
 
 
 def test_a_written_jpeg_is_what_pillow_would_write(readers, tmp_path):
-    picture = random_picture(40, 24)
-    picture.save(tmp_path / "source.png")
-    picture.save(tmp_path / "pillow.jpg")
+    image = random_image(40, 24)
+    image.save(tmp_path / "source.png")
+    image.save(tmp_path / "pillow.jpg")
     readers("image", path=tmp_path / "source.png", jpeg=tmp_path / "own.jpg")
     np.testing.assert_array_equal(Image.open(tmp_path / "own.jpg"), Image.open(tmp_path / "pillow.jpg"))
 
@@ -185,8 +183,8 @@ def test_a_written_jpeg_is_what_pillow_would_write(readers, tmp_path):
     ("contents", "cause"),
     [
         (b"", "the file is empty"),
-        (picture_bytes(0, "GIF"), "it is GIF"),
-        (picture_bytes(0, "TIFF"), "it is TIFF"),
+        (image_bytes(0, "GIF"), "it is GIF"),
+        (image_bytes(0, "TIFF"), "it is TIFF"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
         (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "it is AVIF"),
         (b"\n<!DOCTYPE html><title>404</title>", "it is a web page"),
@@ -198,6 +196,6 @@ def test_a_written_jpeg_is_what_pillow_would_write(readers, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_files_are_refused_with_the_cause(readers, tmp_path, contents, cause):
-    (tmp_path / "picture.png").write_bytes(contents)
-    with pytest.raises(InputError, match=f"picture.png: .*{cause}"):
-        decoded(readers, tmp_path / "picture.png")
+    (tmp_path / "image.png").write_bytes(contents)
+    with pytest.raises(InputError, match=f"image.png: .*{cause}"):
+        decoded(readers, tmp_path / "image.png")

@@ -9,7 +9,7 @@ import unicodedata
 
 import pytest
 from support.files import write_files
-from support.pictures import picture_bytes
+from support.images import image_bytes
 from support.probe import InputError
 
 CAPTIONS = ['naïve “café”, 3 €; a 5" nail', "two\nlines"]
@@ -84,7 +84,7 @@ def test_text_decodes_as_in_python(readers, tmp_path):
         ("a café, a café".encode()[:-1], "at line 1"),
         ("a cat".encode("utf-16le"), "at line 1.*utf-16le"),
         ("a\nfine\ncat".encode("utf-16")[:-1], "not text in UTF-16LE at line 3"),
-        (picture_bytes(0), "it is not text"),
+        (image_bytes(0), "it is not text"),
         (b"{\\rtf1\\ansi a cat}", "rich text"),
         (b"a" * 1001, "limit of 1000 bytes"),
     ],
@@ -179,7 +179,7 @@ def test_a_list_with_nothing_to_train_on(readers, folder, name, text, message):
 def test_a_folder_holds_its_images_in_order_and_nothing_else(readers, tmp_path):
     images = ["B.JPG", "a.png", "broken.jpeg", "download", "phone.HEIC", "scan.dat"]
     strays = [".hidden.png", "._a.png", ".ipynb_checkpoints/a-checkpoint.png", "Thumbs.db", "more/c.png"]
-    write_files(tmp_path, {**dict.fromkeys(images + strays, picture_bytes(0)), "broken.jpeg": ""})
+    write_files(tmp_path, {**dict.fromkeys(images + strays, image_bytes(0)), "broken.jpeg": ""})
     write_files(tmp_path, {"notes.md": "BMW on a mountain road", "a.npz": "PK", "a.txt": "unused"})
     assert readers("records", folder=tmp_path)["rows"] == [[str(tmp_path / name), []] for name in images]
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.files import write_files
-from support.pictures import picture_bytes
+from support.images import image_bytes
 from support.processes import on_ranks, run_program
 
 SIZES = [(8, 8), (16, 4), (8, 8), (8, 8), (16, 4)]
@@ -17,7 +17,7 @@ SIZES = [(8, 8), (16, 4), (8, 8), (8, 8), (16, 4)]
 
 @pytest.fixture
 def folder(tmp_path):
-    files = {f"{i}.png": picture_bytes(i, size=size) for i, size in enumerate(SIZES)}
+    files = {f"{i}.png": image_bytes(i, size=size) for i, size in enumerate(SIZES)}
     return write_files(tmp_path / "data", {**files, "copy.png": files["0.png"]})
 
 
@@ -44,9 +44,9 @@ def encoded(reports):
 def assert_entries(reports, folder, side=4):
     for report in reports:
         for path, entry in zip(sorted(folder.iterdir()), report["entries"], strict=True):
-            picture = Image.open(path)
-            size = (2 * side, side // 2) if picture.width > picture.height else (side, side)
-            pixels = np.asarray(picture.resize(size, Image.Resampling.BILINEAR)) / 127.5 - 1
+            image = Image.open(path)
+            size = (2 * side, side // 2) if image.width > image.height else (side, side)
+            pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR)) / 127.5 - 1
             np.testing.assert_allclose(entry, pixels.mean(axis=(1, 2)), atol=1e-6)
 
 
@@ -56,7 +56,7 @@ def test_ranks_share_the_work_and_only_what_changed_is_encoded_again(prepare, fo
     assert [report["batches"] for report in reports] == [[[2, 3, 4, 4], [2, 3, 2, 8]], [[1, 3, 4, 4]]]
 
     before = (folder / "2.png").stat()
-    (folder / "2.png").write_bytes(picture_bytes(9, size=(8, 8)))
+    (folder / "2.png").write_bytes(image_bytes(9, size=(8, 8)))
     os.utime(folder / "2.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     reports = prepare(folder=folder)
     assert_entries(reports, folder)
@@ -97,7 +97,7 @@ def test_one_report_names_every_bad_file(prepare, folder, tmp_path):
     empty = [f"empty {i}.png" for i in range(45)]
     pairs = [("absent.png", "cut.jpg"), ("0.png", "phone.png"), ("0.png", "1.png"), *((name, name) for name in empty)]
     rows = [{"image": image, "edges": edges, "text": ""} for image, edges in pairs]
-    files = {"cut.jpg": picture_bytes(0, "JPEG", (40, 40))[:-200], "phone.png": b"\0\0\0\x18ftypheic"}
+    files = {"cut.jpg": image_bytes(0, "JPEG", (40, 40))[:-200], "phone.png": b"\0\0\0\x18ftypheic"}
     write_files(folder, {**files, **dict.fromkeys(empty, ""), "metadata.jsonl": rows})
     message = prepare(ranks=2, status=2, path=folder)
     assert message.count("the data has 48 faults") == 1

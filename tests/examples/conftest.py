@@ -1,7 +1,7 @@
 import pytest
 from launching import launch
 from rows import write_rows
-from support.pictures import random_picture
+from support.images import random_image
 from support.probe import Probe
 
 
@@ -27,11 +27,11 @@ def data(tmp_path_factory):
     rows = []
     for i, (size, extension, text) in enumerate(samples):
         rows.append({"image": f"{i}.{extension}", "conditioning_image": f"edges {i}.png", "text": text})
-        random_picture(*size, seed=i).save(folder / rows[-1]["image"])
-        random_picture(*size, seed=10 + i).save(folder / rows[-1]["conditioning_image"])
+        random_image(*size, seed=i).save(folder / rows[-1]["image"])
+        random_image(*size, seed=10 + i).save(folder / rows[-1]["conditioning_image"])
     write_rows(folder / "metadata.jsonl", rows)
-    random_picture(32, 32, seed=20).save(folder / "a.png")
-    random_picture(48, 48, seed=21).save(folder / "b c.png")
+    random_image(32, 32, seed=20).save(folder / "a.png")
+    random_image(48, 48, seed=21).save(folder / "b c.png")
     return folder
 
 
@@ -77,5 +77,5 @@ def subject(tmp_path_factory):
     folder = tmp_path_factory.mktemp("subject")
     sizes = {"old_lace (1)": (32, 32), "old_lace (2)": (80, 40), "red_circle-3": (40, 72), "the_lazy_dog": (70, 36)}
     for i, (stem, size) in enumerate(sizes.items()):
-        random_picture(*size, seed=i).save(folder / f"{stem}.png")
+        random_image(*size, seed=i).save(folder / f"{stem}.png")
     return folder

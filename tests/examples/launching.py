@@ -18,7 +18,7 @@ class Run:
     def metric(self, name):
         return [row[name] for row in read_rows(self.output / "metrics.jsonl")]
 
-    def picture(self, step, name):
+    def image(self, step, name):
         return np.asarray(Image.open(self.output / "validation" / f"step-{step}" / f"{name}.png")).astype(int)
 
 

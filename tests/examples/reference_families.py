@@ -299,7 +299,7 @@ class DreamBoothReference(Reference):
         clip.set_input_embeddings(table)
         return [table.rows]
 
-    def picture_loss(self, file: Path, caption, size, flags, seed):
+    def image_loss(self, file: Path, caption, size, flags, seed):
         image = Image.open(file)
         crop, mask = Crop(image.size, size, flags, seed), None
         if flags.get("alpha_mask"):
@@ -312,11 +312,11 @@ class DreamBoothReference(Reference):
         flags = self.flags
         file = self.instances[sample // flags.get("repeats", 1) % len(self.instances)]
         caption = file.with_suffix(".txt").read_text() if flags.get("external_captions") else flags["instance_prompt"]
-        loss = self.picture_loss(file, caption, self.size, flags, seed)
+        loss = self.image_loss(file, caption, self.size, flags, seed)
         if not self.priors:
             return loss
         # A class image is neither mirrored nor masked.
         plain = {name: flags.get(name) for name in ("image_interpolation_mode", "center_crop")}
         file, seed = self.priors[sample % len(self.priors)], derive(seed, CLASS_IMAGE_OF_A_SAMPLE)
-        prior = self.picture_loss(file, flags["class_prompt"], self.square, plain, seed)
+        prior = self.image_loss(file, flags["class_prompt"], self.square, plain, seed)
         return loss + flags.get("prior_loss_weight", 1) * prior

@@ -9,7 +9,7 @@ import pytest
 import torch
 from launching import run_words
 from support.hub_cache import lay_out
-from support.pictures import random_picture
+from support.images import random_image
 
 FLUX_CONTROLNET = """
 train_controlnet_flux.py --pretrained_model_name_or_path=black-forest-labs/FLUX.1-dev
@@ -83,7 +83,7 @@ def test_flux_controlnet_from_the_hub(command, tiny_flux, subject, tmp_path):
     lay_out(tmp_path / "hub", "OWNER/NAME", tmp_path / "rows", kind="dataset")
     lay_out(tmp_path / "hub", "black-forest-labs/FLUX.1-dev", tiny_flux)
     for name in ("a.png", "b c.png"):
-        random_picture(32, 32).save(tmp_path / name)
+        random_image(32, 32).save(tmp_path / name)
 
     line = f"{FLUX_CONTROLNET} --max_sequence_length=16"
     run = command(line, "flux", status=4, HF_HUB_CACHE=str(tmp_path / "hub"), WANDB_MODE="offline")
@@ -92,7 +92,7 @@ def test_flux_controlnet_from_the_hub(command, tiny_flux, subject, tmp_path):
     controlnet = diffusers.FluxControlNetModel.from_pretrained(run.output)
     assert (len(controlnet.transformer_blocks), len(controlnet.single_transformer_blocks)) == (4, 0)
     assert controlnet.controlnet_blocks[0].weight.abs().max() > 0
-    assert run.picture(STEPS, "1-1").std() > 0
+    assert run.image(STEPS, "1-1").std() > 0
 
 
 @mainly_on_two_ranks
@@ -110,7 +110,7 @@ def test_sdxl_lora_with_an_accelerate_config(command, tiny_sdxl, tmp_path, ranks
     # At 32 pixels the deepest attention has one token, so its queries and keys have no gradient.
     run = command(SDXL_LORA, "lora-dreambooth-model", tiny_sdxl, more="--resolution=64")
     assert run.metric("lr")[-1] == 1e-4
-    assert run.picture(STEPS, "0-1").std() > 0
+    assert run.image(STEPS, "0-1").std() > 0
     pipeline = diffusers.StableDiffusionXLPipeline.from_pretrained(tiny_sdxl)
     pipeline.load_lora_weights(run.output, weight_name="pytorch_lora_weights.safetensors")
     ups = [weight for name, weight in pipeline.unet.named_parameters() if "lora_B" in name]

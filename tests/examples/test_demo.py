@@ -26,7 +26,7 @@ def overlaps(demo, step):
         line = np.asarray(outline) > 0
         ImageDraw.floodfill(outline, tuple(int(axis.mean()) for axis in line.T.nonzero()), 1)
         inside = np.asarray(outline) == 1
-        drawn = (demo.picture(step, f"{path.stem}-0").max(axis=2) > 127) & ~line
+        drawn = (demo.image(step, f"{path.stem}-0").max(axis=2) > 127) & ~line
         yield (inside & drawn).sum() / (inside | drawn).sum()
 
 
@@ -37,7 +37,7 @@ def test_shapes_follow_new_outlines_only_after_training(demo):
     assert trained_on.isdisjoint(path.read_bytes() for path in demo.output.glob("demo/data/validation/*.png"))
 
 
-def test_it_says_what_it_is_and_ends_with_the_picture(demo):
+def test_it_says_what_it_is_and_ends_with_the_image(demo):
     assert demo.stdout.count("This is a demo") == 1
     assert "ZeRO stage 3, optimizer offloaded to the host, parameters offloaded to the host" in demo.stdout
     assert "--pretrained_model_name_or_path" in demo.stdout

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from support.tiny_flux import TRANSFORMER, VAE, randomize
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
-CARD = 12 << 20
+GPU_BYTES = 12 << 20
 
 
 def plan_of(run):
@@ -28,7 +28,7 @@ def large(tiny_flux, tmp_path_factory):
     folder = shutil.copytree(tiny_flux, tmp_path_factory.mktemp("large") / "flux")
     sizes = {"num_attention_heads": 8, "num_layers": 12, "num_single_layers": 28}
     randomize(diffusers.FluxTransformer2DModel(**{**TRANSFORMER, **sizes})).save_pretrained(folder / "transformer")
-    assert (folder / "transformer" / WEIGHTS).stat().st_size > 4 * CARD
+    assert (folder / "transformer" / WEIGHTS).stat().st_size > 4 * GPU_BYTES
     return {
         "pretrained_model_name_or_path": folder,
         "max_sequence_length": 16,
@@ -39,27 +39,29 @@ def large(tiny_flux, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def on_card(train, large, tmp_path_factory):
+def on_gpu(train, large, tmp_path_factory):
     trace = tmp_path_factory.mktemp("trace") / "new folder" / "trace.json"
-    return train(**large, ranks=2, device="sim", device_memory=CARD, offload_optimizer_device="cpu", trace=trace), trace
+    return train(
+        **large, ranks=2, device="sim", device_memory=GPU_BYTES, offload_optimizer_device="cpu", trace=trace
+    ), trace
 
 
-def test_it_trains_and_validates_within_the_budget_as_on_the_cpu(train, large, on_card):
-    run, _ = on_card
+def test_it_trains_and_validates_within_the_budget_as_on_the_cpu(train, large, on_gpu):
+    run, _ = on_gpu
     on_cpu = train(**large, ranks=2, device="cpu", zero_stage=0, offload_param_device="none")
     assert run.metric("loss") == pytest.approx(on_cpu.metric("loss"), rel=1e-6)
     torch.testing.assert_close(load_file(run.output / WEIGHTS), load_file(on_cpu.output / WEIGHTS), rtol=0, atol=1e-6)
-    assert np.abs(run.picture(4, "sheet") - on_cpu.picture(4, "sheet")).max() <= 1
+    assert np.abs(run.image(4, "sheet") - on_cpu.image(4, "sheet")).max() <= 1
 
     plan = plan_of(run)
     peak = max(run.metric("peak_device_bytes"))
     assert plan["fits"]
-    assert 0.8 * CARD < peak <= plan["peak_device_bytes"] <= 1.05 * peak
-    assert plan["peak_device_bytes"] + plan["device_reserve_bytes"] <= CARD
+    assert 0.8 * GPU_BYTES < peak <= plan["peak_device_bytes"] <= 1.05 * peak
+    assert plan["peak_device_bytes"] + plan["device_reserve_bytes"] <= GPU_BYTES
     assert list(plan["phases"]) == ["encoding", "loading", "training", "sampling", "decoding", "saving"]
 
 
-def test_a_roomy_card_holds_everything_and_takes_a_step_at_once(train):
+def test_a_roomy_gpu_holds_everything_and_takes_a_step_at_once(train):
     run = train(device="sim", gradient_accumulation_steps=2, dry_run=True)
     choices = plan_of(run)["choices"]
     assert choices["offload_param_device"] == choices["offload_optimizer_device"] == "none"
@@ -92,7 +94,7 @@ def test_checkpoints_that_will_fill_the_disk_are_foreseen(train):
 
 
 def test_a_batch_that_is_too_large_is_split(train, large):
-    run = train(**large | {"train_batch_size": 64}, device="sim", device_memory=CARD, dry_run=True)
+    run = train(**large | {"train_batch_size": 64}, device="sim", device_memory=GPU_BYTES, dry_run=True)
     choices = plan_of(run)["choices"]
     assert 1 < choices["micro_batch"] < 64
     assert choices["micro_batch"] * choices["gradient_accumulation_steps"] == 64
@@ -102,9 +104,9 @@ def test_validation_may_need_more_than_a_step(train, large, tmp_path):
     folder = shutil.copytree(large["pretrained_model_name_or_path"], tmp_path / "flux")
     randomize(diffusers.AutoencoderKL(**{**VAE, "block_out_channels": (96, 96, 8, 8)})).save_pretrained(folder / "vae")
     changes = {"pretrained_model_name_or_path": folder, "max_train_steps": 3, "validation_steps": 2}
-    run = train(**{**large, **changes}, device="sim", device_memory=CARD * 2)
-    assert run.metric("peak_device_bytes")[1] > 0.8 * CARD * 2  # The cache had filled the GPU.
-    assert run.picture(2, "sheet").any()
+    run = train(**{**large, **changes}, device="sim", device_memory=GPU_BYTES * 2)
+    assert run.metric("peak_device_bytes")[1] > 0.8 * GPU_BYTES * 2  # The cache had filled the GPU.
+    assert run.image(2, "sheet").any()
     assert "ran out" not in run.stderr
 
     # At this size the VAE alone is too much for the GPU.
@@ -113,8 +115,8 @@ def test_validation_may_need_more_than_a_step(train, large, tmp_path):
     assert "decodes images in tiles of 512 pixels" in run.stdout
 
 
-def test_the_trace_shows_every_lane_of_every_rank(on_card):
-    events = json.loads(on_card[1].read_text())["traceEvents"]
+def test_the_trace_shows_every_lane_of_every_rank(on_gpu):
+    events = json.loads(on_gpu[1].read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     lanes = ["compute", "upload", "download", "collective", "host worker", "host waits"]
     assert {(span["pid"], span["cat"]) for span in spans} == {(process, lane) for process in (1, 2) for lane in lanes}
@@ -126,8 +128,8 @@ def test_the_trace_shows_every_lane_of_every_rank(on_card):
     ("changes", "flag", "remedy"),
     [
         ({"device_memory": "1MiB"}, "device_memory", "--mixed_precision bf16"),
-        ({"device_memory": CARD, "offload_param_device": "none"}, "device_memory", "--offload_param_device cpu"),
-        ({"device_memory": CARD, "host_memory": "100MiB"}, "host_memory", "--optimizer_state 8bit"),
+        ({"device_memory": GPU_BYTES, "offload_param_device": "none"}, "device_memory", "--offload_param_device cpu"),
+        ({"device_memory": GPU_BYTES, "host_memory": "100MiB"}, "host_memory", "--optimizer_state 8bit"),
     ],
     ids=["device", "fixed by the user", "host"],
 )
@@ -140,12 +142,12 @@ def test_a_run_that_cannot_fit_is_refused_with_the_least_that_would_do(train, la
     assert plan_of(train(**large, **changes | {flag: least}, device="sim", dry_run=True))["fits"]
 
 
-def test_full_size_flux_is_planned_for_a_6_gib_card_from_its_configs(tmp_path):
+def test_full_size_flux_is_planned_for_a_6_gib_gpu_from_its_configs(tmp_path):
     bench = Path(__file__).parents[2] / "bench/fitting/measure.py"
     command = [sys.executable, bench, "table", "--only", "FLUX ControlNet 6", "--scratch", tmp_path]
     row = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[1]
-    card, host, device_peak, host_peak, disk = map(float, re.findall(r"([\d.]+) GiB", row))
-    assert device_peak < card == 6
+    gpu, host, device_peak, host_peak, disk = map(float, re.findall(r"([\d.]+) GiB", row))
+    assert device_peak < gpu == 6
     # The optimizer alone takes 18.8 GiB, so part of the 22.2 GiB of frozen weights must be read in every step.
     assert 18.8 < host_peak < host == 32
     assert disk > 18.8 + 22.2 - 32
@@ -153,7 +155,7 @@ def test_full_size_flux_is_planned_for_a_6_gib_card_from_its_configs(tmp_path):
 
 def test_a_dry_run_traces_the_steps_that_it_rehearsed(train, large, tmp_path):
     trace = tmp_path / "trace.json"
-    run = train(**large, ranks=2, device="sim", device_memory=CARD, trace=trace, dry_run=True)
+    run = train(**large, ranks=2, device="sim", device_memory=GPU_BYTES, trace=trace, dry_run=True)
     spans = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
     assert {span["cat"] for span in spans} >= {"compute", "upload"}
     ends = sorted(span["ts"] + span["dur"] for span in spans if span["name"] == "the gradient norm")

@@ -102,7 +102,7 @@ def test_the_split_of_a_step_changes_nothing(dream, tiny_sdxl, tmp_path):
 
 
 def test_missing_class_images_are_drawn_once_whatever_the_ranks(dream, tmp_path):
-    def pictures(folder):
+    def images(folder):
         return {path.name: np.asarray(Image.open(path)).astype(int) for path in folder.glob("*.jpg")}
 
     prior = {
@@ -112,16 +112,16 @@ def test_missing_class_images_are_drawn_once_whatever_the_ranks(dream, tmp_path)
         "validation_inference_steps": 2,
     }
     first = dream(**prior, class_data_dir=tmp_path / "one")
-    drawn = pictures(tmp_path / "one")
-    assert len({picture.tobytes() for picture in drawn.values()}) == 3
+    drawn = images(tmp_path / "one")
+    assert len({image.tobytes() for image in drawn.values()}) == 3
 
     # What an interrupted run leaves, and a stray file.
     (tmp_path / "two").mkdir()
     (tmp_path / "two" / "notes.txt").touch()
     shutil.copy(tmp_path / "one" / sorted(drawn)[1], tmp_path / "two")
     second = dream(**prior, class_data_dir=tmp_path / "two", ranks=2, train_batch_size=1)
-    assert pictures(tmp_path / "two").keys() == drawn.keys()
-    assert all(np.abs(drawn[name] - picture).mean() < 1 for name, picture in pictures(tmp_path / "two").items())
+    assert images(tmp_path / "two").keys() == drawn.keys()
+    assert all(np.abs(drawn[name] - image).mean() < 1 for name, image in images(tmp_path / "two").items())
     assert second.metric("loss") == pytest.approx(first.metric("loss"), rel=1e-2)
 
     again = dream(**prior, class_data_dir=tmp_path / "one")
@@ -131,7 +131,7 @@ def test_missing_class_images_are_drawn_once_whatever_the_ranks(dream, tmp_path)
 
 
 def test_captions_from_names_files_and_a_column_are_the_same(dream, subject, tmp_path):
-    folder = shutil.copytree(subject, tmp_path / "pictures")
+    folder = shutil.copytree(subject, tmp_path / "images")
     (tmp_path / "captions").mkdir()
     for stem, caption in list(CAPTIONS.items())[:-1]:
         (folder / f"{stem}.txt").write_text(caption + "\n")
@@ -244,6 +244,9 @@ def test_the_flags_that_trade_precision_or_disk_for_memory_take_effect(dream):
         # Before the model is looked for, which might take a download.
         ({"pretrained_model_name_or_path": "a/b", "instance_data_dir": None}, "nothing to train on"),
         ({"with_prior_preservation": True, "class_prompt": "dog"}, "needs --class_data_dir"),
+        ({"rank": 0}, "--rank must be at least 1"),
+        ({"rank": 4, "lora_alpha": 0}, "--lora_alpha must be above 0"),
+        ({"rank": 4, "lora_dropout": 1}, "--lora_dropout must be below 1"),
         ({"lora_alpha": 8}, "--lora_alpha needs --rank"),
         ({"fp8_base": True}, "--fp8_base needs --rank"),
         ({"rank": 4, "lora_layers": "to_q, to_z"}, "to_z"),

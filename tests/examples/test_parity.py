@@ -21,7 +21,7 @@ from reference_families import (
 )
 from reference_trainer import derive
 from safetensors.torch import load_file
-from support.pictures import random_picture
+from support.images import random_image
 from support.tiny_flux import TRANSFORMER
 from torch.nn.functional import pad
 
@@ -66,14 +66,14 @@ FLUX = {"max_sequence_length": 24}
 def subject(tmp_path_factory):
     """Three wide images with alpha and captions, and a mask for each in masks/."""
     folder = tmp_path_factory.mktemp("subject")
-    (folder / "pictures").mkdir()
+    (folder / "images").mkdir()
     (folder / "masks").mkdir()
     for i, size in enumerate([(100, 60), (83, 50), (121, 70)]):
-        picture = random_picture(*size, seed=i)
-        picture.putalpha(Image.radial_gradient("L").resize(size))
-        picture.save(folder / "pictures" / f"{i}.png")
-        (folder / "pictures" / f"{i}.txt").write_text(["<toy> square!", "old <other> lace", "the <toy> and a fox"][i])
-        random_picture(3, 2, seed=i).convert("L").resize(size).save(folder / "masks" / f"{i}.png")
+        image = random_image(*size, seed=i)
+        image.putalpha(Image.radial_gradient("L").resize(size))
+        image.save(folder / "images" / f"{i}.png")
+        (folder / "images" / f"{i}.txt").write_text(["<toy> square!", "old <other> lace", "the <toy> and a fox"][i])
+        random_image(3, 2, seed=i).convert("L").resize(size).save(folder / "masks" / f"{i}.png")
     return folder
 
 
@@ -143,7 +143,7 @@ def assert_draws_alike(run, pipeline, sampler, **more):
         pipeline.scheduler = getattr(diffusers, sampler).from_config(pipeline.scheduler.config)
     expected = np.asarray(draw(pipeline, COMMON["validation_prompt"], COMMON["seed"], **more))
     assert expected.std() > 10, "the image shows nothing"
-    assert np.abs(run.picture(STEPS, "0-0") - expected).max() <= 2
+    assert np.abs(run.image(STEPS, "0-0") - expected).max() <= 2
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def assert_draws_alike(run, pipeline, sampler, **more):
     ids=["sd1", "sd2", "sdxl"],
 )
 def test_controlnet(programs, tiny, data, tmp_path, family, script, changes, layout):
-    random_picture(SIDE, SIDE, seed=5).save(tmp_path / "edges.png")
+    random_image(SIDE, SIDE, seed=5).save(tmp_path / "edges.png")
     flags = COMMON | changes
     flags |= {
         "pretrained_model_name_or_path": tiny(family),
@@ -177,7 +177,7 @@ def test_controlnet(programs, tiny, data, tmp_path, family, script, changes, lay
 
 
 def run_dreambooth(programs, base, subject, tmp_path, script, changes, layout):
-    flags = COMMON | {"pretrained_model_name_or_path": base, "instance_data_dir": subject / "pictures"} | changes
+    flags = COMMON | {"pretrained_model_name_or_path": base, "instance_data_dir": subject / "images"} | changes
     if not flags.get("external_captions"):
         flags["instance_prompt"] = "the photo of <toy>!"
     if flags.get("masked_loss"):
@@ -185,7 +185,7 @@ def run_dreambooth(programs, base, subject, tmp_path, script, changes, layout):
     if flags.get("with_prior_preservation"):
         flags["class_data_dir"] = tmp_path / "class"
         flags["class_data_dir"].mkdir()
-        random_picture(50, 77, seed=9).save(flags["class_data_dir"] / "tall.png")
+        random_image(50, 77, seed=9).save(flags["class_data_dir"] / "tall.png")
     run = run_dt(programs, tmp_path / "run", script, flags, layout)
     if flags.get("with_prior_preservation"):
         assert_class_images_are_the_pipelines(flags)
@@ -197,8 +197,8 @@ def assert_class_images_are_the_pipelines(flags):
     assert len(files) == flags["num_class_images"] - 1
     pipeline, expected = open_pipeline(flags["pretrained_model_name_or_path"], flags), io.BytesIO()
     actual = Image.open(files[1])
-    picture = draw(pipeline, flags["class_prompt"], derive(flags["seed"], CLASS_IMAGES, 1))
-    picture.save(expected, "JPEG", qtables=actual.quantization)
+    image = draw(pipeline, flags["class_prompt"], derive(flags["seed"], CLASS_IMAGES, 1))
+    image.save(expected, "JPEG", qtables=actual.quantization)
     # A pixel that rounds the other way can change a whole block of a JPEG.
     assert np.abs(np.asarray(actual).astype(int) - np.asarray(Image.open(expected))).mean() < 1
 

@@ -13,7 +13,7 @@ from reference_trainer import load_pipeline, train_with_diffusers
 from rows import read_rows, write_rows
 from safetensors.torch import load_file, save_file
 from support.files import edit_json
-from support.pictures import random_picture
+from support.images import random_image
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 NO_VALIDATION = dict.fromkeys(
@@ -49,7 +49,7 @@ def assert_draws_like_diffusers(run, flags):
             guidance_scale=3.5,
             generator=torch.Generator("cpu").manual_seed(flags["seed"] + index),
         ).images[0]
-        assert np.abs(run.picture(flags["max_train_steps"], f"{prompt}-{index}") - np.asarray(expected)).max() <= 2
+        assert np.abs(run.image(flags["max_train_steps"], f"{prompt}-{index}") - np.asarray(expected)).max() <= 2
 
 
 def test_losses_and_weights_match_diffusers(baseline, flags):
@@ -57,7 +57,7 @@ def test_losses_and_weights_match_diffusers(baseline, flags):
     assert_matches_diffusers(baseline, flags)
 
 
-def test_diffusers_loads_the_result_and_draws_the_same_pictures(baseline, flags):
+def test_diffusers_loads_the_result_and_draws_the_same_images(baseline, flags):
     assert_draws_like_diffusers(baseline, flags)
 
 
@@ -104,7 +104,7 @@ def test_the_same_global_batch_gives_the_same_run(train, baseline, changes):
     for name in ("loss", "lr", "grad_norm"):
         assert run.metric(name) == pytest.approx(baseline.metric(name), rel=1e-4), name
     torch.testing.assert_close(load_file(run.output / WEIGHTS), load_file(baseline.output / WEIGHTS), **SAME_WEIGHTS)
-    assert np.abs(run.picture(4, "sheet") - baseline.picture(4, "sheet")).max() <= 1
+    assert np.abs(run.image(4, "sheet") - baseline.image(4, "sheet")).max() <= 1
     assert run.stdout.count("This run fits") == 1
     assert all(run.metric("peak_device_bytes")) == (changes.get("device") == "sim")
 
@@ -118,7 +118,7 @@ def test_sixteen_bits_stay_near_diffusers(train, flags, precision, dtype):
     expected, _ = train_with_diffusers({**flags, **changes}, skipped)
     assert run.metric("lr") == pytest.approx(expected["lr"])
     assert run.metric("loss") == pytest.approx(expected["loss"], rel=4 * torch.finfo(dtype).eps)
-    assert run.picture(4, "0-0").std() > 10
+    assert run.image(4, "0-0").std() > 10
     saved = load_file(run.output / WEIGHTS.replace(".", f".{precision}."))
     assert {tensor.dtype for tensor in saved.values()} == {dtype}
     controlnet = diffusers.FluxControlNetModel.from_pretrained(run.output, variant=precision)
@@ -129,7 +129,7 @@ def test_no_steps_saves_and_validates_the_starting_point(train, baseline):
     run = train(controlnet_model_name_or_path=baseline.output, max_train_steps=0)
     assert run.metric("step") == []
     torch.testing.assert_close(load_file(run.output / WEIGHTS), load_file(baseline.output / WEIGHTS), rtol=0, atol=0)
-    assert np.array_equal(run.picture(0, "sheet"), baseline.picture(4, "sheet"))
+    assert np.array_equal(run.image(0, "sheet"), baseline.image(4, "sheet"))
 
 
 def test_parts_come_from_other_folders_and_from_a_variant(train, baseline, tiny_flux, tmp_path):
@@ -215,7 +215,7 @@ def test_the_cache_is_used_and_never_stale(train, data, tiny_flux, tmp_path):
     rows = read_rows(data / "metadata.jsonl")
     rows[1]["text"] = "the lazy fox"
     write_rows(data / "metadata.jsonl", rows)
-    random_picture(32, 32, seed=99).save(data / "0.png")
+    random_image(32, 32, seed=99).save(data / "0.png")
     fresh = train(**settings).metric("loss")
     assert fresh != pytest.approx(loss)
     assert written_by_a_run() == (pytest.approx(fresh), 2)

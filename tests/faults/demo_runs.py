@@ -14,7 +14,7 @@ BASE = Path(__file__).parents[2] / "examples/train_controlnet/demo/base"
 ENDLESS = {"max_train_steps": 10**6, "checkpointing_steps": 10**6}
 
 
-def write_pictures(folder, seed=0, caption="red"):
+def write_images(folder, seed=0, caption="red"):
     """Four images, and beside the folder a list of them as pairs."""
     folder.mkdir(exist_ok=True)
     source = random.Random(seed)
@@ -36,17 +36,17 @@ class DemoRun:
     """One output folder. A flag's value is True for a switch, or None to leave the flag out."""
 
     def __init__(self, trainer, ranks, folder):
-        self.trainer, self.ranks, self.pictures, self.output = trainer, ranks, folder / "pictures", folder / "out"
-        write_pictures(self.pictures)
+        self.trainer, self.ranks, self.images, self.output = trainer, ranks, folder / "images", folder / "out"
+        write_images(self.images)
 
     def command(self, **changes):
         flags = {"pretrained_model_name_or_path": BASE, "output_dir": self.output, "device": "cpu", "seed": 1}
         flags |= {"resolution": 32, "max_sequence_length": 4, "train_batch_size": 1, "lr_warmup_steps": 0}
         if self.trainer == "train_controlnet":
-            flags |= {"jsonl_for_train": self.pictures.with_suffix(".jsonl"), "num_double_layers": 1}
+            flags |= {"jsonl_for_train": self.images.with_suffix(".jsonl"), "num_double_layers": 1}
             flags |= {"num_single_layers": 0}
         else:
-            flags |= {"instance_data_dir": self.pictures, "instance_prompt": "red", "rank": 1, "center_crop": True}
+            flags |= {"instance_data_dir": self.images, "instance_prompt": "red", "rank": 1, "center_crop": True}
         words = [BIN / "dt_launch", "--num_processes", self.ranks, self.trainer]
         for name, value in (flags | changes).items():
             words += [] if value is None else [f"--{name}"] if value is True else [f"--{name}", value]
@@ -71,7 +71,7 @@ class DemoRun:
     def validation(self):
         """The flags for one quick image."""
         flags = {"validation_prompt": "red", "validation_inference_steps": 1, "num_validation_images": 1}
-        return flags | ({"validation_image": self.pictures / "0.png"} if self.trainer == "train_controlnet" else {})
+        return flags | ({"validation_image": self.images / "0.png"} if self.trainer == "train_controlnet" else {})
 
     def steps(self):
         file = self.output / "metrics.jsonl"

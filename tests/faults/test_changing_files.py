@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from demo_runs import BASE, changed_base, write_pictures
+from demo_runs import BASE, changed_base, write_images
 from jobs import Job
 from safetensors.torch import load_file
 
@@ -78,10 +78,10 @@ def test_a_base_that_is_overwritten_while_steps_read_it_leaves_a_checkpoint(lora
 def test_images_that_change_during_the_start_are_not_encoded_under_their_old_names(demo):
     with Job(*demo.command(max_train_steps=1)) as job:
         job.await_text("Samples:")
-        write_pictures(demo.pictures, seed=1)
+        write_images(demo.images, seed=1)
         status = job.finish()
         assert status == 0 or "has changed since the run began" in job.output, job.output
-    write_pictures(demo.pictures)
+    write_images(demo.images)
     losses = []
     for cache in (None, demo.output / "empty"):
         demo.run(max_train_steps=1, cache_dir=cache)

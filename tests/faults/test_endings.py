@@ -85,6 +85,15 @@ def test_a_cache_that_is_lost_leaves_a_checkpoint(demo):
     assert demo.checkpoints() == [demo.steps()]
 
 
+def test_metrics_that_cannot_be_written_leave_a_checkpoint(demo):
+    def fill_disk():
+        (demo.output / "metrics.jsonl").unlink()
+        (demo.output / "metrics.jsonl").symlink_to("/dev/full")
+
+    assert "metrics.jsonl: No space left" in demo.run_with(fill_disk, status=1)
+    assert len(demo.checkpoints()) == 1
+
+
 def test_a_validation_that_fails_leaves_a_checkpoint(demo):
     blocked = demo.output / "validation"
     demo.output.mkdir()

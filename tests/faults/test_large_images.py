@@ -9,7 +9,7 @@ BUDGET = "700MiB"
 
 def write_large(run, side):
     for i in range(3):
-        Image.new("L", (side, side), 50 * i).save(run.pictures / f"{i}.png", compress_level=1)
+        Image.new("L", (side, side), 50 * i).save(run.images / f"{i}.png", compress_level=1)
 
 
 def test_one_that_cannot_fit_is_refused_before_training(demo):

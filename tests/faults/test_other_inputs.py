@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from demo_runs import BASE, changed_base, write_pictures
+from demo_runs import BASE, changed_base, write_images
 from jobs import MPIRUN, Job
 
 FIRST = {"max_train_steps": 2, "checkpointing_steps": 2, "resume_from_checkpoint": "latest"}
@@ -35,7 +35,7 @@ def test_another_alpha_is_refused(lora):
 
 def test_other_data_is_named_also_when_no_step_is_left(demo):
     demo.run(**FIRST)
-    write_pictures(demo.pictures, seed=1, caption="blue")
+    write_images(demo.images, seed=1, caption="blue")
     prompt = {"instance_prompt": "blue"} if demo.trainer == "train_dreambooth" else {}
     said = demo.run(resolution=64, **prompt, **FIRST)
     for words in ("other images", "other captions", "--resolution is 64, and was 32", "No step is left"):

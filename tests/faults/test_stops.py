@@ -46,7 +46,7 @@ def test_signals_are_answered_within_a_validation(demo):
     flags = {"validation_steps": 2, "validation_prompt": "red", "validation_inference_steps": 1000}
     flags |= {"num_validation_images": 1, "resolution": 128}
     if demo.trainer == "train_controlnet":
-        flags["validation_image"] = demo.pictures / "0.png"
+        flags["validation_image"] = demo.images / "0.png"
     with Job(*demo.command(**ENDLESS, **flags)) as job:
         demo.await_step(2, job)
         job.process.send_signal(signal.SIGUSR1)

@@ -1,3 +1,3 @@
-add_executable(crowded_card crowded_card.cpp)
-target_link_libraries(crowded_card PRIVATE dt_trainers)
-dt_target(crowded_card PCH)
+add_executable(crowded_gpu crowded_gpu.cpp)
+target_link_libraries(crowded_gpu PRIVATE dt_trainers)
+dt_target(crowded_gpu PCH)

@@ -30,5 +30,5 @@ def test_the_update_goes_to_the_host_where_that_is_faster_though_all_would_fit(p
     assert chosen["seconds_per_step"] >= chosen["busy_seconds"]["host_update"] > 0.5
 
 
-def test_it_stays_on_a_card_whose_memory_is_fast(plan):
+def test_it_stays_on_a_gpu_whose_memory_is_fast(plan):
     assert plan(card="rtx-4090")["choices"]["offload_optimizer_device"] == "none"

@@ -6,10 +6,10 @@ import re
 import pytest
 from support.processes import on_ranks, run_program
 
-CARD_KIB = 5120
+GPU_KIB = 5120
 SETTINGS = {
     "DT_DEVICE": "sim",
-    "DT_DEVICE_MEMORY": f"{CARD_KIB}KiB",
+    "DT_DEVICE_MEMORY": f"{GPU_KIB}KiB",
     "DT_BUCKET_SIZE": "64KiB",
     "DT_OFFLOAD_PARAM_DEVICE": "cpu",
     "DT_OFFLOAD_OPTIMIZER_DEVICE": "cpu",
@@ -21,7 +21,7 @@ SETTINGS = {
 def crowd(programs, tmp_path_factory):
     def run(when, kib, ranks=1, status=0):
         folder = tmp_path_factory.mktemp("crowded")
-        done = run_program([*on_ranks(ranks), programs / "crowded_card", folder, when, kib], status, **SETTINGS)
+        done = run_program([*on_ranks(ranks), programs / "crowded_gpu", folder, when, kib], status, **SETTINGS)
         done.figures = [float(x) for line in re.findall(r"^step (.*)", done.stdout, re.MULTILINE) for x in line.split()]
         done.plan = json.loads((folder / "plan.json").read_text())
         return done
@@ -39,7 +39,7 @@ def alone(crowd):
 
 def spare_kib(plan):
     """What a step leaves of the GPU, and what its cache takes."""
-    return CARD_KIB - plan["peak_device_bytes"] // 1024, plan["homes"]["device"]["cached weights"] // 1024
+    return GPU_KIB - plan["peak_device_bytes"] // 1024, plan["homes"]["device"]["cached weights"] // 1024
 
 
 @pytest.mark.parametrize("when", [0, 2], ids=["in the trial", "later"])
@@ -56,8 +56,8 @@ def test_then_it_splits_its_micro_batches(crowd, alone):
     assert run.figures == pytest.approx(alone.figures, rel=1e-5)
 
 
-def test_a_card_that_is_too_full_is_found_before_step_1(crowd):
-    run = crowd(0, CARD_KIB - 800, status=3)
+def test_a_gpu_that_is_too_full_is_found_before_step_1(crowd):
+    run = crowd(0, GPU_KIB - 800, status=3)
     assert not run.figures
     assert "--device_memory" in run.stderr
 
@@ -66,7 +66,7 @@ def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     spare, cache = spare_kib(alone.plan)
     run = crowd(2, spare + cache // 2, ranks=2, status=3)
     assert len(run.figures) == 2
-    assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= CARD_KIB - cache // 2
+    assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= GPU_KIB - cache // 2
 
 
 @pytest.mark.parametrize("how", [-1, -2], ids=["throws", "aborts"])

@@ -44,7 +44,7 @@ std::vector<SavedPart> open_parts(const ModelSource& source) {
   open<FluxTransformer>(source, "transformer", parts);
   open<Vae>(source, "vae", parts);
   open<ClipEncoder>(source, "text_encoder", parts);
-  if (source.family() == FamilyKind::Flux) {
+  if (source.has("transformer")) {
     open<T5Encoder>(source, "text_encoder_2", parts);
     open<FluxControlNet>(source, "controlnet", parts);
   } else {
@@ -90,8 +90,8 @@ json open_model(const json& request) {
                             .hub = hub_options(request),
                             .describe_only = request.value("describe_only", false)});
   const std::vector<SavedPart> parts = open_parts(source);
-  json result = {{"family", std::array{"sd1", "sd2", "sdxl", "flux"}.at(static_cast<int>(source.family()))},
-                 {"notes", source.notes()},
+  json result = {{"family", source.family().id},
+                 {"notes", source.take_notes()},
                  {"scheduler", read_json_object(source.part("scheduler").config, "scheduler_config.json")}};
   for (const SavedPart& part : parts) {
     json& entry = result[part.name];
@@ -164,8 +164,8 @@ json run(const json& request) {
     services.log(step,
                  {{"loss", scale == 0 ? std::numeric_limits<double>::quiet_NaN() : scale / static_cast<double>(step)}});
   }
-  if (request.contains("pictures")) {
-    services.log_pictures(last, text(request, "pictures"));
+  if (request.contains("images")) {
+    services.log_images(last, text(request, "images"));
   }
   static_cast<void>(services.finish(request.value("result", Texts())));
   return said;

@@ -15,7 +15,7 @@ TOKEN = ["hub_token", "hf_secret"]
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def images(tmp_path):
     folder = tmp_path / "out" / "validation" / "step-3"
     folder.mkdir(parents=True)
     for name in ("0-0", "1-0", "sheet"):
@@ -29,20 +29,20 @@ def fake_python(formats, tmp_path, script):
     formats("environment", variables={"DT_PYTHON": str(tmp_path / "python")})
 
 
-def test_tensorboard_reads_a_resumed_run_as_one(formats, pictures, tmp_path):
+def test_tensorboard_reads_a_resumed_run_as_one(formats, images, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     common = {"folder": tmp_path / "out", "tensorboard": True, "project": "../a b", "settings": [["rank", "4"], TOKEN]}
     assert formats("run", last=4, **common) == []
-    assert formats("run", first=3, last=5, scale=2.0, pictures=pictures, **common) == []
+    assert formats("run", first=3, last=5, scale=2.0, images=images, **common) == []
 
     events = EventAccumulator(str(tmp_path / "out" / "logs" / ".._a b")).Reload()
     losses = [(event.step, event.value) for event in events.Scalars("loss")]
     assert losses == [(step, pytest.approx((1 if step < 3 else 2) / step)) for step in range(1, 6)]
     assert events.Tags()["images"] == ["validation/0-0", "validation/1-0"]
-    (image,) = events.Images("validation/1-0")
-    assert (image.step, image.width, image.height) == (5, 12, 8)
-    assert image.encoded_image_string == (pictures / "1-0.png").read_bytes()
+    (event,) = events.Images("validation/1-0")
+    assert (event.step, event.width, event.height) == (5, 12, 8)
+    assert event.encoded_image_string == (images / "1-0.png").read_bytes()
     assert events.SummaryMetadata("settings").plugin_data.plugin_name == "text"
     assert events.Tensors("settings")[0].tensor_proto.string_val[0].decode().endswith("| rank | 4 |\n")
 
@@ -62,12 +62,12 @@ def wandb_records(file):
             record = b""
 
 
-def test_wandb_keeps_its_run_over_a_resume_and_goes_offline_without_a_key(formats, hub, pictures, tmp_path):
+def test_wandb_keeps_its_run_over_a_resume_and_goes_offline_without_a_key(formats, hub, images, tmp_path):
     common = {"folder": tmp_path / "out", "wandb": True, "settings": [["rank", "4"], TOKEN], "prompts": ["a", "b"]}
     (said,) = formats("run", last=2, scale=0.0, **common)
     assert said.startswith("wandb logs this run in")
     formats("environment", variables={"WANDB_MODE": "online"})
-    (said,) = formats("run", first=3, last=4, pictures=pictures, **common)
+    (said,) = formats("run", first=3, last=4, images=images, **common)
     assert "logs offline" in said
 
     files = sorted((tmp_path / "out" / "logs").glob("wandb/offline-run-*/*.wandb"))
@@ -118,7 +118,7 @@ def test_a_client_sees_no_token_in_its_command_and_nothing_of_mpi(formats, hub, 
     assert not any(text in seen for text in ("hf_secret", "OMPI_", "PMIX_"))
 
 
-def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, pictures, tmp_path):
+def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, images, tmp_path):
     folder = tmp_path / "out"
     result = {"pytorch_lora_weights.safetensors", "learned_embeds.safetensors"}
     others = {"checkpoint-1/model.safetensors", "cache/a.safetensors", "me.png", "config.json", "plan.json"}
@@ -126,7 +126,7 @@ def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, pictur
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     prompt = 'a <img src=x> "b": [c](d) `e` 日本 🐕 #f'
-    request = {"folder": folder, "last": 3, "push_to_hub": True, "pictures": pictures, "base_model": "/home/me/base"}
+    request = {"folder": folder, "last": 3, "push_to_hub": True, "images": images, "base_model": "/home/me/base"}
     request |= {"prompt": prompt, "prompts": ["x\n---\nlicense: y", prompt], "result": sorted(result)}
 
     said = formats("run", token="hf_wrong", **request)

@@ -51,7 +51,7 @@ dt_fuzz(tokenizers LIBRARIES dt_tokenizers
 dt_fuzz(weights LIBRARIES dt_trainers
         PARSERS base/safetensors.cpp base/weights.cpp runtime/checkpoint/manifest.cpp
                 examples/diffusion/models/config_file.cpp examples/diffusion/files/single_file.cpp
-                examples/diffusion/files/original_keys.cpp
+                examples/diffusion/files/original_keys.cpp examples/diffusion/families/*.cpp
         NEEDS dt_trainers PkgConfig::DT_FUZZED)
 dt_fuzz(launcher LIBRARIES dt_launcher
         PARSERS launcher/accelerate.cpp launcher/choices.cpp launcher/command_line.cpp launcher/config*.cpp

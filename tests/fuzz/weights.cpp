@@ -23,7 +23,7 @@ void try_config(const std::filesystem::path& file) {
   std::vector<std::int64_t> counts;
   std::vector<double> numbers;
   std::vector<std::string> texts;
-  const diffusion::ConfigFile config(file);
+  const diffusion::ConfigFile config(file.parent_path(), file.filename());
   config.read(
       {{"a", &truth}, {"b", &count}, {"c", &number}, {"d", &text}, {"e", &counts}, {"f", &numbers}, {"g", &texts}});
   config.require_one_of("g", {"x"});
@@ -66,12 +66,12 @@ void add_tensors(const std::string& keys, Files& files) {
 
 void try_single_file(const std::filesystem::path& path) {
   const examples::SingleFile file(path);
-  auto family = examples::FamilyKind::Sdxl;
-  accept_or_refuse([&] { family = file.family(); });
+  const examples::FamilySpec* family = &examples::families().at(1);
+  accept_or_refuse([&] { family = &file.family(); });
   for (const char* part : {"unet", "transformer", "controlnet", "vae", "text_encoder", "text_encoder_2"}) {
     nlohmann::json config = nlohmann::json::object();
-    if (file.holds(part)) {
-      accept_or_refuse([&] { file.describe(part, family, config); });
+    if (file.holds(part) && family->find(part) != nullptr) {
+      accept_or_refuse([&] { file.describe(part, *family, config); });
     }
   }
 }

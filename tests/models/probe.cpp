@@ -13,6 +13,7 @@
 
 #include "dt/empty.h"
 #include "dt/engine.h"
+#include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/models/clip.h"
 #include "examples/diffusion/models/flux.h"
 #include "examples/diffusion/models/lora.h"
@@ -47,7 +48,7 @@ Kind build(const json& request) {
     options.num_single_layers = request.value("num_single_layers", options.num_single_layers);
   }
   const Kind model(options);
-  if constexpr (requires { model.set_recompute(true); }) {
+  if constexpr (!std::is_same_v<Kind, Vae> && !std::is_same_v<Kind, T5Encoder>) {
     model.set_recompute(request.value("recompute", false));
   }
   return model;
@@ -57,6 +58,11 @@ template <typename Kind, typename Source = Kind>
 Kind build_empty(const json& request) {
   const BuildEmpty empty;
   return build<Kind, Source>(request);
+}
+
+Weights weights_of(const Model& model, const json& request, const std::string& variant = "") {
+  const char* part = model.file_format().stem == kTransformersStem ? "text_encoder" : "unet";
+  return examples::open_folder(folder(request), part, variant, model);
 }
 
 Model build_any(const json& request) {
@@ -117,7 +123,7 @@ class Bench {
       return model;
     }
     const Kind model = engine_ ? build_empty<Kind>(source) : build<Kind>(source);
-    const Weights weights = model.open_weights(text(source, "folder"), text(source, "variant"));
+    const Weights weights = weights_of(model, source, text(source, "variant"));
     if (engine_) {
       engine_->manage(model.module(), {.weights = weights, .dtype = dtype_});
       return model;
@@ -208,7 +214,7 @@ Tensors run_unet(Bench& bench, const json& request) {
     freeze(unet);
     controlnet = bench.load<UnetControlNet, Unet>(request);
     check_compatible(controlnet->options(), unet.options());
-    residuals = controlnet->forward(bench.unet_inputs(), bench.inputs.at("condition"), request.value("scale", 1.0));
+    residuals = controlnet->forward(bench.unet_inputs(), bench.inputs.at("condition"));
   }
   const at::Tensor prediction = unet.forward(bench.unet_inputs(), residuals);
   (prediction * bench.inputs.at("direction")).sum().backward();
@@ -271,8 +277,7 @@ Tensors run_controlnet(Bench& bench, const json& request) {
   check_compatible(controlnet.options(), base.options());
   freeze(base);
   const at::Tensor condition = bench.inputs.at("condition").requires_grad_();
-  const FluxResiduals residuals =
-      controlnet.forward(bench.flux_inputs(), pack_latents(condition), request.value("scale", 1.0));
+  const FluxResiduals residuals = controlnet.forward(bench.flux_inputs(), pack_latents(condition));
   const at::Tensor prediction = base.forward(bench.flux_inputs(), residuals);
   (prediction * bench.inputs.at("direction")).sum().backward();
 
@@ -336,20 +341,16 @@ json shapes(const json& request) {
   return result;
 }
 
-/// Saves in "to" the weights of "folder", or with "random" a new model's own.
+/// Reads the weights of "folder", and saves them in "to".
 json save(const json& request) {
-  at::manual_seed(0);
   const Model model = build_any(request);
-  const Weights weights =
-      request.value("random", false) ? model.own_weights() : model.open_weights(text(request, "folder"));
-  model.save(text(request, "to"), weights, text(request, "variant"),
-             {.max_shard_size = request.value("max_shard_size", SaveOptions().max_shard_size)});
+  model.save(text(request, "to"), weights_of(model, request), text(request, "variant"));
   return {};
 }
 
 json start_controlnet(const json& request) {
   const BuildEmpty empty;
-  const Weights base = build<FluxTransformer>({{"folder", request.at("folder")}}).open_weights(text(request, "folder"));
+  const Weights base = weights_of(build<FluxTransformer>({{"folder", request.at("folder")}}), request);
   const auto controlnet = build<FluxControlNet, FluxTransformer>(request);
   controlnet.save(text(request, "to"), controlnet.initial_weights(base));
   return {};
@@ -357,7 +358,7 @@ json start_controlnet(const json& request) {
 
 json start_unet_controlnet(const json& request) {
   const auto controlnet = build_empty<UnetControlNet, Unet>(request);
-  const Weights unet = build_empty<Unet>(request).open_weights(folder(request));
+  const Weights unet = weights_of(build_empty<Unet>(request), request);
   controlnet.save(text(request, "to"), controlnet.initial_weights(unet, request.at("seed")));
   return {};
 }
@@ -367,8 +368,7 @@ json start_lora(const json& request) {
   const auto unet = build_empty<Unet>(request);
   const Lora lora(unet, lora_options(request.at("lora")));
   Weights file;
-  for (const LoraLayer& layer :
-       lora.layers(lora.initial_weights(unet.open_weights(folder(request)), request.at("seed")))) {
+  for (const LoraLayer& layer : lora.layers(lora.initial_weights(weights_of(unet, request), request.at("seed")))) {
     file.set(layer.path + ".lora_A.weight", layer.down);
     file.set(layer.path + ".lora_B.weight", layer.up);
     if (layer.magnitude) {
@@ -379,13 +379,13 @@ json start_lora(const json& request) {
   return {};
 }
 
-/// Saves in "to" the encoder with new rows from "first_id" on, which start from "initializers".
+/// Saves in the file "to" the encoder's weights, with new rows from "first_id" on, which start from "initializers".
 json add_rows(const json& request) {
   const auto clip = build_empty<ClipEncoder>(request);
   const auto initializers = request.at("initializers").get<std::vector<std::vector<std::int64_t>>>();
   const AddedTokens added(clip, request.at("first_id"), std::ssize(initializers));
-  const Weights weights = clip.open_weights(folder(request));
-  added.resized_encoder().save(text(request, "to"), added.merge(weights, added.initial_weights(weights, initializers)));
+  const Weights weights = weights_of(clip, request);
+  added.merge(weights, added.initial_weights(weights, initializers)).save(text(request, "to"));
   return {};
 }
 

@@ -96,25 +96,14 @@ def test_absent_fields_have_the_classes_defaults(probe, tmp_path, model):
     assert {name.removeprefix("text_model."): shape for name, shape in actual.items()} == expected
 
 
-@pytest.mark.parametrize("model", COMPONENTS)
-def test_the_libraries_load_a_model_made_in_code(probe, tiny_flux, tmp_path, model):
-    folder = tmp_path / model
-    probe("save", model=model, folder=tiny_flux / COMPONENTS[model], random=True, to=folder)
-    assert_match(run_dt(probe, tmp_path, model, folder), run_reference(model, load_reference(model, folder)))
-
-
 @pytest.mark.parametrize("variant", ["", "bf16"])
-@pytest.mark.parametrize("model", COMPONENTS)
-def test_the_libraries_load_a_save_over_an_earlier_one(probe, tiny_flux, tmp_path, model, variant):
-    source = tiny_flux / COMPONENTS[model]
-    expected = run_reference(model, load_reference(model, source))
-    for shard_size, random in [(10**9, True), (20_000, False), (20_000, True), (10**9, False)]:
-        probe(
-            "save", model=model, folder=source, to=tmp_path, variant=variant, max_shard_size=shard_size, random=random
-        )
-        if not random:
-            saved = load_reference(model, tmp_path, variant=variant or None)
-            assert_match(run_reference(model, saved), expected)
+def test_diffusers_loads_what_is_saved(probe, tiny_flux, tmp_path, variant):
+    source = tiny_flux / "transformer"
+    probe("save", model="transformer", folder=source, to=tmp_path, variant=variant)
+    saved = load_reference("transformer", tmp_path, variant=variant or None)
+    assert_match(
+        run_reference("transformer", saved), run_reference("transformer", load_reference("transformer", source))
+    )
 
 
 @pytest.mark.parametrize(
@@ -183,8 +172,7 @@ def quantise(weights):
         (lambda folder: (folder / "config.json").write_text("[]"), "config.json does not hold a JSON object"),
         (rename_weights("notes.txt"), "has no model.safetensors"),
         (rename_weights("pytorch_model.bin"), r"only pickled weights \(pytorch_model.bin\)"),
-        (rename_weights("model.fp16.safetensors"), "Pass --variant fp16"),
-        (rename_weights("model.bf16-00001-of-00002.safetensors"), r"Pass --variant bf16\."),
+        (rename_weights("model.bf16-00001-of-00002.safetensors"), "in shards with an index"),
         (lambda folder: edit_config(folder, num_layers=3), 'lack "encoder.block.2'),
         (lambda folder: edit_config(folder, d_ff=8), r"model.safetensors.*wi_0.weight.*\[40, 24\].*\[8, 24\]"),
         (lambda folder: edit_weights(folder, quantise), '"shared.weight" is quantised'),

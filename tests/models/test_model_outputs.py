@@ -108,23 +108,23 @@ def test_fp16_overflow_is_clipped(probe, tiny_flux, tmp_path):
 # The base has 5 double and 4 single blocks. It leaves the last of 4 and of 3 residuals unused.
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
-    ("doubles", "singles", "scale", "dtype"),
+    ("doubles", "singles", "dtype"),
     [
-        (5, 4, 1.0, "fp32"),
-        (2, 0, 1.0, "fp32"),
-        (4, 3, 0.7, "fp32"),
-        (0, 1, 1.0, "fp32"),
-        (2, 2, 1.0, "bf16"),
-        (2, 2, 1.0, "fp16"),
+        (5, 4, "fp32"),
+        (2, 0, "fp32"),
+        (4, 3, "fp32"),
+        (0, 1, "fp32"),
+        (2, 2, "bf16"),
+        (2, 2, "fp16"),
     ],
 )
-def test_controlnet_and_its_gradients(probe, tiny_flux, tmp_path, doubles, singles, scale, dtype, recompute):
+def test_controlnet_and_its_gradients(probe, tiny_flux, tmp_path, doubles, singles, dtype, recompute):
     folder = save_random("controlnet", tmp_path / "controlnet", num_layers=doubles, num_single_layers=singles)
     base = tiny_flux / "transformer"
     expected = run_reference_controlnet(
-        load_reference("controlnet", folder, dtype), load_reference("transformer", base, dtype), scale
+        load_reference("controlnet", folder, dtype), load_reference("transformer", base, dtype)
     )
-    request = {"scale": scale, "dtype": dtype, "recompute": recompute, "base": {"folder": base, "recompute": recompute}}
+    request = {"dtype": dtype, "recompute": recompute, "base": {"folder": base, "recompute": recompute}}
     # A gradient has been through both models twice.
     assert_match(run_dt(probe, tmp_path, "controlnet", folder, **request), expected, 2 * TOLERANCES[dtype])
 
@@ -165,7 +165,7 @@ def test_controlnet_starts_as_from_transformer_does(probe, tiny_flux, tmp_path, 
 
 
 def test_controlnet_deeper_than_its_base_is_refused(probe, tiny_flux, tmp_path):
-    with pytest.raises(InputError, match=r"transformer_blocks\.5.*at most as many"):
+    with pytest.raises(InputError, match=r"no tensor \"transformer_blocks\.5"):
         probe("start_controlnet", folder=tiny_flux / "transformer", num_layers=6, to=tmp_path)
 
 

@@ -65,7 +65,7 @@ def add_lora(module, options, prefix=""):
     return {name: value.detach() for name, value in trained(module, "lora." + prefix).items()}
 
 
-def run_unet(unet, inputs, controlnet=None, scale=1.0):
+def run_unet(unet, inputs, controlnet=None):
     text = inputs["text"].clone().requires_grad_()
     arguments = {
         "sample": inputs["latents"].to(unet.dtype),
@@ -76,7 +76,7 @@ def run_unet(unet, inputs, controlnet=None, scale=1.0):
     }
     if controlnet:
         condition = inputs["condition"].to(unet.dtype)
-        down, mid = controlnet(**arguments, controlnet_cond=condition, conditioning_scale=scale)
+        down, mid = controlnet(**arguments, controlnet_cond=condition)
         arguments |= {"down_block_additional_residuals": down, "mid_block_additional_residual": mid}
     (prediction,) = unet(**arguments)
     (prediction * inputs["direction"]).sum().backward()
@@ -109,30 +109,25 @@ def test_unet_and_its_gradients(probe, tiny, tmp_path, family, dtype, recompute)
     assert_match(actual, expected, GRADIENTS[dtype])
 
 
-def test_a_deeper_unet_is_saved_as_diffusers_reads_it(probe, tiny_sdxl, tmp_path):
+def test_a_deeper_unet(probe, tiny_sdxl, tmp_path):
     config = UNet2DConditionModel.load_config(tiny_sdxl / "unet") | {"layers_per_block": 2, "norm_eps": 0.01}
     unet = randomize(UNet2DConditionModel.from_config(config | {"block_out_channels": (8, 16, 24)}))
     unet.save_pretrained(tmp_path / "theirs")
-    probe("save", model="unet", folder=tmp_path / "theirs", to=tmp_path / "ours")
-    inputs = unet_inputs(tmp_path / "ours", (8, 8))
-    expected = run_unet(unet, inputs)
-    saved = load_reference(UNet2DConditionModel, tmp_path / "ours")
-    assert saved.config.sample_size == 8
-    assert_match(run_unet(saved, inputs), expected)
-    assert_match(run_dt(probe, tmp_path, "unet", tmp_path / "ours", inputs), expected, GRADIENTS["fp32"])
+    inputs = unet_inputs(tmp_path / "theirs", (8, 8))
+    assert_match(
+        run_dt(probe, tmp_path, "unet", tmp_path / "theirs", inputs), run_unet(unet, inputs), GRADIENTS["fp32"]
+    )
 
 
-@pytest.mark.parametrize(
-    ("family", "scale", "recompute"), [("sd1", 1.0, True), ("sd2", 0.7, False), ("sdxl", 1.0, True)]
-)
-def test_controlnet_and_its_gradients(probe, tiny, tmp_path, family, scale, recompute):
+@pytest.mark.parametrize(("family", "recompute"), [("sd1", True), ("sd2", False), ("sdxl", True)])
+def test_controlnet_and_its_gradients(probe, tiny, tmp_path, family, recompute):
     base = tiny(family) / "unet"
     folder = save_random_controlnet(base, tmp_path / "controlnet")
     inputs = unet_inputs(base)
     unet, controlnet = load_reference(UNet2DConditionModel, base), load_reference(ControlNetModel, folder)
-    request = {"scale": scale, "recompute": recompute, "base": {"folder": base, "recompute": recompute}}
+    request = {"recompute": recompute, "base": {"folder": base, "recompute": recompute}}
     actual = run_dt(probe, tmp_path, "unet", folder, inputs, **request)
-    assert_match(actual, run_unet(unet, inputs, controlnet, scale), GRADIENTS["fp32"])
+    assert_match(actual, run_unet(unet, inputs, controlnet), GRADIENTS["fp32"])
 
 
 def test_a_controlnet_for_another_family_is_refused(probe, tiny_sd1, tiny_sd2, tmp_path):
@@ -199,10 +194,6 @@ def test_lora_starts_as_peft_starts_it(probe, tiny_sd1, tmp_path):
     [
         ({"target_modules": ["to_q", "o_k"]}, r'"o_k" names no layer.*to_k, to_out\.0'),
         ({"target_modules": ["proj_in"]}, "not a linear layer"),
-        ({"target_modules": []}, "no target"),
-        ({"r": 0}, "rank is 0"),
-        ({"lora_alpha": 0}, "alpha is 0"),
-        ({"lora_dropout": 1}, "dropout is 1"),
     ],
 )
 def test_a_bad_lora_is_refused(probe, tiny_sd1, tmp_path, changes, message):
@@ -233,8 +224,7 @@ def assert_same_clip(actual, expected):
 
 @pytest.mark.parametrize("mode", ["whole", "masked", "lora"])
 def test_clip_with_projection_and_its_gradients(probe, tiny_sdxl, tmp_path, mode):
-    folder = tmp_path / "saved"
-    probe("save", model="clip", folder=tiny_sdxl / "text_encoder_2", to=folder)
+    folder = tiny_sdxl / "text_encoder_2"
     clip = load_reference(transformers.CLIPTextModelWithProjection, folder)
     inputs, request = make_inputs("clip"), {"recompute": mode != "whole"}
     if mode == "masked":
@@ -250,7 +240,9 @@ def test_added_tokens_train_alone_and_are_saved_in_one_table(probe, tiny_sdxl, t
     folder = tiny_sdxl / "text_encoder_2"
     table = load_reference(transformers.CLIPTextModelWithProjection, folder).get_input_embeddings().weight.detach()
     first = len(table) - spare_rows
-    probe("add_rows", folder=folder, first_id=first, initializers=[[7], [8, 9]], to=tmp_path / "saved")
+    saved = shutil.copytree(folder, tmp_path / "saved")
+    edit_json(saved / "config.json", vocab_size=max(len(table), first + 2))
+    probe("add_rows", folder=folder, first_id=first, initializers=[[7], [8, 9]], to=saved / "model.safetensors")
     clip = load_reference(transformers.CLIPTextModelWithProjection, tmp_path / "saved")
     rows = torch.stack([table[7], table[8:10].mean(0)])
     assert torch.equal(clip.get_input_embeddings().weight, torch.cat([table[:first], rows, table[first + 2 :]]))
@@ -281,8 +273,7 @@ def test_latent_statistics(probe, tiny_sdxl, tmp_path):
     folder = shutil.copytree(tiny_sdxl / "vae", tmp_path / "theirs")
     statistics = {"latents_mean": [-1.5, 0, 0.25, 2], "latents_std": [8, 0.5, 1, 3.5]}
     edit_json(folder / "config.json", **statistics)
-    probe("save", model="vae", folder=folder, to=tmp_path / "ours")
-    vae, inputs = load_reference("vae", tmp_path / "ours"), make_inputs("vae")
+    vae, inputs = load_reference("vae", folder), make_inputs("vae")
     mean, deviation = (torch.tensor(vae.config[name]).view(4, 1, 1) for name in statistics)
     posterior = vae.encode(inputs["pixels"]).latent_dist
     expected = {

@@ -101,12 +101,11 @@ def run_reference(model, module, inputs=None):
     return {"states": output.last_hidden_state} | ({"pooled": output.pooler_output} if model == "clip" else {})
 
 
-def run_reference_controlnet(controlnet, base, scale=1.0):
+def run_reference_controlnet(controlnet, base):
     inputs = make_inputs("controlnet")
     condition = inputs["condition"].requires_grad_()
     doubles, singles = controlnet(
         controlnet_cond=pack(condition).to(controlnet.dtype),
-        conditioning_scale=scale,
         **flux_arguments(controlnet, inputs),
     )
     (prediction,) = base.requires_grad_(False)(

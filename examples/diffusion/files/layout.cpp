@@ -1,5 +1,7 @@
 #include "examples/diffusion/files/layout.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <charconv>
 #include <map>
@@ -37,7 +39,7 @@ int cut_shard_number(std::string& name) {
   return count;
 }
 
-/// The files of one variant.
+/// Holds the files of one variant.
 struct Found {
   std::string whole;
   std::string index;
@@ -52,15 +54,6 @@ PartKind kind_of(const std::string& part) {
     return PartKind::Scheduler;
   }
   return part.starts_with("tokenizer") ? PartKind::Tokenizer : PartKind::Model;
-}
-
-std::vector<std::string> parts_of(FamilyKind family) {
-  std::vector<std::string> parts = {family == FamilyKind::Flux ? "transformer" : "unet", "vae", "text_encoder",
-                                    "tokenizer", "scheduler"};
-  if (family == FamilyKind::Flux || family == FamilyKind::Sdxl) {
-    parts.insert(parts.end(), {"text_encoder_2", "tokenizer_2"});
-  }
-  return parts;
 }
 
 const char* config_name(const std::string& part) {
@@ -153,6 +146,29 @@ std::optional<WeightFiles> find_weights(const HubFiles& names, const std::string
     best = best.value_or(files);
   }
   return best;
+}
+
+Weights open_files(const fs::path& folder, const std::string& part, const std::string& variant) {
+  const HubFiles names = files_in(folder);
+  const std::optional<WeightFiles> files = find_weights(names, part, variant);
+  if (files && (files->complete || files->names.back().ends_with(".json"))) {
+    return Weights::open(folder / files->names.back());
+  }
+  const std::string missing = fmt::format("{} has no {}{}{}.safetensors, whole or in shards with an index",
+                                          folder.string(), stem_of(part), variant.empty() ? "" : ".", variant);
+  if (const auto pickle = std::ranges::find_if(names, is_pickle); pickle != names.end()) {
+    throw InputError(
+        fmt::format("{}, only pickled weights ({}), which dt does not read. Fetch the safetensors files, or load the "
+                    "model in Python and write them with save_pretrained.",
+                    missing, *pickle));
+  }
+  throw InputError(missing + ". Fetch the model's weights into that folder.");
+}
+
+Weights open_folder(const fs::path& folder, const std::string& part, const std::string& variant,
+                    const diffusion::Model& model) {
+  return diffusion::select_parameters(open_files(folder, part, variant), model.parameter_shapes(),
+                                      model.file_format().alias, folder);
 }
 
 bool is_tokenizer_file(const std::string& name) {

@@ -20,7 +20,7 @@ bool contains(const HubFiles& names, const std::string& name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-/// What to take of a listing, and whether that is all that will be needed.
+/// Holds what to take of a listing, and whether that is all that will be needed.
 struct Selection {
   HubFiles files;
   bool complete = true;
@@ -84,7 +84,7 @@ fs::path fetch(const Named& named, const std::string& id, const HubOptions& hub,
   return hub_snapshot({.id = id, .flag = named.flag, .choose = choose, .suffices = suffices}, hub);
 }
 
-/// A repository, and perhaps a file in it.
+/// Holds a repository, and perhaps a file in it.
 struct Address {
   std::string id;
   std::string revision;
@@ -109,7 +109,7 @@ std::optional<Address> parse_address(std::string_view text) {
     address.id += "/" + next();
   }
   if (web && !text.empty()) {
-    next(); // "blob", "resolve" or "tree".
+    next(); // This word is "blob", "resolve" or "tree".
     address.revision = next();
   }
   address.file = text;
@@ -159,7 +159,7 @@ fs::path locate(const Named& named, const Select& select, bool needs_variant) {
                                : fetch_file(named, *address, hub);
 }
 
-/// Whether the part lies in a folder of its name, as in a pipeline.
+/// Says whether the part lies in a folder of its name, as in a pipeline.
 bool in_own_folder(const HubFiles& top, const HubFiles& inner, const std::string& part) {
   return !inner.empty() && !(kind_of(part) == PartKind::Tokenizer ? has_vocabulary(top) : contains(top, "config.json"));
 }
@@ -172,13 +172,11 @@ fs::path locate_pipeline(const Named& named, const Wanted& wanted) {
     if (contains(listing, kIndex)) {
       selection.files.emplace_back(kIndex);
     }
-    const bool flux = !files_in(listing, "transformer").empty();
-    const bool second =
-        flux || !files_in(listing, "text_encoder_2").empty() || !files_in(listing, "tokenizer_2").empty();
+    // Where the family is not known, the listing tells which of all families' parts there should be.
+    const FamilySpec* likely =
+        family_by_parts([&](const std::string& part) { return !files_in(listing, part).empty(); });
     for (const std::string& part : wanted.parts) {
-      // Where the family is not known, the listing tells which of all families' parts there should be.
-      const bool foreign = part == (flux ? "unet" : "transformer") || (part.ends_with("_2") && !second);
-      if (wanted.family_known || !foreign) {
+      if (wanted.family_known || (likely != nullptr ? *likely : families().back()).find(part) != nullptr) {
         selection.add(listing, part, part, named, /*weights=*/true);
       }
     }

@@ -53,7 +53,7 @@ LoraLayer fused(const Link& link, const std::map<std::string, const LoraLayer*>&
           .alpha = like.alpha * static_cast<double>(count)};
 }
 
-/// The same change with alpha equal to the rank.
+/// Gives the same change with alpha equal to the rank.
 LoraLayer with_unit_scale(LoraLayer layer) {
   const auto rank = static_cast<double>(layer.down.shape[0]);
   layer.up.read = [read = layer.up.read, scale = layer.alpha / rank] { return read().mul(scale); };
@@ -61,14 +61,14 @@ LoraLayer with_unit_scale(LoraLayer layer) {
   return layer;
 }
 
-/// A FLUX transformer's adapters on the layers of the original, in which q, k and v are one.
-std::vector<LoraLayer> on_original_layers(const LoraPart& part) {
+/// Moves a denoiser's adapters to the layers of the original, in which q, k and v are one.
+std::vector<LoraLayer> on_original_layers(const LoraPart& part, Scheme scheme) {
   std::map<std::string, const LoraLayer*> by_weight;
   for (const LoraLayer& layer : part.layers) {
     by_weight[layer.path + std::string(kWeight)] = &layer;
   }
   std::vector<LoraLayer> layers;
-  for (const Link& link : links_of(Scheme::Flux, part.model.parameter_shapes())) {
+  for (const Link& link : links_of(scheme, part.model.parameter_shapes())) {
     const auto adapted =
         std::ranges::find_if(link.members, [&](const auto& member) { return by_weight.contains(member.name); });
     if (adapted == link.members.end()) {
@@ -77,7 +77,7 @@ std::vector<LoraLayer> on_original_layers(const LoraPart& part) {
     const LoraLayer& first = *by_weight.at(adapted->name);
     LoraLayer layer = link.members.size() == 1 ? first : fused(link, by_weight, first);
     layer.path = link.key.substr(0, link.key.size() - kWeight.size());
-    if (link.change == Link::Change::SwapHalves) {
+    if (link.change == KeyChange::SwapHalves) {
       layer.up = halves_swapped(layer.up);
     }
     // diffusers reads no alpha for these two.
@@ -101,12 +101,12 @@ void add_kohya(const std::string& prefix, const std::vector<LoraLayer>& layers, 
 
 } // namespace
 
-void save_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
+void save_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
   Weights weights;
   nlohmann::json settings = nlohmann::json::object();
   for (const LoraPart& part : parts) {
     const std::string infix = is_text_encoder(part) ? ".lora_linear_layer." : ".lora.";
-    const bool peft_keys = family == FamilyKind::Flux;
+    const bool peft_keys = family.saves_lora_as_trained;
     std::vector<std::string> targets;
     for (const LoraLayer& layer : part.layers) {
       const std::string key = part.name + "." + layer.path;
@@ -133,21 +133,17 @@ void save_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std:
   weights.save(file, options);
 }
 
-void save_kohya_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
+void save_kohya_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
   Weights weights;
   for (const LoraPart& part : parts) {
-    if (part.name == "text_encoder") {
-      add_kohya(family == FamilyKind::Sd1 || family == FamilyKind::Sd2 ? "lora_te_" : "lora_te1_", part.layers,
-                weights);
-    } else if (part.name == "text_encoder_2") {
-      add_kohya("lora_te2_", part.layers, weights);
-    } else if (family != FamilyKind::Flux) {
-      add_kohya("lora_unet_", part.layers, weights);
+    const PartSpec& spec = *family.find(part.name);
+    if (is_text_encoder(part) || !family.kohya_has_original_layers) {
+      add_kohya(spec.kohya_prefix, part.layers, weights);
     } else if (!part.layers.empty() && part.layers.front().magnitude) {
       // DoRA would rescale the rows of a fused layer that have no adapter. These keys name the layers one by one.
-      add_kohya("lora_transformer_", part.layers, weights);
+      add_kohya("lora_" + part.name + "_", part.layers, weights);
     } else {
-      add_kohya("lora_unet_", on_original_layers(part), weights);
+      add_kohya(spec.kohya_prefix, on_original_layers(part, spec.locations.front().scheme), weights);
     }
   }
   weights.save(file, in_one_file());

@@ -5,63 +5,13 @@
 
 #include <algorithm>
 #include <charconv>
-#include <initializer_list>
 #include <map>
-#include <string_view>
 
 namespace dt::examples {
 namespace {
 
-using Change = Link::Change;
-
-struct Place {
-  std::string key;
-  /// Orders the parameters that share the key.
-  int position = 0;
-  Change change = Change::None;
-};
-
-struct Rename {
-  std::string_view from;
-  std::string_view to;
-  int position = 0;
-  Change change = Change::None;
-};
-
-/// A dotted name, consumed from the left.
-class Name {
- public:
-  explicit Name(std::string_view text) : rest_(text) {}
-
-  bool take(std::string_view start) {
-    const bool found = rest_.starts_with(start);
-    rest_.remove_prefix(found ? start.size() : 0);
-    return found;
-  }
-
-  /// Takes the dot after it too.
-  std::int64_t number() {
-    std::int64_t value = 0;
-    rest_.remove_prefix(std::from_chars(rest_.data(), rest_.data() + rest_.size(), value).ptr - rest_.data());
-    take(".");
-    return value;
-  }
-
-  /// `head` and then what is left, whose start is changed by the first rule that fits.
-  Place after(const std::string& head, std::initializer_list<Rename> rules = {}) {
-    for (const Rename& rule : rules) {
-      if (take(rule.from)) {
-        return {fmt::format("{}{}{}", head, rule.to, rest_), rule.position, rule.change};
-      }
-    }
-    return {head + std::string(rest_)};
-  }
-
- private:
-  std::string_view rest_;
-};
-
-Place unet_resnet(Name& name, const std::string& head) {
+/// Names a resnet's layers as the original UNet does.
+KeyPlace unet_resnet(KeyName& name, const std::string& head) {
   return name.after(head, {{"norm1.", "in_layers.0."},
                            {"conv1.", "in_layers.2."},
                            {"time_emb_proj.", "emb_layers.1."},
@@ -70,7 +20,77 @@ Place unet_resnet(Name& name, const std::string& head) {
                            {"conv_shortcut.", "skip_connection."}});
 }
 
-Place unet_place(Name name, const BlockCounts& counts) {
+BlockCounts counts_of(const std::vector<diffusion::ParameterShape>& parameters) {
+  BlockCounts counts;
+  const auto count = [](std::int64_t& total, KeyName& name) { total = std::max(total, name.number() + 1); };
+  for (const auto& parameter : parameters) {
+    KeyName name(parameter.name);
+    if (name.take("down_blocks.0.resnets.")) {
+      count(counts.layers_per_block, name);
+    } else if (name.take("decoder.up_blocks.")) {
+      count(counts.levels, name);
+    } else if (name.take("controlnet_cond_embedding.blocks.")) {
+      count(counts.stem_blocks, name);
+    } else if (name.take("up_blocks.")) {
+      if (const std::int64_t level = name.number(); name.take("attentions.")) {
+        counts.up_levels_with_attention.insert(level);
+      }
+    }
+  }
+  return counts;
+}
+
+StoredTensor transposed(const StoredTensor& tensor) {
+  return {{tensor.shape[1], tensor.shape[0]},
+          tensor.dtype,
+          [read = tensor.read] { return read().t().contiguous(); },
+          tensor.origin};
+}
+
+/// Each change but that of the shape undoes itself.
+StoredTensor changed(const StoredTensor& tensor, KeyChange change, const std::vector<std::int64_t>& shape) {
+  switch (change) {
+    case KeyChange::SwapHalves:
+      return halves_swapped(tensor);
+    case KeyChange::Transpose:
+      return transposed(tensor);
+    case KeyChange::Convolution:
+      return tensor.reshaped(shape);
+    case KeyChange::None:
+      break;
+  }
+  return tensor;
+}
+
+} // namespace
+
+bool KeyName::take(std::string_view start) {
+  const bool found = rest_.starts_with(start);
+  rest_.remove_prefix(found ? start.size() : 0);
+  return found;
+}
+
+std::int64_t KeyName::number() {
+  std::int64_t value = 0;
+  rest_.remove_prefix(std::from_chars(rest_.data(), rest_.data() + rest_.size(), value).ptr - rest_.data());
+  take(".");
+  return value;
+}
+
+KeyPlace KeyName::after(const std::string& head, std::initializer_list<KeyRename> rules) {
+  for (const KeyRename& rule : rules) {
+    if (take(rule.from)) {
+      return {fmt::format("{}{}{}", head, rule.to, rest_), rule.position, rule.change};
+    }
+  }
+  return {head + std::string(rest_)};
+}
+
+KeyPlace same_keys(KeyName name, const BlockCounts& /*counts*/) {
+  return name.after("");
+}
+
+KeyPlace unet_keys(KeyName name, const BlockCounts& counts) {
   if (const bool down = name.take("down_blocks."); down || name.take("up_blocks.")) {
     const std::int64_t level = name.number();
     const auto block = [&](std::int64_t layer) {
@@ -114,7 +134,7 @@ Place unet_place(Name name, const BlockCounts& counts) {
                          {"conv_out.", "out.2."}});
 }
 
-Place vae_place(Name name, const BlockCounts& counts) {
+KeyPlace vae_keys(KeyName name, const BlockCounts& counts) {
   const bool encoder = name.take("encoder.");
   if (!encoder && !name.take("decoder.")) {
     return name.after("");
@@ -122,10 +142,10 @@ Place vae_place(Name name, const BlockCounts& counts) {
   std::string head = encoder ? "encoder." : "decoder.";
   if (name.take("mid_block.attentions.0.")) {
     return name.after(head + "mid.attn_1.", {{"group_norm.", "norm."},
-                                             {"to_q.", "q.", 0, Change::Convolution},
-                                             {"to_k.", "k.", 0, Change::Convolution},
-                                             {"to_v.", "v.", 0, Change::Convolution},
-                                             {"to_out.0.", "proj_out.", 0, Change::Convolution}});
+                                             {"to_q.", "q.", 0, KeyChange::Convolution},
+                                             {"to_k.", "k.", 0, KeyChange::Convolution},
+                                             {"to_v.", "v.", 0, KeyChange::Convolution},
+                                             {"to_out.0.", "proj_out.", 0, KeyChange::Convolution}});
   }
   if (name.take("mid_block.resnets.")) {
     head += fmt::format("mid.block_{}.", name.number() + 1);
@@ -143,7 +163,7 @@ Place vae_place(Name name, const BlockCounts& counts) {
                            {"conv_norm_out.", "norm_out."}});
 }
 
-Place open_clip_place(Name name) {
+KeyPlace open_clip_keys(KeyName name, const BlockCounts& /*counts*/) {
   name.take("text_model.");
   if (name.take("encoder.layers.")) {
     return name.after(fmt::format("transformer.resblocks.{}.", name.number()),
@@ -158,131 +178,20 @@ Place open_clip_place(Name name) {
   return name.after("", {{"embeddings.position_embedding.weight", "positional_embedding"},
                          {"embeddings.", ""},
                          {"final_layer_norm.", "ln_final."},
-                         {"text_projection.weight", "text_projection", 0, Change::Transpose}});
+                         {"text_projection.weight", "text_projection", 0, KeyChange::Transpose}});
 }
-
-Place flux_place(Name name) {
-  if (name.take("transformer_blocks.")) {
-    return name.after(fmt::format("double_blocks.{}.", name.number()),
-                      {{"norm1.linear.", "img_mod.lin."},
-                       {"attn.to_q.", "img_attn.qkv.", 0},
-                       {"attn.to_k.", "img_attn.qkv.", 1},
-                       {"attn.to_v.", "img_attn.qkv.", 2},
-                       {"attn.norm_q.weight", "img_attn.norm.query_norm.scale"},
-                       {"attn.norm_k.weight", "img_attn.norm.key_norm.scale"},
-                       {"attn.to_out.0.", "img_attn.proj."},
-                       {"ff.net.0.proj.", "img_mlp.0."},
-                       {"ff.net.2.", "img_mlp.2."},
-                       {"norm1_context.linear.", "txt_mod.lin."},
-                       {"attn.add_q_proj.", "txt_attn.qkv.", 0},
-                       {"attn.add_k_proj.", "txt_attn.qkv.", 1},
-                       {"attn.add_v_proj.", "txt_attn.qkv.", 2},
-                       {"attn.norm_added_q.weight", "txt_attn.norm.query_norm.scale"},
-                       {"attn.norm_added_k.weight", "txt_attn.norm.key_norm.scale"},
-                       {"attn.to_add_out.", "txt_attn.proj."},
-                       {"ff_context.net.0.proj.", "txt_mlp.0."},
-                       {"ff_context.net.2.", "txt_mlp.2."}});
-  }
-  if (name.take("single_transformer_blocks.")) {
-    return name.after(fmt::format("single_blocks.{}.", name.number()), //
-                      {{"norm.linear.", "modulation.lin."},
-                       {"attn.to_q.", "linear1.", 0},
-                       {"attn.to_k.", "linear1.", 1},
-                       {"attn.to_v.", "linear1.", 2},
-                       {"proj_mlp.", "linear1.", 3},
-                       {"attn.norm_q.weight", "norm.query_norm.scale"},
-                       {"attn.norm_k.weight", "norm.key_norm.scale"},
-                       {"proj_out.", "linear2."}});
-  }
-  for (const Rename& embedder : {Rename{"time_text_embed.timestep_embedder.", "time_in."},
-                                 Rename{"time_text_embed.text_embedder.", "vector_in."},
-                                 Rename{"time_text_embed.guidance_embedder.", "guidance_in."}}) {
-    if (name.take(embedder.from)) {
-      return name.after(std::string(embedder.to), {{"linear_1.", "in_layer."}, {"linear_2.", "out_layer."}});
-    }
-  }
-  // The original's last modulation is shift and scale, where diffusers has scale and shift.
-  return name.after("", {{"x_embedder.", "img_in."},
-                         {"context_embedder.", "txt_in."},
-                         {"norm_out.linear.", "final_layer.adaLN_modulation.1.", 0, Change::SwapHalves},
-                         {"proj_out.", "final_layer.linear."}});
-}
-
-Place place_of(Scheme scheme, const std::string& name, const BlockCounts& counts) {
-  switch (scheme) {
-    case Scheme::Unet:
-      return unet_place(Name(name), counts);
-    case Scheme::Vae:
-      return vae_place(Name(name), counts);
-    case Scheme::OpenClip:
-      return open_clip_place(Name(name));
-    case Scheme::Flux:
-      return flux_place(Name(name));
-    case Scheme::Same:
-      break;
-  }
-  return {name};
-}
-
-BlockCounts counts_of(const std::vector<diffusion::ParameterShape>& parameters) {
-  BlockCounts counts;
-  const auto count = [](std::int64_t& total, Name& name) { total = std::max(total, name.number() + 1); };
-  for (const auto& parameter : parameters) {
-    Name name(parameter.name);
-    if (name.take("down_blocks.0.resnets.")) {
-      count(counts.layers_per_block, name);
-    } else if (name.take("decoder.up_blocks.")) {
-      count(counts.levels, name);
-    } else if (name.take("controlnet_cond_embedding.blocks.")) {
-      count(counts.stem_blocks, name);
-    } else if (name.take("up_blocks.")) {
-      if (const std::int64_t level = name.number(); name.take("attentions.")) {
-        counts.up_levels_with_attention.insert(level);
-      }
-    }
-  }
-  return counts;
-}
-
-StoredTensor transposed(const StoredTensor& tensor) {
-  return {{tensor.shape[1], tensor.shape[0]},
-          tensor.dtype,
-          [read = tensor.read] { return read().t().contiguous(); },
-          tensor.origin};
-}
-
-/// Each change but that of the shape undoes itself.
-StoredTensor changed(const StoredTensor& tensor, Change change, const std::vector<std::int64_t>& shape) {
-  switch (change) {
-    case Change::SwapHalves:
-      return halves_swapped(tensor);
-    case Change::Transpose:
-      return transposed(tensor);
-    case Change::Convolution:
-      return tensor.reshaped(shape);
-    case Change::None:
-      break;
-  }
-  return tensor;
-}
-
-} // namespace
 
 std::vector<std::int64_t> Link::shape() const {
   std::vector<std::int64_t> sizes = members.front().shape;
   for (std::size_t i = 1; i < members.size(); ++i) {
     sizes[0] += members[i].shape[0];
   }
-  if (change == Change::Transpose) {
+  if (change == KeyChange::Transpose) {
     std::ranges::reverse(sizes);
-  } else if (change == Change::Convolution && sizes.size() == 2) {
+  } else if (change == KeyChange::Convolution && sizes.size() == 2) {
     sizes.resize(4, 1);
   }
   return sizes;
-}
-
-std::string original_key(Scheme scheme, const std::string& name, const BlockCounts& counts) {
-  return place_of(scheme, name, counts).key;
 }
 
 std::vector<Link> links_of(Scheme scheme, const std::vector<diffusion::ParameterShape>& parameters) {
@@ -290,7 +199,7 @@ std::vector<Link> links_of(Scheme scheme, const std::vector<diffusion::Parameter
   std::vector<Link> links;
   std::map<std::string, std::size_t> known;
   for (const auto& parameter : parameters) {
-    const Place place = place_of(scheme, parameter.name, counts);
+    const KeyPlace place = scheme(KeyName(parameter.name), counts);
     const auto [entry, added] = known.try_emplace(place.key, links.size());
     if (added) {
       links.push_back({place.key, {}, place.change});

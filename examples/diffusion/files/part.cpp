@@ -19,12 +19,11 @@ namespace {
 using nlohmann::json;
 using Parameters = std::vector<diffusion::ParameterShape>;
 
-/// The type that absent weights most likely have: by the variant, an index, or else the family.
+/// Gives the type that absent weights most likely have: by the variant, an index, or else the family.
 at::ScalarType likely_type(const Part& part, const std::optional<WeightFiles>& files, const Parameters& parameters) {
   if (part.variant == "fp16" || part.variant == "bf16") {
     return part.variant == "fp16" ? at::kHalf : at::kBFloat16;
   }
-  const bool flux = part.family == FamilyKind::Flux;
   if (files && files->names.back().ends_with(".json")) {
     json index = diffusion::read_json_object(part.path / files->names.back());
     double elements = 0;
@@ -32,11 +31,10 @@ at::ScalarType likely_type(const Part& part, const std::optional<WeightFiles>& f
       elements += static_cast<double>(c10::multiply_integers(parameter.shape));
     }
     if (index["metadata"].is_object() && index["metadata"]["total_size"].is_number()) {
-      const at::ScalarType narrow = flux ? at::kBFloat16 : at::kHalf;
-      return index["metadata"]["total_size"].get<double>() < 3 * elements ? narrow : at::kFloat;
+      return index["metadata"]["total_size"].get<double>() < 3 * elements ? part.family->narrow_dtype : at::kFloat;
     }
   }
-  return flux ? at::kBFloat16 : at::kFloat;
+  return part.family->usual_dtype;
 }
 
 Weights described(const Parameters& parameters, at::ScalarType dtype, const std::string& origin,
@@ -67,7 +65,7 @@ Weights open_part(const Part& part, const diffusion::Model& model) {
       return described(parameters, likely_type(part, files, parameters), part.path);
     }
   }
-  return model.open_weights(part.path, part.variant);
+  return open_folder(part.path, part.name, part.variant, model);
 }
 
 } // namespace

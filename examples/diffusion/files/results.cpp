@@ -9,7 +9,6 @@
 
 #include "base/files.h"
 #include "examples/diffusion/files/layout.h"
-#include "examples/diffusion/files/single_file.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/support/tensors.h"
 
@@ -23,7 +22,7 @@ constexpr const char* kTokenTable = "text_model.embeddings.token_embedding.weigh
 
 json public_settings_of(const Part& part) {
   json config = diffusion::read_json_object(part.config, config_name(part.name));
-  config.erase("_name_or_path"); // A path on this machine, in a folder that may be published.
+  config.erase("_name_or_path"); // It is a path on this machine, and the folder may be published.
   return config;
 }
 
@@ -45,7 +44,7 @@ void save_model(const Part& source, const SavedPart& part, const fs::path& folde
       config[field] = type_name(part.weights.at(part.weights.names().front()).dtype);
     }
   }
-  diffusion::save_folder({.config = config.dump(2) + "\n", .stem = stem_of(part.name)}, part.weights, folder, "", {});
+  diffusion::save_folder({.config = config.dump(2) + "\n", .stem = stem_of(part.name)}, part.weights, folder, "");
 }
 
 void write_files(const SmallFiles& files, const fs::path& folder) {
@@ -62,76 +61,51 @@ json none() {
   return json::array({nullptr, nullptr});
 }
 
-json class_of(FamilyKind family, const std::string& part) {
-  const bool flux = family == FamilyKind::Flux;
-  const std::map<std::string, json> classes = {
-      {"unet", entry("diffusers", "UNet2DConditionModel")},
-      {"transformer", entry("diffusers", "FluxTransformer2DModel")},
-      {"vae", entry("diffusers", "AutoencoderKL")},
-      {"text_encoder", entry("transformers", "CLIPTextModel")},
-      {"text_encoder_2", entry("transformers", flux ? "T5EncoderModel" : "CLIPTextModelWithProjection")},
-      {"tokenizer", entry("transformers", "CLIPTokenizer")},
-      {"tokenizer_2", entry("transformers", flux ? "T5TokenizerFast" : "CLIPTokenizer")}};
-  return classes.at(part);
-}
-
 const SavedPart* find_part(const std::vector<SavedPart>& parts, const std::string& name) {
   const auto found = std::ranges::find(parts, name, &SavedPart::name);
   return found == parts.end() ? nullptr : &*found;
 }
 
-void add_original(FamilyKind family, const SavedPart& part, Weights& file) {
-  const Location location = usual_location(family, part.name);
-  std::vector<diffusion::ParameterShape> parameters = part.model.parameter_shapes();
-  for (auto& [name, shape] : parameters) {
-    shape = part.weights.at(name).shape; // A token table may have grown.
-  }
-  const std::string last = "transformer.resblocks.22.";
-  const bool lacks_layer = family == FamilyKind::Sd2 && location.scheme == Scheme::OpenClip &&
-                           !part.weights.contains("text_model.encoder.layers.23.layer_norm1.weight");
-  for (const Link& link : links_of(location.scheme, parameters)) {
-    const StoredTensor tensor = join_original(link, part.weights);
-    file.set(location.prefix + link.key, tensor);
-    // Other programs build SD 2's encoder with a last layer whose output they never use.
-    if (lacks_layer && link.key.starts_with(last)) {
-      file.set(location.prefix + "transformer.resblocks.23." + link.key.substr(last.size()), tensor);
-    }
+void add_original(const FamilySpec& family, const SavedPart& part, Weights& file) {
+  const Location& location = family.find(part.name)->locations.front();
+  for (const Link& link : links_of(location.scheme, part.model.parameter_shapes())) {
+    file.set(location.prefix + link.key, join_original(link, part.weights));
   }
 }
 
 } // namespace
 
 void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& parts, const fs::path& folder) {
-  const FamilyKind family = source.family();
-  json index = json::object();
-  for (const std::string& name : parts_of(family)) {
+  const FamilySpec& family = source.family();
+  json index = {{"_class_name", family.pipeline + "Pipeline"}};
+  for (const PartSpec& spec : family.parts) {
+    const std::string& name = spec.name;
+    index[name] =
+        entry(name.starts_with("text_encoder") || name.starts_with("tokenizer") ? "transformers" : "diffusers",
+              spec.class_name);
     if (kind_of(name) == PartKind::Scheduler) {
       json config = public_settings_of(source.part(name));
       write_file(folder / name / config_name(name), config.dump(2) + "\n");
-      const char* usual = family == FamilyKind::Flux ? "FlowMatchEulerDiscreteScheduler" : "DDPMScheduler";
-      index[name] = entry("diffusers", config["_class_name"].is_string() ? config["_class_name"] : json(usual));
+      if (config["_class_name"].is_string()) {
+        index[name].back() = config["_class_name"];
+      }
     } else if (kind_of(name) == PartKind::Tokenizer) {
       write_files(source.part(name).tokenizer_files, folder / name);
-      index[name] = class_of(family, name);
     } else if (const SavedPart* part = find_part(parts, name)) {
       save_model(source.part(name), *part, folder / name);
-      index[name] = class_of(family, name);
     } else {
       index[name] = none();
     }
   }
-  if (family == FamilyKind::Flux) {
-    index["_class_name"] = "FluxPipeline";
-  } else if (family == FamilyKind::Sdxl) {
-    index["_class_name"] = "StableDiffusionXLPipeline";
+  if (family.has_force_zeros) {
     index["force_zeros_for_empty_prompt"] = source.force_zeros_for_empty_prompt();
-  } else {
+  }
+  if (family.has_safety_checker) {
     const bool checked = source.safety_checker().has_value();
     if (checked) {
       source.safety_checker()->weights.save(folder / "safety_checker/model.safetensors");
       write_files(source.safety_checker()->configs, folder);
     }
-    index["_class_name"] = "StableDiffusionPipeline";
     index["requires_safety_checker"] = checked;
     index["safety_checker"] = checked ? entry("stable_diffusion", "StableDiffusionSafetyChecker") : none();
     index["feature_extractor"] = checked ? entry("transformers", "CLIPImageProcessor") : none();
@@ -141,8 +115,8 @@ void save_pipeline(const ModelSource& source, const std::vector<SavedPart>& part
 
 std::int64_t carried_bytes(const ModelSource& source) {
   std::int64_t bytes = source.safety_checker() ? bytes_of(source.safety_checker()->weights) : 0;
-  for (const std::string& name : parts_of(source.family())) {
-    for (const auto& [file, contents] : source.part(name).tokenizer_files) {
+  for (const PartSpec& part : source.family().parts) {
+    for (const auto& [file, contents] : source.part(part.name).tokenizer_files) {
       bytes += std::ssize(contents);
     }
   }
@@ -150,13 +124,12 @@ std::int64_t carried_bytes(const ModelSource& source) {
 }
 
 void save_single_file(const ModelSource& source, const std::vector<SavedPart>& parts, const fs::path& file) {
-  const FamilyKind family = source.family();
+  const FamilySpec& family = source.family();
   SaveOptions options{.max_shard_size = std::numeric_limits<std::int64_t>::max()};
   Weights weights;
   const SavedPart* alone = find_part(parts, "controlnet");
-  if (alone == nullptr && family == FamilyKind::Flux) {
-    alone = find_part(parts, "transformer");
-    TORCH_CHECK(alone != nullptr, "a single file of FLUX holds its transformer, which was not given");
+  if (alone == nullptr && family.exports_denoiser_alone) {
+    alone = find_part(parts, family.denoiser());
   }
   if (alone != nullptr) {
     add_original(family, *alone, weights);
@@ -174,6 +147,9 @@ void save_single_file(const ModelSource& source, const std::vector<SavedPart>& p
     if (scheduler["rescale_betas_zero_snr"] == true) {
       weights.set("ztsnr", StoredTensor::of(at::empty({0})));
     }
+  }
+  if (family.complete_export != nullptr) {
+    family.complete_export(weights);
   }
   weights.save(file, options);
 }

@@ -12,7 +12,7 @@
 
 namespace dt::examples {
 
-/// A part with weights, trained or as opened, under its model's names. Component::saved makes one.
+/// Holds a part with weights, trained or as opened, under its model's names. Component::saved makes one.
 struct SavedPart {
   std::string name;
   diffusion::Model model;
@@ -33,11 +33,11 @@ void save_single_file(const ModelSource& source, const std::vector<SavedPart>& p
                       const std::filesystem::path& file);
 
 struct LoraPart {
-  /// "unet", "transformer", "text_encoder" or "text_encoder_2".
+  /// It is "unet", "transformer", "text_encoder" or "text_encoder_2".
   std::string name;
-  /// The adapted model. Only its parameters' names and shapes are read.
+  /// This is the adapted model. Only its parameters' names and shapes are read.
   diffusion::Model model;
-  /// All of one rank and alpha.
+  /// All layers have one rank and alpha.
   std::vector<diffusion::LoraLayer> layers;
 };
 
@@ -45,12 +45,12 @@ inline constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";
 inline constexpr const char* kKohyaLoraFile = "pytorch_lora_weights_kohya.safetensors";
 
 /// As diffusers' scripts leave it, for load_lora_weights.
-void save_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+void save_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
 
-/// With kohya's keys and alphas, for ComfyUI.
-void save_kohya_lora(FamilyKind family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+/// Writes kohya's keys and alphas, for ComfyUI.
+void save_kohya_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
 
-/// The embedding of an added token: [vectors, width] for each CLIP encoder, in the pipeline's order.
+/// Holds the embedding of an added token: [vectors, width] for each CLIP encoder, in the pipeline's order.
 struct TokenEmbedding {
   std::string token;
   std::vector<StoredTensor> rows;

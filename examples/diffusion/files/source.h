@@ -1,15 +1,16 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "dt/weights.h"
 #include "examples/data/digest.h"
+#include "examples/diffusion/families/spec.h"
 #include "examples/diffusion/models/model.h"
 #include "examples/services/hub.h"
 
@@ -21,59 +22,55 @@ namespace dt::examples {
 
 class SingleFile;
 
-enum class FamilyKind : std::uint8_t { Sd1, Sd2, Sdxl, Flux };
-
 /// Each name is a folder, a .safetensors file or a Hub id. All but `model` may be empty.
 struct ModelRequest {
-  /// --pretrained_model_name_or_path
   std::string model;
-  /// --pretrained_config_name_or_path: the pipeline that gives a single file what it lacks.
+  /// This pipeline gives a single file what it lacks.
   std::string config;
-  /// --pretrained_vae_model_name_or_path
   std::string vae;
-  /// --controlnet_model_name_or_path: becomes the part "controlnet".
+  /// This becomes the part "controlnet".
   std::string controlnet;
-  /// --tokenizer_name: stands for the part "tokenizer".
+  /// This stands for the part "tokenizer".
   std::string tokenizer;
-  /// Folders that stand for other parts, by the part's name.
-  std::map<std::string, std::filesystem::path> replaced;
-  /// --variant
+  /// This folder stands for the part "text_encoder".
+  std::string text_encoder;
   std::string variant;
-  /// --prediction_type: "epsilon" or "v_prediction". Empty takes the model's.
+  /// It is "epsilon" or "v_prediction", or empty to take the model's.
   std::string prediction_type;
   /// Its revision is that of `model` alone.
   HubOptions hub;
-  /// For a dry run: weights and vocabularies may be absent, and no weights are downloaded. A rehearsal implies it.
+  /// In a dry run, weights and vocabularies may be absent, and no weights are downloaded. A rehearsal implies it.
   bool describe_only = false;
 };
 
-/// What has been learnt about a model's files so far.
+/// Holds what has been learnt about a model's files so far.
 struct Findings {
   std::vector<std::string> problems;
   std::vector<std::string> notes;
 };
 
-/// The contents of small files, by their names.
+/// Holds the contents of small files, by their names.
 using SmallFiles = std::map<std::string, std::string>;
 
-/// One part of a pipeline: "unet", "transformer", "controlnet", "vae", "text_encoder", "text_encoder_2", "tokenizer",
-/// "tokenizer_2" or "scheduler". Its config and a tokenizer's files are read once, at the start, and its weight files
-/// stay open. So what is hashed, used and saved is the same content, whatever happens to the folder meanwhile.
+/// This is one part of a pipeline: "unet", "transformer", "controlnet", "vae", "text_encoder", "text_encoder_2",
+/// "tokenizer", "tokenizer_2" or "scheduler". Its config and a tokenizer's files are read once, at the start, and its
+/// weight files stay open. So what is hashed, used and saved is the same content, whatever happens to the folder
+/// meanwhile.
 struct Part {
   std::string name;
   diffusion::ConfigSource config;
   /// Its folder, or the single file that holds it.
   std::filesystem::path path;
   std::string variant;
-  FamilyKind family = FamilyKind::Flux;
+  const FamilySpec* family = nullptr;
   bool describe_only = false;
-  /// Shared by the parts of a ModelSource.
+  /// It is shared by the parts of a ModelSource.
   std::shared_ptr<Findings> findings;
   /// This is null if the part has a folder.
   std::shared_ptr<const SingleFile> file;
   SmallFiles tokenizer_files;
 
-  /// The tensors for exactly this model's parameters. Only headers are read. Bad files go to `findings`, and give
+  /// Gives the tensors for exactly this model's parameters. Only headers are read. Bad files go to `findings`, and give
   /// tensors that cannot be read.
   [[nodiscard]] Weights open_weights(const diffusion::Model& model) const;
   /// Changes with the part's settings, and with the files of the `weights` that open_weights gave. A rehearsal reads
@@ -81,36 +78,40 @@ struct Part {
   [[nodiscard]] Digest digest(const Weights& weights = {}) const;
 };
 
-/// Stable Diffusion's filter for images. Training does not use it, but a saved pipeline carries it on.
+/// This is Stable Diffusion's filter for images. Training does not use it, but a saved pipeline carries it on.
 struct SafetyChecker {
   /// Its config and that of its feature extractor, by their paths from the pipeline's folder.
   SmallFiles configs;
   Weights weights;
 };
 
-/// A pipeline's parts, wherever they lie. Open each as a Component, and then call verify().
+/// Finds a pipeline's parts, wherever they lie. Open each as a Component, and then call verify().
 class ModelSource {
  public:
   /// Downloads what is missing. Throws InputError.
   explicit ModelSource(const ModelRequest& request);
 
-  [[nodiscard]] FamilyKind family() const { return family_; }
+  [[nodiscard]] const FamilySpec& family() const { return *family_; }
   [[nodiscard]] bool has(const std::string& name) const { return parts_.contains(name); }
   [[nodiscard]] const Part& part(const std::string& name) const;
-  /// "tokenizer" or "tokenizer_2", of the kind that the family has there. CLIP's takes `added` tokens.
+  /// Opens "tokenizer" or "tokenizer_2", of the kind that the family has there. CLIP's takes `added` tokens.
   [[nodiscard]] std::unique_ptr<diffusion::Tokenizer> open_tokenizer(const std::string& name,
                                                                      const std::vector<std::string>& added = {}) const;
-  /// SDXL: whether an empty negative prompt is zeros.
+  /// Says whether the pipeline takes zeros for an empty negative prompt.
   [[nodiscard]] bool force_zeros_for_empty_prompt() const { return force_zeros_; }
   [[nodiscard]] const std::optional<SafetyChecker>& safety_checker() const { return safety_checker_; }
 
   /// Throws one InputError that names every bad file met since construction.
   void verify() const;
-  /// Lines for the user. Complete once the parts have been opened.
-  [[nodiscard]] const std::vector<std::string>& notes() const { return findings_->notes; }
+  /// Leaves a line for the user.
+  void note(std::string line) const { findings_->notes.push_back(std::move(line)); }
+  /// Gives the lines that have been left since the last call.
+  [[nodiscard]] std::vector<std::string> take_notes() const { return std::exchange(findings_->notes, {}); }
 
  private:
-  FamilyKind family_ = FamilyKind::Flux;
+  class Finder;
+
+  const FamilySpec* family_ = nullptr;
   std::optional<SafetyChecker> safety_checker_;
   std::map<std::string, Part> parts_;
   bool force_zeros_ = true;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string_view>
 
-#include "dt/empty.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/models/format.h"
 #include "examples/diffusion/models/layers.h"
@@ -11,27 +10,12 @@
 namespace dt::diffusion {
 namespace {
 
-constexpr const char* kClass = "CLIPTextModel";
 constexpr const char* kProjectingClass = "CLIPTextModelWithProjection";
 constexpr const char* kTable = "text_model.embeddings.token_embedding.weight";
-constexpr const char* kModelType = "clip_text_model";
-/// Not a token: early configs all gave this id, so transformers takes it to mean the largest one in the text.
+/// This id is no token: early configs all gave it, so transformers takes it to mean the largest one in the text.
 constexpr std::int64_t kLegacyEndToken = 2;
 
-std::vector<Field> fields(ClipOptions& options) {
-  return {{"vocab_size", &options.vocab_size},
-          {"hidden_size", &options.hidden_size},
-          {"intermediate_size", &options.intermediate_size},
-          {"num_hidden_layers", &options.num_hidden_layers},
-          {"num_attention_heads", &options.num_attention_heads},
-          {"max_position_embeddings", &options.max_position_embeddings},
-          {"hidden_act", &options.hidden_act},
-          {"layer_norm_eps", &options.layer_norm_eps},
-          {"eos_token_id", &options.eos_token_id},
-          {"projection_dim", &options.projection_dim}};
-}
-
-ClipOptions checked(const ClipOptions& options, const OptionChecks& checks = OptionChecks("ClipOptions")) {
+void check_options(const ClipOptions& options, const OptionChecks& checks) {
   checks.size("vocab_size", options.vocab_size);
   checks.size("hidden_size", options.hidden_size);
   checks.size("intermediate_size", options.intermediate_size);
@@ -44,7 +28,6 @@ ClipOptions checked(const ClipOptions& options, const OptionChecks& checks = Opt
                           ", must divide"));
   checks.require(find_activation(options.hidden_act) != nullptr, "hidden_act", unknown_activation(options.hidden_act));
   checks.require(options.layer_norm_eps >= 0, "layer_norm_eps", "must not be negative");
-  return options;
 }
 
 /// Version 5 of transformers drops the prefix. Every version reads the names that have it.
@@ -53,22 +36,11 @@ std::string without_prefix(const std::string& name) {
   return name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name;
 }
 
-Format format(ClipOptions options) {
-  std::vector<std::string> architectures = {options.with_projection ? kProjectingClass : kClass};
-  std::string model_type = kModelType;
-  // The model does not read it, but transformers warns of its default if that lies outside a small vocabulary.
-  std::int64_t bos_token_id = 0;
-  std::vector<Field> all = fields(options);
-  all.insert(all.end(),
-             {{"architectures", &architectures}, {"model_type", &model_type}, {"bos_token_id", &bos_token_id}});
-  return {.config = config_text(all), .stem = kTransformersStem, .alias = without_prefix};
-}
-
 LayerNorm add_norm(torch::nn::Module& parent, const std::string& path, const ClipOptions& options) {
   return add_layer_norm(parent, path, options.hidden_size, options.layer_norm_eps);
 }
 
-/// What keeps each token from attending to later ones, and to padding: [batch, 1, tokens, tokens].
+/// Gives what keeps each token from attending to later ones, and to padding: [batch, 1, tokens, tokens].
 at::Tensor masking_bias(const at::Tensor& attention_mask, at::ScalarType dtype) {
   const at::Tensor places = at::arange(attention_mask.size(1), attention_mask.options().dtype(at::kLong));
   const at::Tensor seen = places.le(places.unsqueeze(1)) * attention_mask.ne(0).unsqueeze(1).unsqueeze(1);
@@ -111,7 +83,7 @@ struct Block : torch::nn::Module {
   std::int64_t heads;
 };
 
-struct ClipModule : torch::nn::Module {
+struct ClipModule : RecomputingModule {
   explicit ClipModule(const ClipOptions& given)
       : options(given),
         tokens(add_embedding(*this, "text_model.embeddings.token_embedding", options.vocab_size, options.hidden_size)),
@@ -161,9 +133,8 @@ struct ClipModule : torch::nn::Module {
   Embedding positions;
   std::vector<std::shared_ptr<Block>> blocks;
   LayerNorm final_norm;
-  Linear projection; // Null without with_projection.
-  bool recompute = false;
-  at::Tensor added; // The parameter of AddedTokens, if there are any.
+  Linear projection; // It is null without with_projection.
+  at::Tensor added;  // It is the parameter of AddedTokens, if there are any.
   std::int64_t first_added = 0;
 };
 
@@ -171,41 +142,41 @@ struct ClipModule : torch::nn::Module {
 
 ClipOptions ClipEncoder::read_options(const ConfigSource& source) {
   const ConfigFile config(source, "config.json");
-  config.require_one_of("architectures", {kClass, kProjectingClass});
-  config.require_one_of("model_type", {kModelType});
+  config.require_one_of("architectures", {"CLIPTextModel", kProjectingClass});
+  config.require_one_of("model_type", {"clip_text_model"});
   ClipOptions options;
-  config.read(fields(options));
+  config.read({{"vocab_size", &options.vocab_size},
+               {"hidden_size", &options.hidden_size},
+               {"intermediate_size", &options.intermediate_size},
+               {"num_hidden_layers", &options.num_hidden_layers},
+               {"num_attention_heads", &options.num_attention_heads},
+               {"max_position_embeddings", &options.max_position_embeddings},
+               {"hidden_act", &options.hidden_act},
+               {"layer_norm_eps", &options.layer_norm_eps},
+               {"eos_token_id", &options.eos_token_id},
+               {"projection_dim", &options.projection_dim}});
   std::vector<std::string> architectures;
   config.read({{"architectures", &architectures}});
   options.with_projection = std::ranges::count(architectures, kProjectingClass) > 0;
-  checked(options, config.checks());
+  check_options(options, config.checks());
   return options;
 }
 
 ClipEncoder::ClipEncoder(const ClipOptions& options)
-    : Model(std::make_shared<ClipModule>(checked(options)), format(options)) {}
-
-const ClipOptions& ClipEncoder::options() const {
-  return module().as<ClipModule>()->options;
-}
-
-void ClipEncoder::set_recompute(bool recompute) const {
-  module().as<ClipModule>()->recompute = recompute;
-}
+    : ModelWith(options, std::make_shared<ClipModule>(options), {.stem = kTransformersStem, .alias = without_prefix}) {}
 
 ClipOutput ClipEncoder::forward(const at::Tensor& ids, const at::Tensor& attention_mask) const {
   return module().as<ClipModule>()->forward(ids, attention_mask);
 }
 
 AddedTokens::AddedTokens(const ClipEncoder& encoder, std::int64_t first_id, std::int64_t count)
-    : module_(std::make_shared<torch::nn::Module>()), resized_(encoder.options()), first_id_(first_id) {
+    : module_(std::make_shared<torch::nn::Module>()), first_id_(first_id) {
   ClipModule& clip = *encoder.module().as<ClipModule>();
   TORCH_CHECK(!clip.added.defined(), "this encoder has AddedTokens already");
-  TORCH_CHECK(count > 0 && first_id >= 0 && first_id <= resized_.vocab_size, "cannot add ", count, " tokens from id ",
-              first_id, " to a table of ", resized_.vocab_size);
-  clip.added = add_empty_parameter(*module_, "weight", {count, resized_.hidden_size});
+  TORCH_CHECK(count > 0 && first_id >= 0 && first_id <= clip.options.vocab_size, "cannot add ", count,
+              " tokens from id ", first_id, " to a table of ", clip.options.vocab_size);
+  clip.added = add_empty_parameter(*module_, "weight", {count, clip.options.hidden_size});
   clip.first_added = first_id;
-  resized_.vocab_size = std::max(resized_.vocab_size, first_id + count);
 }
 
 Weights AddedTokens::initial_weights(const Weights& encoder,
@@ -226,15 +197,10 @@ Weights AddedTokens::initial_weights(const Weights& encoder,
   return weights;
 }
 
-ClipEncoder AddedTokens::resized_encoder() const {
-  const BuildEmpty empty;
-  return ClipEncoder(resized_);
-}
-
 Weights AddedTokens::merge(const Weights& encoder, const Weights& added) const {
   const StoredTensor& table = encoder.at(kTable);
   Weights weights = encoder;
-  weights.set(kTable, {.shape = {resized_.vocab_size, resized_.hidden_size},
+  weights.set(kTable, {.shape = {std::max(table.shape[0], first_id_ + added.at("weight").shape[0]), table.shape[1]},
                        .dtype = table.dtype,
                        .read =
                            [table, rows = added.at("weight"), first = first_id_] {

@@ -20,49 +20,42 @@ struct ClipOptions {
   std::int64_t num_hidden_layers = 12;
   std::int64_t num_attention_heads = 8;
   std::int64_t max_position_embeddings = 77;
-  /// "quick_gelu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu" or "silu".
+  /// It is "quick_gelu", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu" or "silu".
   std::string hidden_act = "quick_gelu";
   double layer_norm_eps = 1e-5;
-  /// The token whose state is pooled. Published files say 2, which stands for the largest id in the text.
+  /// This is the token whose state is pooled. Published files say 2, which stands for the largest id in the text.
   std::int64_t eos_token_id = 49407;
-  /// Whether the class is CLIPTextModelWithProjection, as SDXL's second encoder is.
+  /// This says whether the class is CLIPTextModelWithProjection, as SDXL's second encoder is.
   bool with_projection = false;
   std::int64_t projection_dim = 512;
 };
 
 struct ClipOutput {
-  /// [batch, tokens, hidden_size], after the final norm.
+  /// Its shape is [batch, tokens, hidden_size], after the final norm.
   at::Tensor last_hidden_state;
-  /// [batch, hidden_size]: the state of the end token.
+  /// Its shape is [batch, hidden_size]: the state of the end token.
   at::Tensor pooled;
-  /// Like last_hidden_state, but before the last layer and with no norm: transformers' hidden_states[-2].
+  /// It is like last_hidden_state, but before the last layer and with no norm: transformers' hidden_states[-2].
   at::Tensor penultimate_hidden_state;
-  /// [batch, projection_dim]: transformers' text_embeds. Undefined without with_projection.
+  /// These are transformers' text_embeds, [batch, projection_dim]. They are undefined without with_projection.
   at::Tensor projected;
 };
 
-/// transformers' CLIPTextModel or CLIPTextModelWithProjection.
-class ClipEncoder : public Model {
+/// This is transformers' CLIPTextModel or CLIPTextModelWithProjection.
+class ClipEncoder : public ModelWith<ClipOptions> {
  public:
-  /// Reads the source's config.json.
   [[nodiscard]] static ClipOptions read_options(const ConfigSource& source);
-
   explicit ClipEncoder(const ClipOptions& options);
-
-  [[nodiscard]] const ClipOptions& options() const;
-
-  /// Keeps only each layer's input for backward, and runs the layer again there.
-  void set_recompute(bool recompute) const;
 
   /// `ids` is [batch, tokens], of type long. `attention_mask`, if defined, has that shape, and 0 for padding.
   [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask = {}) const;
 };
 
-/// The embeddings of tokens that were added to an encoder's tokenizer. From their construction on, the encoder reads
-/// them. They are a module of their own, so that they can be trained alone. Copies share it.
+/// These are the embeddings of tokens that were added to an encoder's tokenizer. From their construction on, the
+/// encoder reads them. They are a module of their own, so that they can be trained alone. Copies share it.
 class AddedTokens {
  public:
-  /// For `count` ids from `first_id`, the tokenizer's vocab_size() before they were added. Holds no memory yet.
+  /// Makes `count` ids from `first_id`, the tokenizer's vocab_size() before they were added. Holds no memory yet.
   AddedTokens(const ClipEncoder& encoder, std::int64_t first_id, std::int64_t count);
 
   /// Its one parameter is "weight", [count, hidden_size].
@@ -72,14 +65,11 @@ class AddedTokens {
   [[nodiscard]] Weights initial_weights(const Weights& encoder,
                                         const std::vector<std::vector<std::int64_t>>& initializers) const;
 
-  /// An empty encoder whose one table has room for the new rows too. It saves what merge() gives.
-  [[nodiscard]] ClipEncoder resized_encoder() const;
-  /// The `encoder`'s weights, with those of module() put into its table. Reads nothing yet.
+  /// Gives the `encoder`'s weights, with those of module() put into its table. Reads nothing yet.
   [[nodiscard]] Weights merge(const Weights& encoder, const Weights& added) const;
 
  private:
   std::shared_ptr<torch::nn::Module> module_;
-  ClipOptions resized_;
   std::int64_t first_id_;
 };
 

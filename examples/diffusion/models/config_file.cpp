@@ -16,7 +16,8 @@ namespace {
 
 using nlohmann::json;
 
-// Far above any real model. They stop a damaged file from overflowing a shape or building layers without end.
+// These limits are far above any real model. They stop a damaged file from overflowing a shape or building layers
+// without end.
 constexpr std::int64_t kMaxSize = std::int64_t{1} << 24;
 constexpr std::int64_t kMaxDepth = 1024;
 constexpr std::size_t kMaxBytes = 16 << 20;
@@ -113,8 +114,6 @@ void OptionChecks::depth(const std::string& field, std::int64_t value, std::int6
   require(value >= least && value <= kMaxDepth, field,
           fmt::format("is {}, but must be from {} to {}", value, least, kMaxDepth));
 }
-
-ConfigFile::ConfigFile(const std::filesystem::path& path) : ConfigFile(path.parent_path(), path.filename()) {}
 
 ConfigFile::ConfigFile(const ConfigSource& source, const std::string& name)
     : checks_(source.text.empty() ? (source.folder / name).string() : source.folder.string()),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/StringUtil.h>
 #include <nlohmann/json_fwd.hpp>
 
 #include <cstdint>
@@ -30,10 +31,16 @@ class OptionChecks {
 
   /// `problem` continues a sentence that starts with the field's name.
   void require(bool condition, const std::string& field, const std::string& problem) const;
-  /// A width or a number of entries.
+  /// Checks a width or a number of entries.
   void size(const std::string& field, std::int64_t value) const;
-  /// A number of layers.
+  /// Checks a number of layers.
   void depth(const std::string& field, std::int64_t value, std::int64_t least = 1) const;
+  /// A ControlNet's field must have the value that its base model's has.
+  template <typename Value>
+  void same(const std::string& field, const Value& own, const Value& base) const {
+    require(own == base, field,
+            c10::str("is ", own, " in the one and ", base, " in the other. Use a ControlNet made for this model"));
+  }
 
  private:
   std::string source_;
@@ -43,12 +50,11 @@ class OptionChecks {
 [[nodiscard]] nlohmann::json read_json_object(const std::filesystem::path& path);
 [[nodiscard]] nlohmann::json read_json_object(const ConfigSource& source, const std::string& name);
 
-/// A JSON object in a model's folder. A field that is null counts as absent.
+/// Reads a JSON object in a model's folder. A field that is null counts as absent.
 class ConfigFile {
  public:
-  /// Throws InputError if the file is missing or malformed, or describes a quantised model.
-  explicit ConfigFile(const std::filesystem::path& path);
-  /// The file `name` of the source's folder, or the text that stands for it.
+  /// Reads the file `name` of the source's folder, or the text that stands for it. Throws InputError if that is missing
+  /// or malformed, or describes a quantised model.
   ConfigFile(const ConfigSource& source, const std::string& name);
 
   [[nodiscard]] const OptionChecks& checks() const { return checks_; }
@@ -63,14 +69,14 @@ class ConfigFile {
   void require_absent(const std::string& field, const std::string& feature) const;
 
  private:
-  /// Null if the field is absent.
+  /// Gives null if the field is absent.
   [[nodiscard]] const nlohmann::json* find(const std::string& field) const;
 
   OptionChecks checks_;
   std::shared_ptr<const nlohmann::json> json_;
 };
 
-/// The text of a config.json.
+/// Gives the text of a config.json.
 [[nodiscard]] std::string config_text(const std::vector<Field>& fields);
 
 } // namespace dt::diffusion

@@ -6,7 +6,7 @@
 
 namespace dt::diffusion {
 
-/// Where a part's settings are: in a JSON file of its folder or, for a single-file checkpoint, in memory.
+/// This says where a part's settings are: in a JSON file of its folder or, for a single-file checkpoint, in memory.
 struct ConfigSource {
   ConfigSource() = default;
   ConfigSource(std::filesystem::path where) : folder(std::move(where)) {}

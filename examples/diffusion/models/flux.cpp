@@ -4,7 +4,6 @@
 #include <numeric>
 #include <string>
 
-#include "dt/errors.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/models/flux_blocks.h"
 #include "examples/diffusion/models/format.h"
@@ -36,7 +35,7 @@ std::vector<Field> fields(FluxOptions& options, const std::string& class_name) {
   return result;
 }
 
-FluxOptions checked(const FluxOptions& options, const OptionChecks& checks = OptionChecks("FluxOptions")) {
+void check_options(const FluxOptions& options, const OptionChecks& checks) {
   checks.size("in_channels", options.in_channels);
   checks.size("out_channels", options.out_channels.value_or(options.in_channels));
   checks.depth("num_layers", options.num_layers, 0);
@@ -54,7 +53,6 @@ FluxOptions checked(const FluxOptions& options, const OptionChecks& checks = Opt
                  "axes_dims_rope",
                  c10::str("is ", at::IntArrayRef(axes), ", but must be three even numbers that add up to ",
                           "\"attention_head_dim\", ", options.attention_head_dim));
-  return options;
 }
 
 FluxOptions read_flux_options(const ConfigSource& source, const std::string& class_name) {
@@ -65,7 +63,7 @@ FluxOptions read_flux_options(const ConfigSource& source, const std::string& cla
   config.require_absent("conditioning_embedding_channels", "a ControlNet that reads pixels in place of latents");
   FluxOptions options;
   config.read(fields(options, class_name));
-  checked(options, config.checks());
+  check_options(options, config.checks());
   return options;
 }
 
@@ -77,8 +75,8 @@ Format format(FluxOptions options, std::string class_name) {
   return {.config = config_text(all), .stem = kDiffusersStem};
 }
 
-/// What the transformer and the ControlNet have in common, under the same names.
-struct Trunk : torch::nn::Module {
+/// Holds what the transformer and the ControlNet have in common, under the same names.
+struct Trunk : RecomputingModule {
   Trunk(const FluxOptions& given, bool reads_condition)
       : options(given),
         conditioning(add<flux::Conditioning>(*this, "time_text_embed", options)),
@@ -96,7 +94,7 @@ struct Trunk : torch::nn::Module {
                 inputs.image_ids.sizes(), ", text ", inputs.text.sizes(), ", timestep ", inputs.timestep.sizes());
     return {.conditioning = conditioning->forward(inputs),
             .rotary = flux::rotary_table(inputs.image_ids, inputs.text.size(1), options.axes_dims_rope),
-            .recompute = options.recompute};
+            .recompute = recompute};
   }
 
   [[nodiscard]] DoubleBlock::Streams embed(const FluxInputs& inputs) const {
@@ -109,7 +107,7 @@ struct Trunk : torch::nn::Module {
   std::shared_ptr<flux::Conditioning> conditioning;
   Linear text_in;
   Linear image_in;
-  Linear condition_in; // Null in the transformer.
+  Linear condition_in; // It is null in the transformer.
   std::vector<std::shared_ptr<DoubleBlock>> double_blocks;
   std::vector<std::shared_ptr<SingleBlock>> single_blocks;
 };
@@ -162,7 +160,7 @@ struct ControlNetModule : Trunk {
         single_outs(add_list<LinearLayer>(*this, "controlnet_single_blocks", options.num_single_layers, width(options),
                                           width(options))) {}
 
-  [[nodiscard]] FluxResiduals forward(const FluxInputs& inputs, const at::Tensor& condition, double scale) const {
+  [[nodiscard]] FluxResiduals forward(const FluxInputs& inputs, const at::Tensor& condition) const {
     const Context shared = context(inputs);
     DoubleBlock::Streams streams = embed(inputs);
     streams.image = streams.image + condition_in->forward(condition.to(streams.image.scalar_type()));
@@ -178,10 +176,9 @@ struct ControlNetModule : Trunk {
         residuals.single_blocks.push_back(tokens.slice(1, streams.text.size(1)));
       }
     }
-    const auto project = [scale](const std::vector<Linear>& layers, std::vector<at::Tensor>& states) {
+    const auto project = [](const std::vector<Linear>& layers, std::vector<at::Tensor>& states) {
       for (std::size_t i = 0; i < layers.size(); ++i) {
-        const at::Tensor residual = layers[i]->forward(states[i].contiguous());
-        states[i] = scale == 1.0 ? residual : residual * scale;
+        states[i] = layers[i]->forward(states[i].contiguous());
       }
     };
     project(double_outs, residuals.double_blocks);
@@ -200,15 +197,7 @@ FluxOptions FluxTransformer::read_options(const ConfigSource& source) {
 }
 
 FluxTransformer::FluxTransformer(const FluxOptions& options)
-    : Model(std::make_shared<TransformerModule>(checked(options)), format(options, kTransformerClass)) {}
-
-const FluxOptions& FluxTransformer::options() const {
-  return module().as<TransformerModule>()->options;
-}
-
-void FluxTransformer::set_recompute(bool recompute) const {
-  module().as<TransformerModule>()->options.recompute = recompute;
-}
+    : ModelWith(options, std::make_shared<TransformerModule>(options), format(options, kTransformerClass)) {}
 
 at::Tensor FluxTransformer::forward(const FluxInputs& inputs, const FluxResiduals& residuals) const {
   return module().as<TransformerModule>()->forward(inputs, residuals);
@@ -219,49 +208,27 @@ FluxOptions FluxControlNet::read_options(const ConfigSource& source) {
 }
 
 FluxControlNet::FluxControlNet(const FluxOptions& options)
-    : Model(std::make_shared<ControlNetModule>(checked(options)), format(options, kControlNetClass)) {}
-
-const FluxOptions& FluxControlNet::options() const {
-  return module().as<ControlNetModule>()->options;
-}
-
-void FluxControlNet::set_recompute(bool recompute) const {
-  module().as<ControlNetModule>()->options.recompute = recompute;
-}
+    : ModelWith(options, std::make_shared<ControlNetModule>(options), format(options, kControlNetClass)) {}
 
 Weights FluxControlNet::initial_weights(const Weights& transformer) const {
   Weights weights;
-  for (const auto& parameter : module().named_parameters()) {
-    const std::string& name = parameter.key();
-    const std::vector<std::int64_t> shape = parameter.value().sizes().vec();
-    if (name.starts_with("controlnet_")) {
-      weights.set(name, stored_zeros(shape, "the ControlNet's initial zeros"));
-    } else if (transformer.contains(name) && transformer.at(name).shape == shape) {
-      weights.set(name, transformer.at(name));
-    } else {
-      throw InputError(c10::str("the base transformer has no \"", name, "\" of shape ", at::IntArrayRef(shape),
-                                " for the ControlNet to start from. A ControlNet has the base's sizes, and at most as "
-                                "many double and single layers."));
-    }
+  for (const auto& [name, shape] : parameter_shapes()) {
+    weights.set(name, name.starts_with("controlnet_") ? stored_zeros(shape, "the ControlNet's initial zeros")
+                                                      : transformer.at(name));
   }
   return weights;
 }
 
-FluxResiduals FluxControlNet::forward(const FluxInputs& inputs, const at::Tensor& condition, double scale) const {
-  return module().as<ControlNetModule>()->forward(inputs, condition, scale);
+FluxResiduals FluxControlNet::forward(const FluxInputs& inputs, const at::Tensor& condition) const {
+  return module().as<ControlNetModule>()->forward(inputs, condition);
 }
 
 void check_compatible(const FluxOptions& controlnet, const FluxOptions& transformer) {
   const OptionChecks checks("the ControlNet does not fit the transformer");
-  const auto same = [&](const std::string& field, std::int64_t own, std::int64_t base) {
-    checks.require(
-        own == base, field,
-        c10::str("is ", own, " in the one and ", base, " in the other. Use a ControlNet made for this model"));
-  };
-  same("in_channels", controlnet.in_channels, transformer.in_channels);
-  same("num_attention_heads * attention_head_dim", width(controlnet), width(transformer));
-  same("joint_attention_dim", controlnet.joint_attention_dim, transformer.joint_attention_dim);
-  same("pooled_projection_dim", controlnet.pooled_projection_dim, transformer.pooled_projection_dim);
+  checks.same("in_channels", controlnet.in_channels, transformer.in_channels);
+  checks.same("num_attention_heads * attention_head_dim", width(controlnet), width(transformer));
+  checks.same("joint_attention_dim", controlnet.joint_attention_dim, transformer.joint_attention_dim);
+  checks.same("pooled_projection_dim", controlnet.pooled_projection_dim, transformer.pooled_projection_dim);
 }
 
 at::Tensor pack_latents(const at::Tensor& latents) {

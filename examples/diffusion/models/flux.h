@@ -13,84 +13,67 @@ namespace dt::diffusion {
 
 /// Describes a FLUX transformer or ControlNet. The names and defaults are those of diffusers' config.json.
 struct FluxOptions {
-  /// Values in a token: four times the VAE's latent channels.
+  /// These are values in a token: four times the VAE's latent channels.
   std::int64_t in_channels = 64;
-  /// Without it, in_channels. A ControlNet has none.
+  /// It defaults to in_channels. A ControlNet has none.
   std::optional<std::int64_t> out_channels;
   std::int64_t num_layers = 19;
   std::int64_t num_single_layers = 38;
   std::int64_t attention_head_dim = 128;
   std::int64_t num_attention_heads = 24;
-  /// The width of T5.
+  /// This is the width of T5.
   std::int64_t joint_attention_dim = 4096;
-  /// The width of CLIP.
+  /// This is the width of CLIP.
   std::int64_t pooled_projection_dim = 768;
   bool guidance_embeds = false;
-  /// Three even numbers that add up to attention_head_dim.
+  /// These are three even numbers that add up to attention_head_dim.
   std::vector<std::int64_t> axes_dims_rope = {16, 56, 56};
-
-  /// Keeps only each block's inputs for backward, and runs the block again there. Not stored in config.json.
-  bool recompute = false;
 };
 
 struct FluxInputs {
-  /// [batch, image tokens, in_channels], from pack_latents.
+  /// Its shape is [batch, image tokens, in_channels], from pack_latents.
   at::Tensor image;
-  /// [image tokens, 3], from image_ids. The text's positions are all zero.
+  /// Its shape is [image tokens, 3], from image_ids. The text's positions are all zero.
   at::Tensor image_ids;
-  /// [batch, text tokens, joint_attention_dim], from T5.
+  /// Its shape is [batch, text tokens, joint_attention_dim], from T5.
   at::Tensor text;
-  /// [batch, pooled_projection_dim], from CLIP.
+  /// Its shape is [batch, pooled_projection_dim], from CLIP.
   at::Tensor pooled;
-  /// [batch], from 0 (clean) to 1 (noise).
+  /// Its shape is [batch], from 0 (clean) to 1 (noise).
   at::Tensor timestep;
-  /// [batch], such as 3.5. Read only if the model has guidance_embeds.
+  /// Its shape is [batch], such as 3.5. Read only if the model has guidance_embeds.
   at::Tensor guidance;
 };
 
-/// What a ControlNet adds to the image tokens, one tensor for each of its blocks.
+/// Holds what a ControlNet adds to the image tokens, one tensor for each of its blocks.
 struct FluxResiduals {
   std::vector<at::Tensor> double_blocks;
   std::vector<at::Tensor> single_blocks;
 };
 
-/// diffusers' FluxTransformer2DModel.
-class FluxTransformer : public Model {
+/// This is diffusers' FluxTransformer2DModel.
+class FluxTransformer : public ModelWith<FluxOptions> {
  public:
-  /// Reads the source's config.json.
   [[nodiscard]] static FluxOptions read_options(const ConfigSource& source);
-
   explicit FluxTransformer(const FluxOptions& options);
 
-  [[nodiscard]] const FluxOptions& options() const;
-
-  /// Sets FluxOptions::recompute.
-  void set_recompute(bool recompute) const;
-
-  /// The velocity, noise minus image: [batch, image tokens, out_channels].
+  /// Gives the velocity, noise minus image: [batch, image tokens, out_channels].
   [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals = {}) const;
 };
 
-/// diffusers' FluxControlNetModel. Its options are the base transformer's, with fewer layers.
-class FluxControlNet : public Model {
+/// This is diffusers' FluxControlNetModel. Its options are the base transformer's, with fewer layers.
+class FluxControlNet : public ModelWith<FluxOptions> {
  public:
-  /// Reads the source's config.json.
   [[nodiscard]] static FluxOptions read_options(const ConfigSource& source);
-
   /// Every layer is random, the connecting ones too: training starts from initial_weights.
   explicit FluxControlNet(const FluxOptions& options);
 
-  [[nodiscard]] const FluxOptions& options() const;
-
-  /// Sets FluxOptions::recompute.
-  void set_recompute(bool recompute) const;
-
-  /// Where training starts: the base transformer's embedders and first blocks, and zeros for the layers that connect
-  /// the two. Reads nothing yet. Throws InputError if the base has too few blocks.
+  /// Gives the weights that training starts from: the base transformer's embedders and first blocks, and zeros for the
+  /// layers that connect the two. Reads nothing yet. Throws InputError if the base has too few blocks.
   [[nodiscard]] Weights initial_weights(const Weights& transformer) const;
 
   /// `condition` holds the conditioning image's latents, normalised and packed like `inputs.image`.
-  [[nodiscard]] FluxResiduals forward(const FluxInputs& inputs, const at::Tensor& condition, double scale = 1.0) const;
+  [[nodiscard]] FluxResiduals forward(const FluxInputs& inputs, const at::Tensor& condition) const;
 };
 
 /// Throws InputError, naming the field, unless this ControlNet can drive this transformer.
@@ -102,7 +85,7 @@ void check_compatible(const FluxOptions& controlnet, const FluxOptions& transfor
 /// Undoes pack_latents. `height` and `width` are the latents'.
 [[nodiscard]] at::Tensor unpack_latents(const at::Tensor& tokens, std::int64_t height, std::int64_t width);
 
-/// (0, row, column) for each token of latents of this height and width: [height * width / 4, 3], in fp32.
+/// Gives (0, row, column) for each token of latents of this height and width: [height * width / 4, 3], in fp32.
 [[nodiscard]] at::Tensor image_ids(std::int64_t height, std::int64_t width, at::Device device);
 
 } // namespace dt::diffusion

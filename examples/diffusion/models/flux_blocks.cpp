@@ -35,7 +35,7 @@ Projections add_projections(torch::nn::Module& block, const std::array<std::stri
           .heads = options.num_attention_heads};
 }
 
-/// How the conditioning steers one residual branch.
+/// This says how the conditioning steers one residual branch.
 class Modulation {
  public:
   /// `values` holds shift, scale and gate, in that order.
@@ -67,8 +67,9 @@ at::Tensor rotate_and_attend(const Heads& heads, const at::Tensor& rotary) {
   return attend(rotate(heads.query, rotary), rotate(heads.key, rotary), heads.value);
 }
 
-/// Whether backward through `layer` and the gate after it needs neither's input, as in a frozen model. A block's second
-/// run may then stop before them, which saves a third or more of its products. The clamp of fp16 does need its input.
+/// Says whether backward through `layer` and the gate after it needs neither's input, as in a frozen model. A block's
+/// second run may then stop before them, which saves a third or more of its products. The clamp of fp16 does need its
+/// input.
 bool needs_no_input(const LinearLayer& layer, const at::Tensor& modulation) {
   return !layer.adapter && !layer.weight.requires_grad() && !modulation.requires_grad() &&
          modulation.scalar_type() != at::kHalf;

@@ -13,17 +13,17 @@ namespace dt::diffusion::flux {
   return options.num_attention_heads * options.attention_head_dim;
 }
 
-/// The angle by which each token turns each pair of a head's channels, text tokens first, as unit complex numbers:
-/// [tokens, 1, head width / 2].
+/// Gives the angle by which each token turns each pair of a head's channels, text tokens first, as unit complex
+/// numbers: [tokens, 1, head width / 2].
 [[nodiscard]] at::Tensor rotary_table(const at::Tensor& image_ids, std::int64_t text_tokens,
                                       const std::vector<std::int64_t>& axes);
 
-/// A layer norm whose shift and scale come from the conditioning.
+/// Applies a layer norm whose shift and scale come from the conditioning.
 [[nodiscard]] at::Tensor modulate(const at::Tensor& x, const at::Tensor& shift, const at::Tensor& scale);
 
-/// What every block of a pass reads.
+/// Holds what every block of a pass reads.
 struct Context {
-  /// [batch, 1, width], after its SiLU.
+  /// Its shape is [batch, 1, width], after its SiLU.
   at::Tensor conditioning;
   at::Tensor rotary;
   bool recompute = false;
@@ -39,11 +39,11 @@ class Conditioning : public torch::nn::Module {
 
  private:
   std::shared_ptr<Embedder> timestep_;
-  std::shared_ptr<Embedder> guidance_; // Null without guidance_embeds.
+  std::shared_ptr<Embedder> guidance_; // It is null without guidance_embeds.
   std::shared_ptr<Embedder> pooled_;
 };
 
-/// The projections and head norms that give one stream's queries, keys and values.
+/// Holds the projections and head norms that give one stream's queries, keys and values.
 struct Projections {
   Linear query;
   Linear key;
@@ -53,7 +53,7 @@ struct Projections {
   std::int64_t heads = 0;
 };
 
-/// Image and text tokens with weights of their own, which meet in attention.
+/// Image and text tokens have weights of their own here, and meet in attention.
 class DoubleBlock : public torch::nn::Module {
  public:
   struct Streams {
@@ -66,19 +66,19 @@ class DoubleBlock : public torch::nn::Module {
   [[nodiscard]] Streams forward(const Streams& streams, const Context& context) const;
 
  private:
-  /// What follows attention in one stream.
+  /// Holds what follows attention in one stream.
   struct Tail {
     Linear attention_out;
     Linear expand;
     Linear contract;
 
-    // The feed-forward branch, in two halves.
+    // The feed-forward branch has two halves.
     [[nodiscard]] at::Tensor widen(const at::Tensor& x, const at::Tensor& steering) const;
     [[nodiscard]] at::Tensor finish(const at::Tensor& x, const at::Tensor& wide, const at::Tensor& steering) const;
   };
 
-  /// From image, text and the modulation of each, to image and text; or, if it `stops_early`, to what each
-  /// Tail::finish reads: image, text, and the wide form of each.
+  /// Maps image, text and the modulation of each to image and text; or, if it `stops_early`, to what each Tail::finish
+  /// reads: image, text, and the wide form of each.
   [[nodiscard]] std::vector<at::Tensor> body(const std::vector<at::Tensor>& inputs, const at::Tensor& rotary,
                                              bool stops_early) const;
 
@@ -90,7 +90,7 @@ class DoubleBlock : public torch::nn::Module {
   Tail text_tail_;
 };
 
-/// Text and image tokens as one sequence, with attention and the feed-forward side by side.
+/// Text and image tokens are one sequence here, with attention and the feed-forward side by side.
 class SingleBlock : public torch::nn::Module {
  public:
   explicit SingleBlock(const FluxOptions& options);
@@ -98,7 +98,7 @@ class SingleBlock : public torch::nn::Module {
   [[nodiscard]] at::Tensor forward(const at::Tensor& tokens, const Context& context) const;
 
  private:
-  // The block in two halves, which meet before `out_`.
+  // The block has two halves, which meet before `out_`.
   [[nodiscard]] at::Tensor widen(const at::Tensor& tokens, const at::Tensor& steering, const at::Tensor& rotary) const;
   [[nodiscard]] at::Tensor finish(const at::Tensor& tokens, const at::Tensor& wide, const at::Tensor& steering) const;
 

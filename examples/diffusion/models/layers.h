@@ -51,10 +51,15 @@ std::shared_ptr<const Block> share(const Block& block) {
   return {block.shared_from_this(), &block};
 }
 
+/// This is the base of a model whose blocks can be recomputed.
+struct RecomputingModule : torch::nn::Module {
+  bool recompute = false;
+};
+
 /// Calls `body`, through dt::recompute if `again`.
 [[nodiscard]] std::vector<at::Tensor> run_body(Recomputable body, const std::vector<at::Tensor>& inputs, bool again);
 
-/// A linear layer that something outside the model, such as a LoRA, may change.
+/// This is a linear layer that something outside the model, such as a LoRA, may change.
 struct LinearLayer : torch::nn::LinearImpl {
   using LinearImpl::LinearImpl;
 
@@ -82,7 +87,7 @@ GroupNorm add_group_norm(torch::nn::Module& parent, const std::string& path, std
                          double eps);
 LayerNorm add_layer_norm(torch::nn::Module& parent, const std::string& path, std::int64_t width, double eps);
 
-/// Two linear layers with a SiLU between them.
+/// This is two linear layers with a SiLU between them.
 struct Embedder : torch::nn::Module {
   Embedder(std::int64_t in, std::int64_t out);
 
@@ -92,18 +97,18 @@ struct Embedder : torch::nn::Module {
   Linear second;
 };
 
-/// From [count] positions to [count, width] cosines and then sines, in fp32.
+/// Maps [count] positions to [count, width] cosines and then sines, in fp32.
 [[nodiscard]] at::Tensor sinusoids(const at::Tensor& positions, std::int64_t width);
 
-/// A parameter that holds no memory until an engine gives it weights.
+/// Adds a parameter that holds no memory until an engine gives it weights.
 [[nodiscard]] at::Tensor add_empty_parameter(torch::nn::Module& parent, const std::string& name, at::IntArrayRef shape);
 
-/// An fp32 tensor that `make` computes when it is read.
+/// Describes an fp32 tensor that `make` computes when it is read.
 [[nodiscard]] StoredTensor computed(std::vector<std::int64_t> shape, std::string origin,
                                     std::function<at::Tensor()> make);
 [[nodiscard]] StoredTensor stored_zeros(const std::vector<std::int64_t>& shape, std::string origin);
 
-/// A host generator for one parameter's initial values, which so depend on no other parameter's.
+/// Gives a host generator for one parameter's initial values, which so depend on no other parameter's.
 [[nodiscard]] at::Generator generator_for(std::uint64_t seed, const std::string& name);
 
 /// Normalises the last dimension by its root mean square, which is taken in fp32.
@@ -120,13 +125,13 @@ class RmsNorm : public torch::nn::Module {
 
 struct AttentionOptions {
   bool causal = false;
-  /// Added to the scores: [batch or 1, heads or 1, tokens, tokens], contiguous, of the queries' type.
+  /// It is added to the scores: [batch or 1, heads or 1, tokens, tokens], contiguous, of the queries' type.
   std::optional<at::Tensor> bias;
-  /// Without it, 1 / sqrt(head width).
+  /// It defaults to 1 / sqrt(head width).
   std::optional<double> scale;
 };
 
-/// From [batch, tokens, heads * width] to [batch, tokens, heads, width].
+/// Maps [batch, tokens, heads * width] to [batch, tokens, heads, width].
 [[nodiscard]] at::Tensor split_heads(const at::Tensor& x, std::int64_t heads);
 
 /// Takes the results of split_heads, and gives [batch, tokens, heads * width].
@@ -138,7 +143,7 @@ struct AttentionOptions {
 
 using Activation = at::Tensor (*)(const at::Tensor&);
 
-/// By transformers' name for it. Null if there is none such.
+/// Finds an activation by transformers' name for it. Gives null if there is none such.
 [[nodiscard]] Activation find_activation(const std::string& name);
 /// Says that find_activation knows no such name, for OptionChecks::require.
 [[nodiscard]] std::string unknown_activation(const std::string& name);

@@ -1,7 +1,6 @@
 #include "examples/diffusion/models/lora.h"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "dt/errors.h"
@@ -61,27 +60,10 @@ class Adapter : public torch::nn::Module {
 
   at::Tensor down_;
   at::Tensor up_;
-  at::Tensor magnitude_; // Undefined without DoRA.
+  at::Tensor magnitude_; // It is undefined without DoRA.
   double scale_;
   double dropout_;
 };
-
-LoraOptions checked(const LoraOptions& options) {
-  constexpr std::int64_t kMaxRank = 1 << 16;
-  if (options.rank < 1 || options.rank > kMaxRank) {
-    throw InputError(c10::str("the LoRA's rank is ", options.rank, ", but must be from 1 to ", kMaxRank, "."));
-  }
-  if (!(options.alpha > 0 && std::isfinite(options.alpha))) {
-    throw InputError(c10::str("the LoRA's alpha is ", options.alpha, ", but must be positive."));
-  }
-  if (!(options.dropout >= 0 && options.dropout < 1)) {
-    throw InputError(c10::str("the LoRA's dropout is ", options.dropout, ", but must be at least 0 and below 1."));
-  }
-  if (options.targets.empty()) {
-    throw InputError("the LoRA has no target. Name a linear layer, such as to_q.");
-  }
-  return options;
-}
 
 struct Target {
   std::string path;
@@ -124,7 +106,7 @@ std::vector<Target> find_targets(const torch::nn::Module& model, const std::vect
 } // namespace
 
 Lora::Lora(const Model& base, const LoraOptions& options)
-    : module_(std::make_shared<torch::nn::Module>()), options_(checked(options)) {
+    : module_(std::make_shared<torch::nn::Module>()), options_(options) {
   for (const auto& [path, layer] : find_targets(base.module(), options.targets)) {
     layer->adapter = [adapter = add<Adapter>(*module_, path, *layer, options)](const LinearLayer& self, const auto& x) {
       return adapter->forward(self, x);

@@ -1,9 +1,6 @@
 #include "examples/diffusion/models/model.h"
 
-#include <torch/nn/module.h>
-
-#include <utility>
-#include <vector>
+#include "examples/diffusion/models/layers.h"
 
 namespace dt::diffusion {
 
@@ -18,25 +15,13 @@ std::vector<ParameterShape> Model::parameter_shapes() const {
   return parameters;
 }
 
-Weights Model::open_weights(const std::filesystem::path& folder, const std::string& variant) const {
-  return open_folder(*format_, parameter_shapes(), folder, variant);
+void Model::set_recompute(bool recompute) const {
+  dynamic_cast<RecomputingModule&>(*module_).recompute = recompute;
 }
 
-Weights Model::own_weights() const {
-  Weights weights;
-  for (const auto& parameter : module_->named_parameters()) {
-    weights.set(parameter.key(), StoredTensor::of(parameter.value().detach()));
-  }
-  return weights;
-}
-
-void Model::save(const std::filesystem::path& folder, const Weights& weights, const std::string& variant,
-                 const SaveOptions& options) const {
-  for (const auto& parameter : module_->named_parameters()) {
-    TORCH_CHECK(weights.contains(parameter.key()), "the weights to save in ", folder.string(), " lack \"",
-                parameter.key(), "\": they are another model's");
-  }
-  save_folder(*format_, weights, folder, variant, options);
+void Model::save(const std::filesystem::path& folder, const Weights& weights, const std::string& variant) const {
+  TORCH_CHECK(!format_->config.empty(), "this model cannot write a config.json of its own");
+  save_folder(*format_, weights, folder, variant);
 }
 
 std::vector<at::Tensor> parameters_of(const torch::nn::Module& module) {

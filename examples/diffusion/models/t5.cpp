@@ -10,25 +10,9 @@
 namespace dt::diffusion {
 namespace {
 
-constexpr const char* kClass = "T5EncoderModel";
-constexpr const char* kModelType = "t5";
 constexpr std::string_view kGated = "gated-";
 
-std::vector<Field> fields(T5Options& options) {
-  return {{"vocab_size", &options.vocab_size},
-          {"d_model", &options.d_model},
-          {"d_kv", &options.d_kv},
-          {"d_ff", &options.d_ff},
-          {"num_layers", &options.num_layers},
-          {"num_heads", &options.num_heads},
-          {"relative_attention_num_buckets", &options.relative_attention_num_buckets},
-          {"relative_attention_max_distance", &options.relative_attention_max_distance},
-          {"layer_norm_epsilon", &options.layer_norm_epsilon},
-          {"dense_act_fn", &options.dense_act_fn},
-          {"is_gated_act", &options.is_gated_act}};
-}
-
-T5Options checked(const T5Options& options, const OptionChecks& checks = OptionChecks("T5Options")) {
+void check_options(const T5Options& options, const OptionChecks& checks) {
   checks.size("vocab_size", options.vocab_size);
   checks.size("d_model", options.d_model);
   checks.size("d_kv", options.d_kv);
@@ -42,7 +26,6 @@ T5Options checked(const T5Options& options, const OptionChecks& checks = OptionC
   checks.require(options.layer_norm_epsilon >= 0, "layer_norm_epsilon", "must not be negative");
   checks.require(find_activation(options.dense_act_fn) != nullptr, "dense_act_fn",
                  "or \"feed_forward_proj\" " + unknown_activation(options.dense_act_fn));
-  return options;
 }
 
 /// The embedding has two names, and a file may hold either.
@@ -50,18 +33,8 @@ std::string tied_name(const std::string& name) {
   return name == "shared.weight" ? "encoder.embed_tokens.weight" : name;
 }
 
-Format format(T5Options options) {
-  std::vector<std::string> architectures = {kClass};
-  std::string model_type = kModelType;
-  std::string feed_forward = std::string(options.is_gated_act ? kGated : "") + options.dense_act_fn;
-  std::vector<Field> all = fields(options);
-  all.insert(all.end(),
-             {{"architectures", &architectures}, {"model_type", &model_type}, {"feed_forward_proj", &feed_forward}});
-  return {.config = config_text(all), .stem = kTransformersStem, .alias = tied_name};
-}
-
-/// The bucket of each query's distance to each key. Half the buckets are for keys after the query; of each half, the
-/// first half count exactly, and the rest grow logarithmically.
+/// Gives the bucket of each query's distance to each key. Half the buckets are for keys after the query; of each half,
+/// the first half count exactly, and the rest grow logarithmically.
 at::Tensor position_buckets(const at::Tensor& ids, const T5Options& options) {
   const std::int64_t each_way = options.relative_attention_num_buckets / 2;
   const std::int64_t exact = each_way / 2;
@@ -70,7 +43,8 @@ at::Tensor position_buckets(const at::Tensor& ids, const T5Options& options) {
   const at::Tensor positions = at::arange(ids.size(1), ids.options().dtype(at::kLong));
   const at::Tensor offset = positions - positions.unsqueeze(1);
   const at::Tensor distance = offset.abs();
-  // In fp32 and in this order, as the model was trained: some distances lie exactly on a bucket's edge.
+  // This is in fp32 and in the order in which the model was trained, since some distances lie exactly on a bucket's
+  // edge.
   const at::Tensor steps = at::log(distance.clamp_min(exact).to(at::kFloat) / exact) / span * (each_way - exact);
   const at::Tensor far = (steps.to(at::kLong) + exact).clamp_max(each_way - 1);
   return at::where(distance.lt(exact), distance, far) + offset.gt(0).to(at::kLong) * each_way;
@@ -127,7 +101,7 @@ struct FeedForwardLayer : torch::nn::Module {
 
   std::shared_ptr<RmsNorm> norm;
   Linear expand;
-  Linear gate; // Null without is_gated_act.
+  Linear gate; // It is null without is_gated_act.
   Linear contract;
   Activation activation;
 };
@@ -173,8 +147,8 @@ struct T5Module : torch::nn::Module {
 T5Options T5Encoder::read_options(const ConfigSource& source) {
   const ConfigFile config(source, "config.json");
   // A whole T5 serves too: its decoder is not read.
-  config.require_one_of("architectures", {kClass, "T5Model", "T5ForConditionalGeneration"});
-  config.require_one_of("model_type", {kModelType});
+  config.require_one_of("architectures", {"T5EncoderModel", "T5Model", "T5ForConditionalGeneration"});
+  config.require_one_of("model_type", {"t5"});
   // This field gives the defaults of two others, which win where a file has them.
   std::string feed_forward = "relu";
   config.read({{"feed_forward_proj", &feed_forward}});
@@ -182,16 +156,23 @@ T5Options T5Encoder::read_options(const ConfigSource& source) {
   options.is_gated_act = feed_forward.starts_with(kGated);
   options.dense_act_fn =
       feed_forward == "gated-gelu" ? "gelu_new" : feed_forward.substr(options.is_gated_act ? kGated.size() : 0);
-  config.read(fields(options));
-  checked(options, config.checks());
+  config.read({{"vocab_size", &options.vocab_size},
+               {"d_model", &options.d_model},
+               {"d_kv", &options.d_kv},
+               {"d_ff", &options.d_ff},
+               {"num_layers", &options.num_layers},
+               {"num_heads", &options.num_heads},
+               {"relative_attention_num_buckets", &options.relative_attention_num_buckets},
+               {"relative_attention_max_distance", &options.relative_attention_max_distance},
+               {"layer_norm_epsilon", &options.layer_norm_epsilon},
+               {"dense_act_fn", &options.dense_act_fn},
+               {"is_gated_act", &options.is_gated_act}});
+  check_options(options, config.checks());
   return options;
 }
 
-T5Encoder::T5Encoder(const T5Options& options) : Model(std::make_shared<T5Module>(checked(options)), format(options)) {}
-
-const T5Options& T5Encoder::options() const {
-  return module().as<T5Module>()->options;
-}
+T5Encoder::T5Encoder(const T5Options& options)
+    : ModelWith(options, std::make_shared<T5Module>(options), {.stem = kTransformersStem, .alias = tied_name}) {}
 
 at::Tensor T5Encoder::forward(const at::Tensor& ids) const {
   return module().as<T5Module>()->forward(ids);

@@ -20,22 +20,20 @@ struct T5Options {
   std::int64_t relative_attention_num_buckets = 32;
   std::int64_t relative_attention_max_distance = 128;
   double layer_norm_epsilon = 1e-6;
-  /// One of ClipOptions::hidden_act's names. FLUX's T5 has a gated "gelu_new".
+  /// This is one of ClipOptions::hidden_act's names. FLUX's T5 has a gated "gelu_new".
   std::string dense_act_fn = "relu";
   bool is_gated_act = false;
 };
 
-/// transformers' T5EncoderModel, without dropout. The published T5-XXL overflows in fp16: run it in bf16 or fp32.
-class T5Encoder : public Model {
+/// This is transformers' T5EncoderModel, without dropout. The published T5-XXL overflows in fp16: run it in bf16 or
+/// fp32.
+class T5Encoder : public ModelWith<T5Options> {
  public:
-  /// Reads the source's config.json.
   [[nodiscard]] static T5Options read_options(const ConfigSource& source);
-
   explicit T5Encoder(const T5Options& options);
 
-  [[nodiscard]] const T5Options& options() const;
-
-  /// From `ids`, [batch, tokens] of type long, to [batch, tokens, d_model]. Padding is attended to, as FLUX expects.
+  /// Maps `ids`, [batch, tokens] of type long, to [batch, tokens, d_model]. Padding is attended to, as FLUX
+  /// expects.
   [[nodiscard]] at::Tensor forward(const at::Tensor& ids) const;
 };
 

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <utility>
 
-#include "dt/errors.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/models/format.h"
 #include "examples/diffusion/models/unet_blocks.h"
@@ -25,7 +24,7 @@ std::string class_of(Role role) {
   return role == Role::Unet ? "UNet2DConditionModel" : "ControlNetModel";
 }
 
-/// Without those that a file may hold in more than one form.
+/// Lists the fields, but for those that a file may hold in more than one form.
 std::vector<Field> fields(UnetOptions& options, Role role) {
   std::vector<Field> result = {
       {"in_channels", &options.in_channels},
@@ -99,7 +98,7 @@ void check_levels(const UnetOptions& options, Role role, const OptionChecks& che
   }
 }
 
-UnetOptions checked(const UnetOptions& options, Role role, const OptionChecks& checks = OptionChecks("UnetOptions")) {
+void check_options(const UnetOptions& options, Role role, const OptionChecks& checks) {
   checks.size("in_channels", options.in_channels);
   checks.size("out_channels", options.out_channels);
   checks.size("conditioning_channels", options.conditioning_channels);
@@ -116,7 +115,6 @@ UnetOptions checked(const UnetOptions& options, Role role, const OptionChecks& c
     checks.require(*options.addition_time_embed_dim % 2 == 0, "addition_time_embed_dim", "must be even");
     checks.size("projection_class_embeddings_input_dim", options.projection_class_embeddings_input_dim.value_or(0));
   }
-  return options;
 }
 
 void refuse_unsupported(const ConfigFile& config) {
@@ -157,9 +155,6 @@ UnetOptions read_unet_options(const ConfigSource& source, Role role) {
   UnetOptions options;
   config.read(fields(options, role));
   config.read({{"addition_embed_type", &options.addition_embed_type}});
-  if (!config.holds_list("sample_size")) { // Some files give height and width.
-    config.read({{"sample_size", &options.sample_size}});
-  }
   const auto read_by_level = [&](const char* name, std::vector<std::int64_t>& values) {
     config.read({by_level(name, values, config.holds_list(name))});
   };
@@ -171,12 +166,13 @@ UnetOptions read_unet_options(const ConfigSource& source, Role role) {
   if (heads != std::vector<std::int64_t>{0}) {
     options.attention_head_dim = std::move(heads);
   }
-  return checked(options, role, config.checks());
+  check_options(options, role, config.checks());
+  return options;
 }
 
-Format format(UnetOptions options, Role role) {
-  std::string class_name = class_of(role);
-  std::vector<Field> all = fields(options, role);
+Format controlnet_format(UnetOptions options) {
+  std::string class_name = class_of(Role::ControlNet);
+  std::vector<Field> all = fields(options, Role::ControlNet);
   all.push_back({"_class_name", &class_name});
   all.push_back(by_level("attention_head_dim", options.attention_head_dim, options.attention_head_dim.size() != 1));
   all.push_back(by_level("transformer_layers_per_block", options.transformer_layers_per_block,
@@ -184,14 +180,12 @@ Format format(UnetOptions options, Role role) {
   if (options.reads_sizes()) {
     all.push_back({"addition_embed_type", &options.addition_embed_type});
   }
-  if (role == Role::Unet) {
-    all.push_back({"sample_size", &options.sample_size});
-  }
   return {.config = config_text(all), .stem = kDiffusersStem};
 }
 
-/// What the UNet and the ControlNet have in common, under the same names: the embeddings, the way down and the middle.
-struct Trunk : torch::nn::Module {
+/// Holds what the UNet and the ControlNet have in common, under the same names: the embeddings, the way down and the
+/// middle.
+struct Trunk : RecomputingModule {
   Trunk(const UnetOptions& given, Role role)
       : options(given),
         time(add<Embedder>(*this, "time_embedding", options.block_out_channels.front(), unet::time_width(options))),
@@ -248,7 +242,7 @@ struct Trunk : torch::nn::Module {
     return {.time = at::silu(embedding), .text = inputs.text.to(dtype()).contiguous(), .recompute = recompute};
   }
 
-  /// The skip connections, and the middle's output. Only a ControlNet reads `condition`.
+  /// Gives the skip connections, and the middle's output. Only a ControlNet reads `condition`.
   [[nodiscard]] UnetResiduals descend(const at::Tensor& latents, const at::Tensor& condition,
                                       const Context& shared) const {
     at::Tensor x = in->forward(latents.to(dtype()).contiguous());
@@ -271,11 +265,10 @@ struct Trunk : torch::nn::Module {
   }
 
   UnetOptions options;
-  bool recompute = false;
   std::shared_ptr<Embedder> time;
-  std::shared_ptr<Embedder> sizes; // Null but in SDXL.
+  std::shared_ptr<Embedder> sizes; // Only SDXL has it.
   Conv in;
-  std::shared_ptr<unet::Stem> stem; // Null in the UNet.
+  std::shared_ptr<unet::Stem> stem; // It is null in the UNet.
   std::vector<Level> down;
   std::vector<Layer> middle;
   std::vector<std::int64_t> skip_channels;
@@ -338,15 +331,12 @@ struct ControlNetModule : Trunk {
     mid_out = add_conv(*this, "controlnet_mid_block", skip_channels.back(), skip_channels.back(), 1);
   }
 
-  [[nodiscard]] UnetResiduals forward(const UnetInputs& inputs, const at::Tensor& condition, double scale) const {
+  [[nodiscard]] UnetResiduals forward(const UnetInputs& inputs, const at::Tensor& condition) const {
     UnetResiduals residuals = descend(inputs.latents, condition, context(inputs));
-    const auto project = [scale](const Conv& conv, at::Tensor& state) {
-      state = scale == 1.0 ? conv->forward(state) : conv->forward(state) * scale;
-    };
     for (std::size_t i = 0; i < down_outs.size(); ++i) {
-      project(down_outs[i], residuals.down[i]);
+      residuals.down[i] = down_outs[i]->forward(residuals.down[i]);
     }
-    project(mid_out, residuals.mid);
+    residuals.mid = mid_out->forward(residuals.mid);
     return residuals;
   }
 
@@ -361,15 +351,7 @@ UnetOptions Unet::read_options(const ConfigSource& source) {
 }
 
 Unet::Unet(const UnetOptions& options)
-    : Model(std::make_shared<UnetModule>(checked(options, Role::Unet)), format(options, Role::Unet)) {}
-
-const UnetOptions& Unet::options() const {
-  return module().as<UnetModule>()->options;
-}
-
-void Unet::set_recompute(bool recompute) const {
-  module().as<UnetModule>()->recompute = recompute;
-}
+    : ModelWith(options, std::make_shared<UnetModule>(options), {.stem = kDiffusersStem}) {}
 
 at::Tensor Unet::forward(const UnetInputs& inputs, const UnetResiduals& residuals) const {
   return module().as<UnetModule>()->forward(inputs, residuals);
@@ -380,16 +362,7 @@ UnetOptions UnetControlNet::read_options(const ConfigSource& source) {
 }
 
 UnetControlNet::UnetControlNet(const UnetOptions& options)
-    : Model(std::make_shared<ControlNetModule>(checked(options, Role::ControlNet)), format(options, Role::ControlNet)) {
-}
-
-const UnetOptions& UnetControlNet::options() const {
-  return module().as<ControlNetModule>()->options;
-}
-
-void UnetControlNet::set_recompute(bool recompute) const {
-  module().as<ControlNetModule>()->recompute = recompute;
-}
+    : ModelWith(options, std::make_shared<ControlNetModule>(options), controlnet_format(options)) {}
 
 Weights UnetControlNet::initial_weights(const Weights& unet, std::uint64_t seed) const {
   const std::string origin = "the ControlNet's initial weights";
@@ -407,34 +380,27 @@ Weights UnetControlNet::initial_weights(const Weights& unet, std::uint64_t seed)
                   }));
     } else if (name.starts_with("controlnet_")) {
       weights.set(name, stored_zeros(shape, origin));
-    } else if (unet.contains(name) && unet.at(name).shape == shape) {
-      weights.set(name, unet.at(name));
     } else {
-      throw InputError(c10::str("the base UNet has no \"", name, "\" of shape ", at::IntArrayRef(shape),
-                                " for the ControlNet to start from. A ControlNet has the base's sizes."));
+      weights.set(name, unet.at(name));
     }
   }
   return weights;
 }
 
-UnetResiduals UnetControlNet::forward(const UnetInputs& inputs, const at::Tensor& condition, double scale) const {
-  return module().as<ControlNetModule>()->forward(inputs, condition, scale);
+UnetResiduals UnetControlNet::forward(const UnetInputs& inputs, const at::Tensor& condition) const {
+  return module().as<ControlNetModule>()->forward(inputs, condition);
 }
 
 void check_compatible(const UnetOptions& controlnet, const UnetOptions& unet) {
   const OptionChecks checks("the ControlNet does not fit the UNet");
-  const auto same = [&](const std::string& field, const auto& own, const auto& base) {
-    checks.require(
-        own == base, field,
-        c10::str("is ", own, " in the one and ", base, " in the other. Use a ControlNet made for this model"));
-  };
-  same("in_channels", controlnet.in_channels, unet.in_channels);
-  same("cross_attention_dim", controlnet.cross_attention_dim, unet.cross_attention_dim);
-  same("block_out_channels", at::IntArrayRef(controlnet.block_out_channels), at::IntArrayRef(unet.block_out_channels));
-  same("layers_per_block", controlnet.layers_per_block, unet.layers_per_block);
+  checks.same("in_channels", controlnet.in_channels, unet.in_channels);
+  checks.same("cross_attention_dim", controlnet.cross_attention_dim, unet.cross_attention_dim);
+  checks.same("block_out_channels", at::IntArrayRef(controlnet.block_out_channels),
+              at::IntArrayRef(unet.block_out_channels));
+  checks.same("layers_per_block", controlnet.layers_per_block, unet.layers_per_block);
   if (controlnet.reads_sizes()) {
-    same("projection_class_embeddings_input_dim", controlnet.projection_class_embeddings_input_dim.value_or(0),
-         unet.projection_class_embeddings_input_dim.value_or(0));
+    checks.same("projection_class_embeddings_input_dim", controlnet.projection_class_embeddings_input_dim.value_or(0),
+                unet.projection_class_embeddings_input_dim.value_or(0));
   }
 }
 

@@ -9,19 +9,19 @@
 
 namespace dt::diffusion::unet {
 
-/// A level's entry in an option that has one for all levels, or one for each.
+/// Gives a level's entry in an option that has one for all levels, or one for each.
 [[nodiscard]] inline std::int64_t at_level(const std::vector<std::int64_t>& values, std::size_t level) {
   return values.at(values.size() == 1 ? 0 : level);
 }
 
-/// The width of the timestep's embedding.
+/// Gives the width of the timestep's embedding.
 [[nodiscard]] inline std::int64_t time_width(const UnetOptions& options) {
   return 4 * options.block_out_channels.front();
 }
 
-/// What every block of a pass reads.
+/// Holds what every block of a pass reads.
 struct Context {
-  /// [batch, time_width], after its SiLU.
+  /// Its shape is [batch, time_width], after its SiLU.
   at::Tensor time;
   at::Tensor text;
   bool recompute = false;
@@ -35,7 +35,7 @@ class Resnet : public torch::nn::Module {
   [[nodiscard]] at::Tensor forward(const at::Tensor& x, const at::Tensor& skip, const Context& context) const;
 
  private:
-  /// From the projected time, `x` and perhaps `skip`.
+  /// The inputs are the projected time, `x` and perhaps `skip`.
   [[nodiscard]] at::Tensor body(const std::vector<at::Tensor>& inputs) const;
 
   Linear time_;
@@ -43,10 +43,10 @@ class Resnet : public torch::nn::Module {
   Conv conv1_;
   GroupNorm norm2_;
   Conv conv2_;
-  Conv shortcut_; // Null if the channels do not change.
+  Conv shortcut_; // It is null if the channels do not change.
 };
 
-/// diffusers' Transformer2DModel: takes each position as a token, which attends to the others and to the text.
+/// diffusers' Transformer2DModel takes each position as a token, which attends to the others and to the text.
 class Transformer : public torch::nn::Module {
  public:
   Transformer(const UnetOptions& options, std::size_t level);
@@ -56,7 +56,7 @@ class Transformer : public torch::nn::Module {
  private:
   struct Block;
 
-  /// A linear layer on tokens, or the same as a 1 x 1 convolution.
+  /// This is a linear layer on tokens, or the same as a 1 x 1 convolution.
   struct Projection {
     Linear linear;
     Conv conv;
@@ -68,7 +68,7 @@ class Transformer : public torch::nn::Module {
   Projection out_;
 };
 
-/// A resnet, and the transformer that may follow it.
+/// Holds a resnet, and the transformer that may follow it.
 struct Layer {
   std::shared_ptr<Resnet> resnet;
   std::shared_ptr<Transformer> transformer;
@@ -76,7 +76,7 @@ struct Layer {
   [[nodiscard]] at::Tensor forward(const at::Tensor& x, const at::Tensor& skip, const Context& context) const;
 };
 
-/// The layers at one resolution, and the convolution that leads to the next, if there is a next.
+/// Holds the layers at one resolution, and the convolution that leads to the next, if there is a next.
 struct Level {
   std::vector<Layer> layers;
   Conv resampler;

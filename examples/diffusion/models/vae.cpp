@@ -11,30 +11,7 @@
 namespace dt::diffusion {
 namespace {
 
-constexpr const char* kClass = "AutoencoderKL";
-constexpr const char* kDownBlock = "DownEncoderBlock2D";
-constexpr const char* kUpBlock = "UpDecoderBlock2D";
-
-std::vector<Field> fields(VaeOptions& options) {
-  return {{"in_channels", &options.in_channels},
-          {"out_channels", &options.out_channels},
-          {"block_out_channels", &options.block_out_channels},
-          {"layers_per_block", &options.layers_per_block},
-          {"latent_channels", &options.latent_channels},
-          {"norm_num_groups", &options.norm_num_groups},
-          {"scaling_factor", &options.scaling_factor},
-          {"shift_factor", &options.shift_factor},
-          {"force_upcast", &options.force_upcast},
-          {"use_quant_conv", &options.use_quant_conv},
-          {"use_post_quant_conv", &options.use_post_quant_conv},
-          {"mid_block_add_attention", &options.mid_block_add_attention}};
-}
-
-std::vector<Field> statistics(VaeOptions& options) {
-  return {{"latents_mean", &options.latents_mean}, {"latents_std", &options.latents_std}};
-}
-
-VaeOptions checked(const VaeOptions& options, const OptionChecks& checks = OptionChecks("VaeOptions")) {
+void check_options(const VaeOptions& options, const OptionChecks& checks) {
   constexpr std::size_t kMaxLevels = 16;
   checks.size("in_channels", options.in_channels);
   checks.size("out_channels", options.out_channels);
@@ -56,7 +33,6 @@ VaeOptions checked(const VaeOptions& options, const OptionChecks& checks = Optio
                    "latents_mean", R"(and "latents_std" must each have "latent_channels" entries)");
     checks.require(std::ranges::min(options.latents_std) > 0, "latents_std", "must be positive");
   }
-  return options;
 }
 
 /// Early versions of diffusers named the attention's layers differently.
@@ -70,26 +46,11 @@ std::string older_name(const std::string& name) {
   return name;
 }
 
-Format format(VaeOptions options) {
-  std::string class_name = kClass;
-  std::vector<std::string> down(options.block_out_channels.size(), kDownBlock);
-  std::vector<std::string> up(options.block_out_channels.size(), kUpBlock);
-  std::vector<Field> all = fields(options);
-  all.insert(all.end(), {{"_class_name", &class_name},
-                         {"sample_size", &options.sample_size},
-                         {"down_block_types", &down},
-                         {"up_block_types", &up}});
-  if (!options.latents_mean.empty()) {
-    std::ranges::copy(statistics(options), std::back_inserter(all));
-  }
-  return {.config = config_text(all), .stem = kDiffusersStem, .alias = older_name};
-}
-
 GroupNorm add_norm(torch::nn::Module& parent, const std::string& path, std::int64_t channels, std::int64_t groups) {
   return add_group_norm(parent, path, channels, groups, 1e-6);
 }
 
-/// One step of the encoder or the decoder.
+/// This is one step of the encoder or the decoder.
 struct Stage : torch::nn::Module {
   [[nodiscard]] virtual at::Tensor forward(const at::Tensor& x) const = 0;
 };
@@ -116,10 +77,10 @@ struct Resnet : Stage {
   Conv conv1;
   GroupNorm norm2;
   Conv conv2;
-  Conv shortcut; // Null if the channels do not change.
+  Conv shortcut; // It is null if the channels do not change.
 };
 
-/// One head over all positions.
+/// This is one head over all positions.
 struct Attention : Stage {
   Attention(std::int64_t channels, std::int64_t groups)
       : norm(add_norm(*this, "group_norm", channels, groups)),
@@ -166,7 +127,7 @@ struct Upsample : Stage {
   Conv conv;
 };
 
-/// The encoder or the decoder: a convolution, stages in a row, and a normalised convolution.
+/// This is the encoder or the decoder: a convolution, stages in a row, and a normalised convolution.
 class Coder : public torch::nn::Module {
  public:
   [[nodiscard]] at::ScalarType dtype() const { return in_->weight.scalar_type(); }
@@ -214,7 +175,7 @@ class Coder : public torch::nn::Module {
   std::vector<std::shared_ptr<Stage>> stages_;
   GroupNorm norm_;
   Conv out_;
-  std::int64_t channels_; // Of the last stage added.
+  std::int64_t channels_; // The last stage that was added has so many.
   std::int64_t groups_;
 };
 
@@ -251,9 +212,8 @@ struct Decoder : Coder {
 };
 
 struct VaeModule : torch::nn::Module {
-  explicit VaeModule(const VaeOptions& given)
-      : options(given),
-        encoder(add<Encoder>(*this, "encoder", options)),
+  explicit VaeModule(const VaeOptions& options)
+      : encoder(add<Encoder>(*this, "encoder", options)),
         quant(options.use_quant_conv
                   ? add_conv(*this, "quant_conv", 2 * options.latent_channels, 2 * options.latent_channels, 1)
                   : nullptr),
@@ -262,10 +222,9 @@ struct VaeModule : torch::nn::Module {
                        : nullptr),
         decoder(add<Decoder>(*this, "decoder", options)) {}
 
-  VaeOptions options;
   std::shared_ptr<Encoder> encoder;
-  Conv quant;      // Null without use_quant_conv.
-  Conv post_quant; // Null without use_post_quant_conv.
+  Conv quant;      // It is null without use_quant_conv.
+  Conv post_quant; // It is null without use_post_quant_conv.
   std::shared_ptr<Decoder> decoder;
 };
 
@@ -315,7 +274,7 @@ at::Tensor in_tiles(const std::function<at::Tensor(const at::Tensor&)>& code, co
   return at::cat(rows, 2);
 }
 
-/// Channel by channel, since uploading the statistics as a tensor would make the host wait for the device.
+/// Works channel by channel, since uploading the statistics as a tensor would make the host wait for the device.
 at::Tensor map_channels(const at::Tensor& latents, const VaeOptions& options,
                         const std::function<at::Tensor(const at::Tensor&, double shift, double scale)>& map) {
   if (options.latents_mean.empty()) {
@@ -332,17 +291,25 @@ at::Tensor map_channels(const at::Tensor& latents, const VaeOptions& options,
 
 VaeOptions Vae::read_options(const ConfigSource& source) {
   const ConfigFile config(source, "config.json");
-  config.require_one_of("_class_name", {kClass});
+  config.require_one_of("_class_name", {"AutoencoderKL"});
   config.require_one_of("act_fn", {"silu", "swish"});
-  config.require_one_of("down_block_types", {kDownBlock});
-  config.require_one_of("up_block_types", {kUpBlock});
+  config.require_one_of("down_block_types", {"DownEncoderBlock2D"});
+  config.require_one_of("up_block_types", {"UpDecoderBlock2D"});
   VaeOptions options;
-  config.read(fields(options));
-  config.read(statistics(options));
-  if (!config.holds_list("sample_size")) { // It has no effect on the model, and some files give height and width.
-    config.read({{"sample_size", &options.sample_size}});
-  }
-  checked(options, config.checks());
+  config.read({{"in_channels", &options.in_channels},
+               {"out_channels", &options.out_channels},
+               {"block_out_channels", &options.block_out_channels},
+               {"layers_per_block", &options.layers_per_block},
+               {"latent_channels", &options.latent_channels},
+               {"norm_num_groups", &options.norm_num_groups},
+               {"scaling_factor", &options.scaling_factor},
+               {"shift_factor", &options.shift_factor},
+               {"latents_mean", &options.latents_mean},
+               {"latents_std", &options.latents_std},
+               {"use_quant_conv", &options.use_quant_conv},
+               {"use_post_quant_conv", &options.use_post_quant_conv},
+               {"mid_block_add_attention", &options.mid_block_add_attention}});
+  check_options(options, config.checks());
   for (const char* field : {"down_block_types", "up_block_types"}) {
     std::vector<std::string> types(1);
     config.read({{field, &types}});
@@ -352,11 +319,8 @@ VaeOptions Vae::read_options(const ConfigSource& source) {
   return options;
 }
 
-Vae::Vae(const VaeOptions& options) : Model(std::make_shared<VaeModule>(checked(options)), format(options)) {}
-
-const VaeOptions& Vae::options() const {
-  return module().as<VaeModule>()->options;
-}
+Vae::Vae(const VaeOptions& options)
+    : ModelWith(options, std::make_shared<VaeModule>(options), {.stem = kDiffusersStem, .alias = older_name}) {}
 
 at::Tensor Vae::encode(const at::Tensor& pixels, std::int64_t tile) const {
   const VaeModule& vae = *module().as<VaeModule>();
@@ -364,8 +328,8 @@ at::Tensor Vae::encode(const at::Tensor& pixels, std::int64_t tile) const {
     const at::Tensor moments = vae.encoder->forward(part.to(vae.encoder->dtype()).contiguous());
     return vae.quant ? vae.quant->forward(moments) : moments;
   };
-  const std::int64_t side = latent_tile(tile, vae.options);
-  return in_tiles(encode_whole, pixels, side * vae.options.downscale(), side);
+  const std::int64_t side = latent_tile(tile, options());
+  return in_tiles(encode_whole, pixels, side * options().downscale(), side);
 }
 
 at::Tensor Vae::decode(const at::Tensor& latents, std::int64_t tile) const {
@@ -374,8 +338,8 @@ at::Tensor Vae::decode(const at::Tensor& latents, std::int64_t tile) const {
     const at::Tensor x = part.to(vae.decoder->dtype()).contiguous();
     return vae.decoder->forward(vae.post_quant ? vae.post_quant->forward(x) : x);
   };
-  const std::int64_t side = latent_tile(tile, vae.options);
-  return in_tiles(decode_whole, latents, side, side * vae.options.downscale());
+  const std::int64_t side = latent_tile(tile, options());
+  return in_tiles(decode_whole, latents, side, side * options().downscale());
 }
 
 at::Tensor sample_latents(const at::Tensor& moments, const at::Tensor& noise) {

@@ -59,7 +59,7 @@ void end_at_zero_snr(std::vector<double>& alpha_bars) {
   }
 }
 
-/// One value for each row of `batch`, shaped to multiply it.
+/// Gives one value for each row of `batch`, shaped to multiply it.
 at::Tensor by_row(const at::Tensor& values, const at::Tensor& batch) {
   std::vector<std::int64_t> shape(batch.dim(), 1);
   shape[0] = -1;

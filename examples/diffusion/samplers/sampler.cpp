@@ -91,20 +91,20 @@ struct Level {
 
   /// `sigma` is noise / signal.
   [[nodiscard]] static Level of_sigma(double sigma) { return Level(1 / (1 + (sigma * sigma))); }
-  /// Half the logarithm of the SNR; infinite for the clean image.
+  /// Gives half the logarithm of the SNR, which is infinite for the clean image.
   [[nodiscard]] double lambda() const { return std::log(signal) - std::log(noise); }
 
   double signal;
   double noise;
 };
 
-/// One stop on the way from noise to the image.
+/// This is one stop on the way from noise to the image.
 struct Stop {
   double timestep;
   Level level;
 };
 
-/// One batch's way through a sampler.
+/// This is one batch's way through a sampler.
 class Run {
  public:
   Run(const NoiseSchedule& schedule, SamplerKind kind, const Sampler::Settings& settings, const Denoiser& model,
@@ -123,14 +123,14 @@ class Run {
     return x;
   }
 
-  /// DPM-Solver++ 2M. UniPC of order 2 with "bh2" predicts the same way, and then corrects each step with the next
-  /// step's prediction.
+  /// This is DPM-Solver++ 2M. UniPC of order 2 with "bh2" predicts the same way, and then corrects each step with the
+  /// next step's prediction.
   [[nodiscard]] at::Tensor multistep(at::Tensor x) const {
     const std::vector<Stop> way = stops();
     const auto lambda = [&](std::size_t i) { return way[i].level.lambda(); };
-    at::Tensor image;       // The latest estimate.
+    at::Tensor image;       // This is the latest estimate.
     at::Tensor slope;       // Its change since the one before, scaled to the length of the step from it.
-    at::Tensor first_order; // Where that step leads without the slope.
+    at::Tensor first_order; // This is where that step leads without the slope.
     for (std::size_t i = 0;; ++i) {
       const Level& level = way[i].level;
       const at::Tensor before = std::exchange(image, image_in(x, predict(x, way[i].timestep), level));
@@ -186,12 +186,12 @@ class Run {
     return x;
   }
 
-  /// DDIM's step on an Adams-Bashforth blend of the last outputs, after a first step by Heun's method.
+  /// Takes DDIM's step on an Adams-Bashforth blend of the last outputs, after a first step by Heun's method.
   [[nodiscard]] at::Tensor pndm(at::Tensor x) const {
     constexpr std::array<std::array<double, 4>, 4> kBlends = {
         {{1}, {3. / 2, -1. / 2}, {23. / 12, -16. / 12, 5. / 12}, {55. / 24, -59. / 24, 37. / 24, -9. / 24}}};
     const std::vector<double> times = timesteps();
-    std::vector<at::Tensor> outputs; // The latest first.
+    std::vector<at::Tensor> outputs; // The latest comes first.
     for (std::size_t i = 0; i < times.size(); ++i) {
       outputs.insert(outputs.begin(), predict(x, times[i]));
       outputs.resize(std::min(outputs.size(), kBlends.size()));
@@ -229,7 +229,7 @@ class Run {
     return image_in(x, output, level) * next.signal + noise_in(x, output, level) * next.noise;
   }
 
-  /// UniPC's weights for the slope that a step was taken with, and for the change that was then found over it.
+  /// Gives UniPC's weights for the slope that a step was taken with, and for the change that was then found over it.
   [[nodiscard]] static std::pair<double, double> corrector_weights(double step, double step_before) {
     const double decay = std::expm1(-step);
     const double first = (decay / -step) - 1;
@@ -247,7 +247,7 @@ class Run {
     return Level(schedule_.alpha_bar(static_cast<std::int64_t>(timestep)));
   }
 
-  /// From the noisiest down. Only Euler's may be fractions. Halves round to even, as in NumPy.
+  /// Lists the timesteps from the noisiest down. Only Euler's may be fractions. Halves round to even, as in NumPy.
   [[nodiscard]] std::vector<double> timesteps() const {
     const auto total = static_cast<double>(schedule_.timesteps());
     // The multistep solvers lay out one point more, and leave out the cleanest.
@@ -270,7 +270,7 @@ class Run {
     return times;
   }
 
-  /// One for each step, and then the clean image.
+  /// Gives a stop for each step, and then the clean image.
   [[nodiscard]] std::vector<Stop> stops() const {
     constexpr double kLeastAlphaBar = 0x1p-24; // Keeps the last sigma finite under zero terminal SNR.
     std::vector<double> sigmas;
@@ -297,7 +297,7 @@ class Run {
     return way;
   }
 
-  /// Evenly spaced in the seventh root of sigma. `sigmas` are those of training's timesteps.
+  /// Spaces the stops evenly in the seventh root of sigma. `sigmas` are those of training's timesteps.
   [[nodiscard]] std::vector<Stop> karras_stops(const std::vector<double>& sigmas, double most, double least) const {
     constexpr double kRho = 7;
     std::vector<Stop> way;

@@ -14,7 +14,19 @@
 namespace dt::examples::demo {
 namespace {
 
-// A small part of the tiny model, so that its weights really come and go.
+constexpr std::string_view kIntroduction =
+    "This is a demo, since no model was named. A ControlNet for a tiny built-in model of the FLUX architecture\n"
+    "learns to fill outlines. Nothing is downloaded.";
+
+constexpr std::string_view kRealCommand = R"(That was a demo. To train on a real model, with one rank for each GPU:
+
+  mpirun -np 2 dt_launch train_controlnet --pretrained_model_name_or_path path/to/FLUX.1-dev \
+    --jsonl_for_train data.jsonl --output_dir controlnet-model --mixed_precision bf16 --gradient_checkpointing \
+    --train_batch_size 1 --gradient_accumulation_steps 4 --learning_rate 1e-5 --max_train_steps 15000 \
+    --num_double_layers 4 --num_single_layers 0 --validation_image edges.png --validation_prompt "a red barn"
+)";
+
+// A bucket is a small part of the tiny model, so that its weights really come and go.
 constexpr std::int64_t kBucketBytes = 512 << 10;
 constexpr std::int64_t kSteps = 400;
 constexpr std::int64_t kGlobalBatch = 16;
@@ -53,20 +65,8 @@ void protect_real_result(const std::filesystem::path& folder) {
   }
 }
 
-} // namespace
-
-Config configure(Config config) {
-  config.zero_stage = config.zero_stage.value_or(3);
-  for (Offload* offload : {&config.offload_optimizer_device, &config.offload_param_device}) {
-    if (*offload == Offload::Auto) {
-      *offload = Offload::Cpu;
-    }
-  }
-  config.bucket_size = config.bucket_size.value_or(kBucketBytes);
-  return config;
-}
-
-void prepare(Flags& flags, Engine& engine) {
+void prepare(Flags& flags, Engine& engine, Console& console) {
+  console.say(kIntroduction);
   if (!flags.given("output_dir")) {
     protect_real_result(flags.path("output_dir"));
   }
@@ -88,6 +88,23 @@ void prepare(Flags& flags, Engine& engine) {
     shapes.write();
   }
   engine.barrier();
+}
+
+} // namespace
+
+void amend(Invocation& invocation) {
+  if (!is_wanted(invocation.flags)) {
+    return;
+  }
+  Config& config = invocation.config;
+  config.zero_stage = config.zero_stage.value_or(3);
+  for (Offload* offload : {&config.offload_optimizer_device, &config.offload_param_device}) {
+    *offload = *offload == Offload::Auto ? Offload::Cpu : *offload;
+  }
+  config.bucket_size = config.bucket_size.value_or(kBucketBytes);
+  invocation.script = Script::ControlNetFlux;
+  invocation.prepare = prepare;
+  invocation.farewell = kRealCommand;
 }
 
 } // namespace dt::examples::demo

@@ -157,7 +157,7 @@ def fit_transformer(pipeline: FluxPipeline, filled: torch.Tensor, captions: list
     fit(pipeline.transformer, loss_of_a_batch, steps, 2e-3)
 
 
-def read_pictures(paths: list[Path]) -> torch.Tensor:
+def read_images(paths: list[Path]) -> torch.Tensor:
     pixels = np.stack([np.asarray(Image.open(path)) for path in paths])
     return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1
 
@@ -168,8 +168,8 @@ def main() -> None:
     data = parser.parse_args().data
     rows = [json.loads(line) for line in (data / "metadata.jsonl").read_text().splitlines()]
     captions = [row["text"] for row in rows]
-    filled = read_pictures([data / row["image"] for row in rows])
-    outlines = read_pictures([data / row["conditioning_image"] for row in rows])
+    filled = read_images([data / row["image"] for row in rows])
+    outlines = read_images([data / row["conditioning_image"] for row in rows])
 
     torch.manual_seed(0)
     pipeline = untrained_pipeline(captions)

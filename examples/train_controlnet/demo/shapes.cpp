@@ -27,15 +27,15 @@ constexpr Rgb kBackground = {24, 24, 32};
 constexpr int kTrainingPairs = 1024;
 constexpr double kTurn = 2 * std::numbers::pi;
 
-/// A regular polygon, or with no corners a disc. Lengths are in pixels.
+/// This is a regular polygon, or with no corners a disc. Lengths are in pixels.
 struct Shape {
   int corners;
   double x;
   double y;
-  double radius; // To a corner.
-  double angle;  // In turns.
+  double radius; // It reaches to a corner.
+  double angle;  // It is measured in turns.
 
-  /// How far a point lies inside the edge; negative outside.
+  /// Says how far a point lies inside the edge. It is negative outside.
   [[nodiscard]] double depth(double point_x, double point_y) const {
     const double distance = std::hypot(point_x - x, point_y - y);
     if (corners == 0) {

@@ -8,7 +8,7 @@ namespace dt::examples::demo {
 
 constexpr int kSide = 32;
 
-/// Where the demo's images lie under a folder, whether or not they have been written.
+/// This says where the demo's images lie under a folder, whether or not they have been written.
 struct Shapes {
   explicit Shapes(const std::filesystem::path& root);
 

@@ -1,4 +1,4 @@
-#include "examples/train_dreambooth/pictures.h"
+#include "examples/train_dreambooth/image_set.h"
 
 #include <fmt/format.h>
 
@@ -11,7 +11,7 @@
 namespace dt::examples {
 namespace {
 
-/// The captions that `source` gives the folder's images, by their names. What is wrong with a file is found
+/// Gives the captions that `source` gives the folder's images, by their names. What is wrong with a file is found
 /// elsewhere.
 std::map<std::string, std::vector<std::string>> captions_from(FolderOptions folder, CaptionSource source) {
   folder.captions = source;
@@ -45,8 +45,8 @@ std::vector<Record> read_folder(const InstanceOptions& options, Problems& proble
   return records;
 }
 
-/// Every size whose sides are allowed and whose area is as near below `resolution` squared as its width permits, each
-/// both ways round.
+/// Gives every size whose sides are allowed and whose area is as near below `resolution` squared as its width permits,
+/// each both ways round.
 std::vector<Size> bucket_sizes(const BucketOptions& buckets, int resolution) {
   const auto rounded = [&](int side) { return side / buckets.step * buckets.step; };
   std::vector<Size> sizes = {{rounded(resolution), rounded(resolution)}};
@@ -59,14 +59,14 @@ std::vector<Size> bucket_sizes(const BucketOptions& buckets, int resolution) {
   return sizes;
 }
 
-/// The one that crops least.
-Size nearest(const std::vector<Size>& sizes, Size picture) {
+/// Gives the one that crops least.
+Size nearest(const std::vector<Size>& sizes, Size image) {
   return *std::ranges::min_element(sizes, {}, [&](Size size) {
-    return std::abs(std::log(1.0 * size.width * picture.height / size.height / picture.width));
+    return std::abs(std::log(1.0 * size.width * image.height / size.height / image.width));
   });
 }
 
-/// A grey image's mean over each latent, from 0 to 1: [1, height, width].
+/// Gives a grey image's mean over each latent, from 0 to 1: [1, height, width].
 at::Tensor shrink_mask(const Image& mask, at::IntArrayRef latents) {
   const at::Tensor levels = to_tensor(mask).select(0, 0).add(1).div(2);
   return levels.view({1, latents[1], mask.height / latents[1], latents[2], mask.width / latents[2]}).mean({2, 4});
@@ -98,7 +98,7 @@ std::vector<Record> read_instances(const InstanceOptions& options, Problems& pro
   return records;
 }
 
-Pictures::Pictures(std::vector<Record> records, const CropOptions& crop, const DiffusionOptions& shared,
+ImageSet::ImageSet(std::vector<Record> records, const CropOptions& crop, const DiffusionOptions& shared,
                    Pipeline& pipeline)
     : records_(std::move(records)), filter_(shared.filter), pipeline_(pipeline), flips_(crop.flips) {
   const std::vector<Size> sizes = crop.buckets ? bucket_sizes(*crop.buckets, shared.resolution)
@@ -111,7 +111,7 @@ Pictures::Pictures(std::vector<Record> records, const CropOptions& crop, const D
   }
 }
 
-void Pictures::list_for_encoding(std::vector<FramedImage>& images) {
+void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {
   for (std::size_t i = 0; i < items_.size() && !crops_vary_; ++i) {
     items_[i].entry = images.size();
     images.push_back({&records_[i].images.front(), items_[i].framing});
@@ -122,9 +122,9 @@ void Pictures::list_for_encoding(std::vector<FramedImage>& images) {
   }
 }
 
-Tensors Pictures::example(std::size_t picture, std::uint64_t seed, const std::optional<Entries>& entries) const {
-  const Record& record = records_[picture];
-  const Item& item = items_[picture];
+Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& entries) const {
+  const Record& record = records_[image];
+  const Item& item = items_[image];
   Random random(seed);
   Tensors row = pipeline_.text(item.first_caption + random.below(record.captions.size()));
   Framing framing = item.framing;
@@ -140,7 +140,7 @@ Tensors Pictures::example(std::size_t picture, std::uint64_t seed, const std::op
     row["pixels"] = to_tensor(record.images[0].load(framing, filter_));
     row["latent_noise"] = source.normal(shape);
   } else {
-    row["clean"] = pipeline_.draw_latents(entries->read(item.entry + (framing.flipped ? 1 : 0)), source);
+    row["clean"] = pipeline_.draw_latents(entries(item.entry + (framing.flipped ? 1 : 0)), source);
   }
   row.merge(pipeline_.family().draw(shape, source));
   row["time_ids"] = time_ids(record.images[0].size(), framing.top, framing.left, framing.size);

@@ -8,35 +8,35 @@
 
 namespace dt::examples {
 
-/// The subject's images, each with a caption, and with its mask second if the loss has one.
+/// Holds the subject's images, each with a caption, and with its mask second if the loss has one.
 [[nodiscard]] std::vector<Record> read_instances(const InstanceOptions& options, Problems& problems, Console& console);
 
-/// Images that are drawn alike: the subject's, or the class images.
+/// These are images that are drawn alike: the subject's, or the class images.
 ///
 /// If any has room for its crop to vary, all go through the VAE in their step, since a batch holds one kind of row.
 /// Otherwise all come from the cache.
-class Pictures {
+class ImageSet {
  public:
   /// `records` have been checked. Adds their captions to `pipeline`.
-  Pictures(std::vector<Record> records, const CropOptions& crop, const DiffusionOptions& shared, Pipeline& pipeline);
+  ImageSet(std::vector<Record> records, const CropOptions& crop, const DiffusionOptions& shared, Pipeline& pipeline);
 
   [[nodiscard]] std::size_t count() const { return records_.size(); }
-  [[nodiscard]] const Record& record(std::size_t picture) const { return records_[picture]; }
+  [[nodiscard]] const Record& record(std::size_t image) const { return records_[image]; }
   [[nodiscard]] const std::vector<Record>& records() const { return records_; }
-  /// In its steps.
-  [[nodiscard]] Size size(std::size_t picture) const { return items_[picture].framing.size; }
+  /// Gives the size that the image has in its steps.
+  [[nodiscard]] Size size(std::size_t image) const { return items_[image].framing.size; }
   [[nodiscard]] bool crops_vary() const { return crops_vary_; }
 
   /// Appends those that belong in the cache.
   void list_for_encoding(std::vector<FramedImage>& images);
 
-  /// One row, with all of its draws. It holds the "clean" latents, from `entries`, which the listed images gave; or,
-  /// if crops vary, the "pixels" and the "latent_noise" to make them from.
-  [[nodiscard]] Tensors example(std::size_t picture, std::uint64_t seed, const std::optional<Entries>& entries) const;
+  /// Gives one row, with all of its draws. It holds the "clean" latents, from `entries`, which the listed images gave;
+  /// or, if crops vary, the "pixels" and the "latent_noise" to make them from.
+  [[nodiscard]] Tensors example(std::size_t image, std::uint64_t seed, const Entries& entries) const;
 
  private:
   struct Item {
-    /// Centred.
+    /// The window is centred.
     Framing framing;
     std::size_t first_caption = 0;
     /// With flips, the mirrored one follows it.

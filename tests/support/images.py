@@ -6,11 +6,11 @@ import numpy as np
 from PIL import Image
 
 
-def random_picture(width, height, seed=0):
+def random_image(width, height, seed=0):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
 
 
-def picture_bytes(seed, kind="PNG", size=(6, 6)):
+def image_bytes(seed, kind="PNG", size=(6, 6)):
     file = io.BytesIO()
-    random_picture(*size, seed).save(file, kind)
+    random_image(*size, seed).save(file, kind)
     return file.getvalue()

@@ -1,4 +1,4 @@
-// usage: crowded_card OUTPUT_DIR WHEN KIB
+// usage: crowded_gpu OUTPUT_DIR WHEN KIB
 //
 // Plans and trains a small network, while something that the plan cannot know of takes KIB of the GPU: before step
 // WHEN, or with 0 before the phases are tried. With -1 the rehearsal throws, and with -2 it aborts. Prints each step's
@@ -68,7 +68,7 @@ class CrowdedTask final : public Task {
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return {}; }
   [[nodiscard]] std::int64_t sampling_steps() const override { return 0; }
-  [[nodiscard]] at::Tensor sample(std::span<const Picture> /*pictures*/, std::int64_t /*steps*/,
+  [[nodiscard]] at::Tensor sample(std::span<const ImageRequest> /*images*/, std::int64_t /*steps*/,
                                   const std::function<void()>& /*pause*/) const override {
     return {};
   }
@@ -107,7 +107,7 @@ void train(const std::vector<std::string>& arguments) {
   Steps steps(engine, *task, order, fitting.fit(), {.last = kSteps}, 1);
   for (std::int64_t step = 1; step <= kSteps; ++step) {
     task->intrude_before(step);
-    const StepMetrics metrics = steps.take(optimizer).metrics;
+    const StepMetrics metrics = steps.take(optimizer);
     console.say(fmt::format("step {} {}", metrics.loss, metrics.grad_norm));
   }
 }
