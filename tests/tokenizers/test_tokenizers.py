@@ -189,6 +189,12 @@ def cut_after_the_pieces(folder):
     (folder / "spiece.model").write_bytes(type(model)(pieces=model.pieces).SerializeToString())
 
 
+def damage_the_table(folder):
+    model = (folder / "spiece.model").read_bytes()
+    trie = model.index(b"nmt_nfkc") + 16
+    (folder / "spiece.model").write_bytes(model[:trie] + b"\xff" * 64 + model[trie + 64 :])
+
+
 def make_bpe(folder):
     model = sentencepiece_model_pb2.ModelProto.FromString((folder / "spiece.model").read_bytes())
     model.trainer_spec.model_type = model.trainer_spec.BPE
@@ -214,6 +220,7 @@ def replace(name, contents):
         ("t5", ["spiece.model"], cut("spiece.model"), "spiece.model is cut short"),
         ("t5", ["spiece.model"], cut_after_the_pieces, "spiece.model is cut short"),
         ("t5", ["spiece.model"], make_bpe, "is not Unigram"),
+        ("t5", ["spiece.model"], damage_the_table, "damaged normalisation table"),
         ("t5", [], replace("spiece.model", "version https://git-lfs.github.com/spec/v1"), "git lfs pull"),
         ("t5", [], replace("tokenizer.json", '{"added_tokens": []}'), "tokenizer.json is malformed"),
         ("t5", [], replace("tokenizer_config.json", '{"padding_side": "left"}'), '"padding_side" is "left"'),

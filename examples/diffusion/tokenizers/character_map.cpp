@@ -3,7 +3,9 @@
 #include <unicode/brkiter.h>
 #include <unicode/utext.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 
 #include "examples/diffusion/tokenizers/files.h"
@@ -33,6 +35,50 @@ std::string field(int number, std::string_view bytes) {
   return encoded + static_cast<char>(size) + std::string(bytes);
 }
 
+/// Finds a field in a message that the library wrote, where all fields before it hold bytes or messages too.
+std::string_view find_field(std::string_view message, int number) {
+  for (const auto* at = message.begin(); at != message.end();) {
+    const int found = static_cast<unsigned char>(*at++) >> 3;
+    std::size_t size = 0;
+    for (unsigned shift = 0; shift == 0 || (at[-1] & 0x80) != 0; shift += 7) {
+      size |= static_cast<std::size_t>(*at++ & 0x7F) << shift;
+    }
+    if (found == number) {
+      return {at, size};
+    }
+    at += size;
+  }
+  return {};
+}
+
+/// The library follows a table's offsets without checking them, so a damaged one would crash it.
+///
+/// A table is the size of a double-array trie, the trie, and the replacements. A unit of the trie with its top bit set
+/// is the place of a replacement. Any other gives the place of its children, and says in bit 8 whether a key ends.
+bool stays_in_bounds(std::string_view table) {
+  std::uint32_t bytes = 0;
+  table.copy(reinterpret_cast<char*>(&bytes), sizeof bytes);
+  if (bytes < sizeof bytes || bytes > table.size() - std::min(table.size(), sizeof bytes)) {
+    return table.empty();
+  }
+  std::vector<std::uint32_t> trie(bytes / sizeof bytes);
+  std::memcpy(trie.data(), table.data() + sizeof bytes, trie.size() * sizeof bytes);
+  const std::size_t replacement_bytes = table.size() - sizeof bytes - bytes;
+  constexpr std::uint32_t kIsValue = 1U << 31U;
+  for (std::size_t place = 0; place < trie.size(); ++place) {
+    const std::uint32_t unit = trie[place];
+    if (place > 0 && (unit & kIsValue) != 0) {
+      continue;
+    }
+    const std::size_t children = place ^ ((unit >> 10U) << ((unit & (1U << 9U)) != 0 ? 8U : 0U));
+    const bool ends_key = (unit & (1U << 8U)) != 0;
+    if ((children | 0xFFU) >= trie.size() || (ends_key && (trie[children] & ~kIsValue) >= replacement_bytes)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 std::vector<std::string_view> graphemes(std::string_view input) {
   UErrorCode status = U_ZERO_ERROR;
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is the next argument.
@@ -58,6 +104,9 @@ CharacterMap::CharacterMap(const std::string& model, const std::filesystem::path
   const std::string after = field(TrainerSettings, kNoByteFallback) + field(NormalizerSettings, kKeepSpaces);
   if (!model_.LoadFromSerializedProto(before + model + after).ok()) {
     reject(file, "is cut short or damaged, or is not a SentencePiece model");
+  }
+  if (!stays_in_bounds(find_field(find_field(model_.serialized_model_proto(), NormalizerSettings), kNormalizerTable))) {
+    reject(file, "has a damaged normalisation table");
   }
   for (std::size_t code = 0; code < ascii_.size(); ++code) {
     ascii_[code] = look_up(std::string(1, static_cast<char>(code)));
