@@ -14,10 +14,10 @@ namespace dt {
 class InputFile;
 class OutputFile;
 
-/// What StoredTensor::read holds when the tensor is exactly a run of a file's bytes.
+/// StoredTensor::read holds one of these when the tensor is exactly a run of a file's bytes.
 struct FileRange {
   std::shared_ptr<const InputFile> file;
-  /// From the start of the file. It need not be aligned to anything.
+  /// The offset counts from the start of the file, and need not be aligned to anything.
   std::int64_t offset = 0;
   std::vector<std::int64_t> shape;
   at::ScalarType dtype = at::kFloat;
@@ -26,16 +26,16 @@ struct FileRange {
   at::Tensor operator()() const;
 };
 
-/// Null unless reading `tensor` gives a file's bytes unchanged. The result lives as long as `tensor.read` does.
+/// Returns null unless reading `tensor` gives a file's bytes unchanged. The result lives as long as `tensor.read` does.
 [[nodiscard]] const FileRange* file_range_of(const StoredTensor& tensor);
 
 namespace safetensors {
 
 using NamedTensor = std::pair<std::string, StoredTensor>;
-/// The name of each tensor's file, by the name of the tensor.
+/// An index maps the name of each tensor to the name of its file.
 using Index = std::map<std::string, std::string>;
 
-/// In the order in which the file holds them. Throws InputError.
+/// Returns the tensors in the order in which the file holds them. Throws InputError.
 [[nodiscard]] std::vector<NamedTensor> open(const std::filesystem::path& path,
                                             std::map<std::string, std::string>* metadata = nullptr);
 [[nodiscard]] Index open_index(const std::filesystem::path& path);

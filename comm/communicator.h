@@ -29,12 +29,12 @@ class Communicator {
   /// `scratch` is a byte tensor of at least scratch_bytes(), and may be undefined where that is 0.
   void reduce_scatter(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
-  /// The same sum, into `result`, for a buffer of one such slice a rank that is given in pieces of the same type. It
-  /// needs sums_pieces(), and then saves packing them. Each rank may choose either form.
+  /// Takes the same sum into `result`, for a buffer of one such slice a rank that is given in pieces of the same type.
+  /// It needs sums_pieces(), and then saves packing them. Each rank may choose either form.
   void reduce_scatter(const at::Tensor& result, Pieces pieces, double scale);
   [[nodiscard]] virtual bool sums_pieces() const { return device_.is_cpu() && world_.size() == 1; }
 
-  /// reduce_scatter, then all_gather.
+  /// Calls reduce_scatter, and then all_gather.
   void all_reduce(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
   [[nodiscard]] std::int64_t scratch_bytes(std::int64_t numel, at::ScalarType dtype) const;
@@ -42,7 +42,7 @@ class Communicator {
   /// Throws if an earlier call has failed since it returned, or has outlasted the timeout. Poll it while idle.
   virtual void check() = 0;
 
-  /// The transport, and the reason for it where that is not obvious, for the user to read.
+  /// Names the transport, and the reason for it where that is not obvious, for the user to read.
   [[nodiscard]] virtual std::string description() const = 0;
 
  protected:
@@ -51,23 +51,23 @@ class Communicator {
   [[nodiscard]] at::Device device() const { return device_; }
 
  private:
-  // What a back end provides. Arguments are checked byte tensors, never empty, in a world of two ranks or more.
+  // A back end provides these. Arguments are checked byte tensors, never empty, in a world of two ranks or more.
   virtual void gather_bytes(const at::Tensor& buffer) = 0;
   /// Slice r of `send` goes to rank r, and slice r of `receive` comes from it. This rank's own slice is neither read
   /// nor written.
   virtual void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) = 0;
-  /// Only where sums_pieces(), and in a world of one too.
+  /// It is called only where sums_pieces() is true, which may be in a world of one.
   virtual void sum_pieces(const at::Tensor& result, Pieces pieces, float scale);
 
   void check_tensor(const at::Tensor& tensor) const;
   void check_buffer(const at::Tensor& buffer) const;
 
-  World& world_; // Must outlive the communicator.
+  World& world_; // It must outlive the communicator.
   at::Device device_;
 };
 
-/// Collective. NCCL where each rank has a GPU of its own, shared memory for the CPU ranks of one machine, otherwise
-/// MPI.
+/// Collective. Chooses NCCL where each rank has a GPU of its own, shared memory for the CPU ranks of one machine,
+/// otherwise MPI.
 [[nodiscard]] std::unique_ptr<Communicator> connect(World& world, at::Device device);
 
 } // namespace dt::comm

@@ -17,7 +17,7 @@ std::span<std::byte> bytes_of(const at::Tensor& host) {
   return {static_cast<std::byte*>(host.data_ptr()), host.nbytes()};
 }
 
-/// For CPU tensors, and for any device in a world of one, where nothing moves.
+/// It serves CPU tensors, and any device in a world of one, where nothing moves.
 class DirectCommunicator final : public Communicator {
  public:
   DirectCommunicator(World& world, at::Device device) : Communicator(world, device) {}
@@ -136,7 +136,7 @@ class StagedCommunicator final : public Communicator {
 
   std::string reason_;
   std::int64_t longest_run_;
-  at::Tensor staging_; // Incoming runs, then outgoing ones.
+  at::Tensor staging_; // It holds the incoming runs, and then the outgoing ones.
   bool pinned_ = true;
   c10::Event downloaded_;
   c10::Event uploaded_; // The incoming half may be written again. The next call may be on another stream.

@@ -104,7 +104,7 @@ MpiSession* MpiSession::start() {
                          : "this MPI library lacks MPI_THREAD_MULTIPLE, which dt needs. Use Open MPI 4 or later.");
   }
 
-  // Never destroyed: other threads may still be using it while the process exits.
+  // The session is never destroyed: other threads may still be using it while the process exits.
   static MpiSession* const session = new MpiSession;
   if (initialized == 0) {
     static const pid_t owner = getpid(); // A forked child inherits the handler.
@@ -131,7 +131,7 @@ MpiSession::MpiSession() {
   int* largest_tag = nullptr;
   int found = 0;
   MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&largest_tag), &found);
-  largest_tag_ = found != 0 ? *largest_tag : 32767; // The least that the standard allows.
+  largest_tag_ = found != 0 ? *largest_tag : 32767; // The standard guarantees this many tags.
 
   MPI_Comm machine = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(communicator_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &machine),
@@ -248,7 +248,7 @@ void MpiSession::finalize() {
     return;
   }
   try {
-    leave(join()); // For a rank that waits in a World which this one never made.
+    leave(join()); // This frees a rank that waits in a World which this one never made.
     const bool coming = worlds_alive_ == 0 && !abandoned_;
     for (int to = 0; to < size_; ++to) {
       post(to, kExitTag, {static_cast<std::byte>(coming)});

@@ -21,10 +21,10 @@ void check_mpi(int code, const char* call);
 class MpiSession {
  public:
   static constexpr int kTagsPerWorld = 3;
-  static constexpr int kPulseTag = 1; // The watchdog's.
+  static constexpr int kPulseTag = 1; // Only the watchdog uses this tag.
   [[nodiscard]] static int first_tag(int world) { return 2 + world * kTagsPerWorld; }
 
-  /// Null in a job of one process. The first call is collective. The session lasts until the process ends.
+  /// Returns null in a job of one process. The first call is collective. The session lasts until the process ends.
   [[nodiscard]] static MpiSession* get();
 
   [[nodiscard]] MPI_Comm communicator() const { return communicator_; }
@@ -73,8 +73,8 @@ class MpiSession {
   std::atomic<int> worlds_alive_ = 0;
   std::atomic<bool> abandoned_ = false;
   std::mutex mutex_;
-  std::vector<Posted> posted_; // Guarded by mutex_.
-  std::deque<Left> left_;      // Likewise.
+  std::vector<Posted> posted_; // The mutex guards this list.
+  std::deque<Left> left_;      // The mutex guards this queue.
 };
 
 } // namespace dt::comm

@@ -22,7 +22,7 @@ constexpr std::int64_t kSelfTestBytes = 4096;
 
 struct Finding {
   bool usable = true;
-  std::string note; // For the user: what is unusual, or why NCCL is of no use.
+  std::string note; // It tells the user what is unusual, or why NCCL is of no use.
 };
 
 /// What NCCL does is a fact about the process, since it reads its environment once. Like the making of a World,
@@ -103,10 +103,10 @@ NcclAttempt connect_nccl(World& world, at::Device device) {
     return {nullptr, "NCCL does not serve this device"};
   }
   const c10::DeviceGuard guard(device);
-  const std::vector<std::string> cards = world.all_gather_text(platform->identity(device));
-  for (auto card = cards.begin(); card != cards.end(); ++card) {
-    if (const auto first = std::ranges::find(cards, *card); first != card) {
-      return {nullptr, fmt::format("ranks {} and {} share a GPU", first - cards.begin(), card - cards.begin())};
+  const std::vector<std::string> gpus = world.all_gather_text(platform->identity(device));
+  for (auto gpu = gpus.begin(); gpu != gpus.end(); ++gpu) {
+    if (const auto first = std::ranges::find(gpus, *gpu); first != gpu) {
+      return {nullptr, fmt::format("ranks {} and {} share a GPU", first - gpus.begin(), gpu - gpus.begin())};
     }
   }
 

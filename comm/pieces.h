@@ -8,7 +8,7 @@
 
 namespace dt::comm {
 
-/// Elements of a buffer, from `offset` on, that lie in a contiguous CPU tensor of their own.
+/// A piece holds elements of a buffer, from `offset` on, in a contiguous CPU tensor of their own.
 struct Piece {
   std::int64_t offset = 0;
   at::Tensor values;

@@ -24,16 +24,16 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t kLine = 64;
 constexpr std::uint64_t kSlots = 4;
-/// About a round. A rank that is later than this has lost its core, and going to sleep costs as much.
+/// A round takes about this long. A rank that is later than this has lost its core, and going to sleep costs as much.
 constexpr auto kEager = 50us;
-/// Between looks at what no other rank can announce, such as this one giving up.
+/// A sleeper wakes this often to look at what no other rank can announce, such as this one giving up.
 constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 10'000'000};
 
 } // namespace
 
 // The zeros of a new file are these types' first values.
 struct alignas(kLine) Ring::Bell {
-  std::atomic<std::uint32_t> rung; // A futex. std::atomic::wait does not reach other processes.
+  std::atomic<std::uint32_t> rung; // It is a futex, since std::atomic::wait does not reach other processes.
   std::atomic<std::uint32_t> sleepers;
 };
 

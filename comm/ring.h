@@ -23,9 +23,9 @@ class Ring {
   /// Reads `bytes` from `offset` on, of what each rank sent. This rank's entry is null, and may be changed.
   using Take = std::function<void(std::size_t offset, std::size_t bytes, std::span<const void*> runs)>;
 
-  /// Collective. Null, on all ranks, unless all can map one memory. `slot_bytes` is the same on all.
+  /// Collective. Returns null, on all ranks, unless all can map one memory. `slot_bytes` is the same on all.
   [[nodiscard]] static std::unique_ptr<Ring> open(World& world, std::size_t slot_bytes);
-  /// Never waits. A rank that still needs this one throws PeerFailure.
+  /// It never waits. A rank that still needs this one throws PeerFailure.
   ~Ring();
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
@@ -51,7 +51,7 @@ class Ring {
   void leave() const;
 
   World& world_;
-  /// For one other rank.
+  /// A slot has a run of this size for each other rank.
   std::size_t run_bytes_;
   std::size_t slot_bytes_;
   std::byte* memory_ = nullptr;

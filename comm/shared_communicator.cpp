@@ -18,21 +18,17 @@ class SharedCommunicator final : public Communicator {
   [[nodiscard]] std::string description() const override { return "shared memory"; }
 
  private:
-  void gather_bytes(const at::Tensor& buffer) override { move(World::Transfer::Gather, buffer, buffer); }
-
-  void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) override {
-    move(World::Transfer::Exchange, receive, send);
+  void exchange_bytes(const at::Tensor& /*receive*/, const at::Tensor& /*send*/) override {
+    TORCH_INTERNAL_ASSERT(false, "only a sum exchanges slices, and this back end sums pieces instead");
   }
 
-  void move(World::Transfer transfer, const at::Tensor& receive, const at::Tensor& send) {
-    const std::size_t slice = send.nbytes() / world().size();
-    const auto* source = static_cast<const std::byte*>(send.const_data_ptr());
-    auto* target = static_cast<std::byte*>(receive.data_ptr());
+  void gather_bytes(const at::Tensor& buffer) override {
+    const std::size_t slice = buffer.nbytes() / world().size();
+    auto* target = static_cast<std::byte*>(buffer.data_ptr());
     ring_->circulate(
-        transfer, slice,
-        [&](int to, std::size_t offset, std::span<std::byte> run) {
-          const int part = transfer == World::Transfer::Gather ? world().rank() : to;
-          std::memcpy(run.data(), source + (part * slice) + offset, run.size());
+        World::Transfer::Gather, slice,
+        [&](int /*to*/, std::size_t offset, std::span<std::byte> run) {
+          std::memcpy(run.data(), target + (world().rank() * slice) + offset, run.size());
         },
         [&](std::size_t offset, std::size_t bytes, std::span<const void*> runs) {
           for (std::size_t from = 0; from < runs.size(); ++from) {

@@ -40,7 +40,7 @@ constexpr const char* kIfOnlySlow = "If it was only slow, raise --stall_timeout,
 
 std::atomic<bool> progressed = false;
 
-/// The number after `key` in a file of the kernel's, or 0.
+/// Returns the number after `key` in a file of the kernel's, or 0.
 std::int64_t counter_in(const char* file, std::string_view key) {
   std::ifstream lines(file);
   std::string name;
@@ -52,12 +52,12 @@ std::int64_t counter_in(const char* file, std::string_view key) {
   return 0;
 }
 
-/// In whole MiB, so that a loop which only writes a log does not pass for work.
+/// It counts whole MiB, so that a loop which only writes a log does not pass for work.
 std::int64_t storage_traffic() {
   return (counter_in("/proc/self/io", "read_bytes:") + counter_in("/proc/self/io", "write_bytes:")) >> 20;
 }
 
-/// Counts those in a cgroup too.
+/// The kernel counts the kills within a cgroup too.
 std::int64_t kills_for_memory() {
   return counter_in("/proc/vmstat", "oom_kill");
 }
@@ -68,13 +68,13 @@ std::uint64_t process_namespace() {
   return ::stat("/proc/self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
-/// Not through stdio, whose lock a stalled thread may hold.
+/// It avoids stdio, whose lock a stalled thread may hold.
 void print_error(const std::string& message) {
   const std::string line = "error: " + message + "\n";
   std::ignore = ::write(STDERR_FILENO, line.data(), line.size());
 }
 
-/// Followed on the wire by the place where the sender waits, if it does.
+/// A pulse is followed on the wire by the place where the sender waits, if it does.
 struct Pulse {
   enum class Kind : std::uint8_t { Alive, Leaving, EndTheJob };
   Kind kind = Kind::Alive;
@@ -87,18 +87,18 @@ struct Peer {
   bool watched = true;
   Duration silence{};
   std::string waits_at;
-  pid_t process = 0; // Only of one that this process can see.
+  pid_t process = 0; // It is 0 unless this process can see the peer's.
 
   [[nodiscard]] bool is_dead() const { return watched && process != 0 && ::kill(process, 0) != 0 && errno == ESRCH; }
 };
 
 /// See Note [Stalls].
-class Patrol {
+class Monitor {
  public:
-  /// Never destroyed: its thread may still run while the process exits.
-  static Patrol& get() {
-    static auto* const patrol = new Patrol;
-    return *patrol;
+  /// The monitor is never destroyed: its thread may still run while the process exits.
+  static Monitor& get() {
+    static auto* const monitor = new Monitor;
+    return *monitor;
   }
 
   std::list<std::string>::iterator begin_wait(std::string place) {
@@ -121,7 +121,7 @@ class Patrol {
         peer = {.process = peer.process};
       }
       idle_ = {};
-      thread_ = std::jthread([this](const std::stop_token& stop) { patrol(stop); });
+      thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
     }
   }
 
@@ -139,7 +139,7 @@ class Patrol {
     Duration since{};
   };
 
-  void patrol(const std::stop_token& stop) {
+  void watch(const std::stop_token& stop) {
     try {
       tell_all(Pulse::Kind::Alive);
       while (rest(stop)) {
@@ -175,7 +175,7 @@ class Patrol {
     session_->post(rank, MpiSession::kPulseTag, std::move(bytes));
   }
 
-  /// Those that watch this rank: on other machines, only rank 0 does, or all if this is rank 0.
+  /// Tells the ranks that watch this one. On other machines only rank 0 does, or all if this is rank 0.
   void tell_all(Pulse::Kind kind) {
     for (int rank = 0; rank < session_->size(); ++rank) {
       if (rank != session_->rank() && (exchanges_pulses(rank) || is_local(rank) || kind == Pulse::Kind::EndTheJob)) {
@@ -292,7 +292,7 @@ class Patrol {
   /// Nothing unwinds: the program's threads are blocked or lost, and would not notice an exception.
   [[noreturn]] void end_job(const std::string& message) {
     print_error(message);
-    ::alarm(5); // In case MPI blocks.
+    ::alarm(5); // This ends the process if MPI blocks.
     try {
       tell_all(Pulse::Kind::EndTheJob);
     } catch (const std::exception&) { // NOLINT(bugprone-empty-catch): the launcher ends those that cannot be told.
@@ -306,18 +306,18 @@ class Patrol {
 
   std::mutex mutex_;
   std::condition_variable_any alarm_;
-  std::list<std::string> waits_; // Guarded by mutex_.
+  std::list<std::string> waits_; // The mutex guards it.
   std::atomic<std::chrono::seconds> timeout_;
 
   std::mutex holders_mutex_;
   int holders_ = 0;
   std::jthread thread_;
 
-  // The thread's own, while it runs.
+  // Only the thread uses these while it runs.
   MpiSession* session_ = nullptr;
   std::uint64_t namespace_ = process_namespace();
   std::vector<Peer> peers_;
-  Duration idle_{}; // How long some rank has waited while none has worked. Only rank 0 knows.
+  Duration idle_{}; // Some rank has waited this long while none has worked. Only rank 0 knows.
   std::int64_t traffic_ = 0;
   std::int64_t kills_ = kills_for_memory();
   Duration since_kill_ = kSlowestDeath;
@@ -330,21 +330,21 @@ void note_progress() noexcept {
   progressed.store(true, std::memory_order_relaxed);
 }
 
-Waiting::Waiting(std::string place) : entry_(Patrol::get().begin_wait(std::move(place))) {}
+Waiting::Waiting(std::string place) : entry_(Monitor::get().begin_wait(std::move(place))) {}
 
 Waiting::~Waiting() {
-  Patrol::get().end_wait(entry_);
+  Monitor::get().end_wait(entry_);
 }
 
 Watchdog::Watchdog(const World& world, std::chrono::seconds timeout) : active_(world.has_peers()) {
   if (active_) {
-    Patrol::get().hold(timeout);
+    Monitor::get().hold(timeout);
   }
 }
 
 Watchdog::~Watchdog() {
   if (active_) {
-    Patrol::get().release();
+    Monitor::get().release();
   }
 }
 

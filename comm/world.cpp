@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
-#include <limits>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
@@ -28,7 +27,7 @@ using namespace std::chrono_literals;
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
-// Far below MPI's limit of 2^31, so that finished pieces show whether a transfer is moving.
+// A piece is far below MPI's limit of 2^31, so that finished pieces show whether a transfer is moving.
 constexpr std::size_t kPieceBytes = std::size_t{4} << 20;
 constexpr std::size_t kInlineBytes = 2048;
 
@@ -43,8 +42,8 @@ constexpr std::array kCallNames{"barrier",
 
 struct Header {
   Call call = Call::Barrier;
-  std::int32_t argument = 0; // The root, or the way to combine.
-  std::uint64_t bytes = 0;   // From one rank to another.
+  std::int32_t argument = 0; // It is the root, or the way to combine.
+  std::uint64_t bytes = 0;   // This many go from one rank to another.
 
   bool operator==(const Header&) const = default;
 
@@ -84,7 +83,7 @@ void check_rank(int rank, int size) {
 struct World::State {
   explicit State(MpiSession* mpi) : session(mpi) {}
 
-  MpiSession* session; // Null in a world of one, and in a rehearsal.
+  MpiSession* session; // It is null in a world of one, and in a rehearsal.
   bool is_rehearsal = false;
   int rank = session != nullptr ? session->rank() : 0;
   int size = session != nullptr ? session->size() : 1;
@@ -93,7 +92,6 @@ struct World::State {
   int header_tag = MpiSession::first_tag(number);
   int data_tag = header_tag + 1;
   int message_tag = header_tag + 2;
-  std::size_t piece_bytes = kPieceBytes;
   std::atomic<bool> abandoned = false;
   std::exception_ptr broken; // After a collective has thrown, the ranks' headers are out of step for good.
   std::deque<Message> to_self;
@@ -107,7 +105,8 @@ struct World::State {
     }
   }
 
-  /// Every collective. `to(r)` and `from(r)` give the bytes for and from another rank: `header.bytes`, or none.
+  /// Every collective runs here. `to(r)` and `from(r)` give the bytes for and from another rank: `header.bytes`, or
+  /// none.
   template <class To, class From>
   void collective(const Header& header, To to, From from) {
     throw_if_abandoned();
@@ -121,7 +120,7 @@ struct World::State {
       return;
     }
     try {
-      const bool is_short = header.bytes <= std::min(kInlineBytes, piece_bytes);
+      const bool is_short = header.bytes <= kInlineBytes;
       for (int step = 1; step < size; ++step) {
         const int peer = (rank + step) % size;
         session->post(peer, header_tag, pack(header, is_short ? to(peer) : ConstBytes{}));
@@ -164,7 +163,7 @@ struct World::State {
     Header theirs;
     std::memcpy(&theirs, inbox.data(), sizeof theirs);
     if (theirs != mine) {
-      // The same words on both ranks, so that dt::run prints them once.
+      // Both ranks use the same words, so that dt::run prints them once.
       const bool first = rank < peer;
       throw std::logic_error("the ranks disagree: rank " + std::to_string(std::min(rank, peer)) + " called " +
                              (first ? mine : theirs).text() + ", and rank " + std::to_string(std::max(rank, peer)) +
@@ -175,8 +174,8 @@ struct World::State {
 
   template <class Start, class Span>
   void start_pieces(Start start, Span bytes, int peer) {
-    for (std::size_t offset = 0; offset < bytes.size(); offset += piece_bytes) {
-      const auto count = static_cast<int>(std::min(piece_bytes, bytes.size() - offset));
+    for (std::size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
+      const auto count = static_cast<int>(std::min(kPieceBytes, bytes.size() - offset));
       check_mpi(start(bytes.data() + offset, count, MPI_BYTE, peer, data_tag, session->communicator(),
                       &requests.emplace_back(MPI_REQUEST_NULL)),
                 "a transfer between ranks");
@@ -242,15 +241,7 @@ struct World::State {
   }
 };
 
-World::World() : World(kPieceBytes) {}
-
-World::World(std::size_t piece_bytes) {
-  if (piece_bytes == 0 || piece_bytes > std::numeric_limits<int>::max()) {
-    throw std::invalid_argument("a piece has 1 to 2^31 - 1 bytes, not " + std::to_string(piece_bytes));
-  }
-  state_ = std::make_unique<State>(MpiSession::get());
-  state_->piece_bytes = piece_bytes;
-}
+World::World() : state_(std::make_unique<State>(MpiSession::get())) {}
 
 World::World(std::unique_ptr<State> state) : state_(std::move(state)) {}
 

@@ -30,12 +30,10 @@ class World {
   /// Collective. Starts MPI if nobody has, and then also ends it when the process exits. A process that no MPI
   /// launcher started is a world of one, and never touches MPI.
   World();
-  /// As World(), but no MPI message is longer than `piece_bytes`.
-  explicit World(std::size_t piece_bytes);
-  /// A stand-in that never touches MPI. It is rank 0 of `ranks`, of which `local_ranks` share its machine, and the
+  /// Makes a world that never touches MPI. It is rank 0 of `ranks`, of which `local_ranks` share its machine, and the
   /// others always do and say the same as it.
   [[nodiscard]] static World rehearsal(int ranks, int local_ranks);
-  /// Never waits for another rank.
+  /// It never waits for another rank.
   ~World();
   World(const World&) = delete;
   World& operator=(const World&) = delete;
@@ -49,9 +47,9 @@ class World {
   [[nodiscard]] int size() const;
   [[nodiscard]] int local_rank() const;
   [[nodiscard]] int local_size() const;
-  /// The ranks on this machine, ascending.
+  /// Lists the ranks on this machine in ascending order.
   [[nodiscard]] const std::vector<int>& local_ranks() const;
-  /// For a message: "ranks 0, 2 of 3", with "on" and their machines' names if the job has several.
+  /// Names ranks for a message, as "ranks 0, 2 of 3", with "on" and their machines' names if the job has several.
   [[nodiscard]] std::string name(const std::vector<int>& ranks) const;
 
   void barrier();
@@ -63,20 +61,20 @@ class World {
   /// An all-to-all: part r of `send` goes to rank r, and part r of `receive` comes from it. This rank's own part is
   /// neither read nor written.
   void exchange(std::span<std::byte> receive, std::span<const std::byte> send);
-  /// Each rank's text, by rank.
+  /// Returns each rank's text, by rank.
   [[nodiscard]] std::vector<std::string> all_gather_text(std::string_view text);
 
   enum class Transfer : std::uint8_t { Gather, Exchange };
-  /// The check with which all_gather() or exchange() begins, for `part_bytes` that move some other way. When it
+  /// Makes the check with which all_gather() or exchange() begins, for `part_bytes` that move some other way. When it
   /// returns, every rank has come to the same call.
   void agree(Transfer transfer, std::size_t part_bytes);
-  /// For a thread that waits for other ranks outside this class, to call now and then. Keeps this rank's messages
+  /// A thread that waits for other ranks outside this class calls this now and then. It keeps this rank's messages
   /// moving, and throws PeerFailure once the World is abandoned.
   void attend();
 
   /// Sends a short message without waiting, to this rank too. Those from one rank to another arrive in order.
   void send(int to, std::span<const std::int64_t> words);
-  /// The next message, if one has arrived.
+  /// Returns the next message, if one has arrived.
   [[nodiscard]] std::optional<Message> poll();
 
   /// Says that the other ranks cannot be relied on any more. Any thread may call it. Waits in this World then throw

@@ -22,7 +22,7 @@ constexpr std::string_view kThroughMpi = "ranks meet through MPI";
 constexpr std::string_view kTuned = "dt arranges sharding itself";
 constexpr std::string_view kForTpus = "for TPUs";
 
-/// By the name of the flag. The file has the same names, in blocks.
+/// The rules go by the name of the flag. The file has the same names, in blocks.
 constexpr auto kAccelerateRules = std::to_array<Rule>({
     {Sets, "", "zero_stage", "zero_stage"},
     {Sets, "", "offload_optimizer_device", "offload_optimizer_device"},
@@ -91,9 +91,9 @@ constexpr std::string_view kOnlyInFiles =
 /// A block of the file whose keys are flags.
 struct Block {
   std::string_view name;
-  /// What the flags start with, and the keys may lack.
+  /// The flags start with this, and the keys may lack it.
   std::string_view prefix;
-  /// The distributed_type that it counts under. Empty for all.
+  /// The block counts only under this distributed_type, or under all if it is empty.
   std::string_view type;
 };
 
@@ -173,7 +173,7 @@ void read_precision(Reader& reader) {
   }
 }
 
-/// All but the distributed type, which has been offered by now.
+/// Reads all but the distributed type, which has been offered by now.
 void read_settings(Reader& reader, const Choices& choices) {
   const auto type = choices.find("distributed_type");
   const auto is_type = [&](std::string_view name) { return type && type->value == name; };

@@ -12,7 +12,7 @@ namespace dt::launcher {
 /// Adds each flag of `accelerate launch` that `flags` lacks.
 void add_accelerate_flags(boost::program_options::options_description& flags);
 
-/// Where accelerate looks for the user's default config.
+/// Returns where accelerate looks for the user's default config.
 [[nodiscard]] std::filesystem::path default_config_path();
 
 /// Read the flags first: which blocks of the file count depends on them. A switch has the value "true".

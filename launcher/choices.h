@@ -9,7 +9,7 @@
 
 namespace dt::launcher {
 
-/// Where a value comes from. An earlier one beats a later one.
+/// A source is where a value comes from. An earlier one beats a later one.
 enum class Source : std::uint8_t { Flags, Environment, DeepSpeedFile, AccelerateFile, Implied };
 
 /// A value for one of dt's flags, or a trainer's.
@@ -17,9 +17,9 @@ struct Offer {
   Source source;
   std::string flag;
   std::string value;
-  /// The key or flag that it stands for, as its source spells it.
+  /// The source spells the key or flag so.
   std::string key;
-  /// Why dt cannot do it, and what it can. This matters only if no stronger offer beats this one.
+  /// It says why dt cannot do this, and what it can. This matters only if no stronger offer beats this one.
   std::string objection;
 };
 
@@ -31,18 +31,18 @@ class Choices {
 
   /// Throws InputError if it contradicts an offer of the same source.
   void offer(Offer offer);
-  /// The strongest offer for a flag, if there is any.
+  /// Returns the strongest offer for a flag, if there is any.
   [[nodiscard]] std::optional<Offer> find(std::string_view flag) const;
-  /// The strongest offer for each flag.
+  /// Returns the strongest offer for each flag.
   [[nodiscard]] std::vector<Offer> winners() const;
-  /// The value of `flag`, which must be a whole number from 1 up.
+  /// Returns the value of `flag`, which must be a whole number from 1 up.
   [[nodiscard]] std::optional<int> count(std::string_view flag) const;
 
   void unneeded(Source source, const std::string& key, std::string_view reason);
   /// Throws an InputError: where `key` stands, and then `rest`.
   [[noreturn]] void refuse(Source source, std::string_view key, std::string_view rest) const;
 
-  /// For each file a line of what it gives, and for each source a line of what is not needed.
+  /// Returns a line for each file, of what it gives, and one for each source, of what is not needed.
   [[nodiscard]] std::vector<std::string> notes() const;
 
  private:
@@ -62,7 +62,7 @@ class Choices {
   std::map<Source, Record> records_;
 };
 
-/// Whether `flag` names one of the runtime's settings.
+/// Tells whether `flag` names one of the runtime's settings.
 [[nodiscard]] bool is_setting(std::string_view flag);
 [[nodiscard]] std::optional<double> as_number(std::string_view text);
 /// Reads true, yes, on and 1, and their opposites, in any case.

@@ -30,7 +30,7 @@ bool is_flag(std::string_view word) {
   return word == "-h" || (word.starts_with("--") && word.substr(0, word.find('=')).find(' ') == std::string_view::npos);
 }
 
-/// Those that may stand before the program: dt's, and the rest of accelerate's.
+/// Describes the flags that may stand before the program: dt's, and the rest of accelerate's.
 const po::options_description& describe_leading_flags() {
   static const po::options_description flags = [] {
     po::options_description all = describe_launcher_flags();
@@ -81,7 +81,7 @@ std::string suggest_flag(std::string_view typed, const po::options_description& 
   throw InputError(fmt::format("there is no flag --{}. {}", name, suggest_flag(name, known)));
 }
 
-/// The flag that `word` is, without its dashes. Only those before the program have short forms, but for -h.
+/// Returns the flag that `word` is, without its dashes. Only those before the program have short forms, but for -h.
 std::optional<std::string> as_flag(const std::string& word, const po::options_description& known) {
   for (const auto& [letter, name] : kShortFlags) {
     if (word == letter && knows(known, std::string(name))) {

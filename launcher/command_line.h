@@ -11,31 +11,31 @@
 
 namespace dt::launcher {
 
-/// What a command line asks for, with what its config files add.
+/// This is what a command line asks for, with what its config files add.
 struct CommandLine {
   /// If set, nothing but `built_in` has been read.
   bool help = false;
   bool dry_run = false;
-  /// Empty under a launcher that does not tell.
+  /// It is empty under an MPI launcher that does not tell the number of ranks.
   std::optional<int> num_processes;
-  /// For each rank. Empty leaves it to the rank's share of the cores.
+  /// Each rank runs this many threads. Without a value, its share of the cores decides.
   std::optional<int> threads;
-  /// A value for CUDA_VISIBLE_DEVICES. Empty leaves that variable alone.
+  /// This becomes CUDA_VISIBLE_DEVICES, unless it is empty.
   std::string gpu_ids;
-  /// The runtime flags that were given or that a file sets, with values that Config::set takes.
+  /// These are the runtime flags that were given or that a file sets, with values that Config::set takes.
   std::map<std::string, std::string> settings;
-  /// Lines for the user, about what was understood in a way that they may not expect.
+  /// These lines tell the user what was understood in a way that they may not expect.
   std::vector<std::string> notes;
 
   const Program* built_in = nullptr;
   boost::program_options::variables_map flags;
-  /// Without a built-in program: the file to run, and then its arguments.
+  /// Without a built-in program, this is the file to run, and then its arguments.
   std::vector<std::string> command;
-  /// Whether `command` is for Python: it then starts with a script, or with -m and a module.
+  /// If it is set, `command` is for Python, and starts with a script, or with -m and a module.
   bool python = false;
 };
 
-/// The flags that every program has, as --help shows them.
+/// Describes the flags that every program has, as --help shows them.
 [[nodiscard]] boost::program_options::options_description describe_launcher_flags();
 
 /// `arguments` lacks the launcher's own name. Throws InputError.

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-// Far above any real config. They stop a model named by mistake, and a YAML alias that holds itself.
+// These limits are far above any real config. They stop a model named by mistake, and a YAML alias that holds itself.
 constexpr std::uintmax_t kMostBytes = 1 << 20;
 constexpr int kMostDepth = 16;
 constexpr std::size_t kMostEntries = 4096;

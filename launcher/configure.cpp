@@ -28,7 +28,7 @@ namespace po = boost::program_options;
 
 constexpr const char* kNoFile = "/dev/null";
 constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
-/// Offers that are neither a setting's nor a trainer's.
+/// These offers are neither a setting's nor a trainer's.
 constexpr std::string_view kOfLauncher =
     "distributed_type num_processes num_machines hostfile num_cpu_threads_per_process gpu_ids config_file "
     "deepspeed_config_file dry_run text_encoding";
@@ -124,7 +124,7 @@ void read_deepspeed_config(const fs::path& accelerate_config, std::optional<int>
   read_deepspeed_file(read_json(path), ranks, choices);
 }
 
-/// Empty where the GPUs that are visible stay so.
+/// Returns no GPU where those that are visible stay so.
 std::vector<std::string> chosen_gpus(const Choices& choices) {
   const auto offer = choices.find("gpu_ids");
   if (!offer || offer->source == Source::Environment) {
@@ -159,7 +159,7 @@ int count_visible_gpus() {
              : 0;
 }
 
-/// Empty under a launcher that does not tell.
+/// Returns nothing under an MPI launcher that does not tell the number of ranks.
 std::optional<int> count_ranks(const Choices& choices, int listed_gpus, const Job& job) {
   if (const auto count = choices.count("num_processes"); count || job.launched) {
     return count;
@@ -228,7 +228,7 @@ void take_trainer_flag(const Offer& offer, Choices& choices, CommandLine& line) 
   const po::options_description known =
       line.built_in != nullptr ? line.built_in->describe_flags() : po::options_description();
   if (known.find_nothrow(offer.flag, /*approx=*/false) == nullptr) {
-    if (offer.flag == "gradient_checkpointing") { // The only one that leaves the result as it is.
+    if (offer.flag == "gradient_checkpointing") { // Only this flag leaves the result as it is.
       choices.unneeded(offer.source, offer.key, "the program decides what it recomputes");
       return;
     }

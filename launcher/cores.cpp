@@ -39,14 +39,14 @@ Cpus cpus_in(const Mask& mask) {
   return cpus;
 }
 
-/// Empty if the process cannot be seen.
+/// Returns an empty set if the process cannot be seen.
 Cpus cpus_of(pid_t process) {
   Mask mask{};
   ::sched_getaffinity(process, sizeof(Mask), mask.data());
   return cpus_in(mask);
 }
 
-/// Where mpirun, or its daemon on this machine, may run: what a cpuset or taskset leaves to the whole job.
+/// Returns where mpirun, or its daemon on this machine, may run: what a cpuset or taskset leaves to the whole job.
 Cpus cpus_of_job() {
   // mpirun makes each rank the leader of a process group, so this looks past a wrapper script.
   std::ifstream status("/proc/" + std::to_string(::getpgrp()) + "/status");
@@ -83,7 +83,7 @@ std::vector<Cpus> cores_of(const Cpus& cpus) {
   return cores;
 }
 
-/// The cores' worth of time that a container is given, as by `docker run --cpus`.
+/// Returns the cores' worth of time that a container is given, as by `docker run --cpus`.
 int core_quota() {
   std::int64_t quota = 0;
   std::int64_t period = 0;
@@ -101,7 +101,7 @@ Share share_of(const std::vector<Cpus>& cores, int local_rank, int local_size) {
   const bool crowded = local_size > count;
   const int begin = crowded ? 0 : local_rank * count / local_size;
   const int end = crowded ? count : (local_rank + 1) * count / local_size;
-  // The same for every rank: the slowest sets the pace of all.
+  // Every rank gets as many threads, since the slowest sets the pace of all.
   Share share{.threads = std::max(1, count / local_size)};
   for (int core = begin; core < end; ++core) {
     share.cpus.insert(cores[core].begin(), cores[core].end());

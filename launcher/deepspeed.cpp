@@ -114,7 +114,7 @@ void read_precision(Reader& reader, const Choices& choices) {
   }
 }
 
-/// The keys that came before offload_optimizer and offload_param.
+/// Reads the keys that came before offload_optimizer and offload_param.
 void read_old_offload(Reader& reader) {
   for (const auto& [key, flag] : {std::pair{"zero_optimization.cpu_offload", "offload_optimizer_device"},
                                   {"zero_optimization.cpu_offload_param", "offload_param_device"},
@@ -177,7 +177,7 @@ void read_optimizer(Reader& reader) {
   }
 }
 
-/// Empty if the trainers' schedules have this shape.
+/// Returns no objection if the trainers' schedules have this shape.
 std::string object_to_schedule(const Reader& reader) {
   constexpr double kDefaultCosineFloor = 1e-4;
   const std::string shape = lower_case(reader.text("scheduler.params.warmup_type"));

@@ -11,9 +11,9 @@
 namespace dt::launcher {
 namespace {
 
-/// Set only if the job was launched. 0 stands for a number that is not known.
-constexpr const char* kBequeathedSize = "DT_LAUNCH_RANKS";
-constexpr const char* kBequeathedLocalSize = "DT_LAUNCH_LOCAL_RANKS";
+/// These are set only if the job was launched. 0 stands for a number that is not known.
+constexpr const char* kInheritedSize = "DT_LAUNCH_RANKS";
+constexpr const char* kInheritedLocalSize = "DT_LAUNCH_LOCAL_RANKS";
 
 bool is_binding_chosen() {
   constexpr std::array kBindings{
@@ -41,13 +41,13 @@ Job Job::from_environment() {
           .binding_chosen = is_binding_chosen()};
 }
 
-void Job::bequeath() const {
+void Job::export_for_rehearsal() const {
   if (launched) {
-    ::setenv(kBequeathedSize, std::to_string(size.value_or(0)).c_str(), 1);
-    ::setenv(kBequeathedLocalSize, std::to_string(local_size.value_or(0)).c_str(), 1);
+    ::setenv(kInheritedSize, std::to_string(size.value_or(0)).c_str(), 1);
+    ::setenv(kInheritedLocalSize, std::to_string(local_size.value_or(0)).c_str(), 1);
   } else {
-    ::unsetenv(kBequeathedSize);
-    ::unsetenv(kBequeathedLocalSize);
+    ::unsetenv(kInheritedSize);
+    ::unsetenv(kInheritedLocalSize);
   }
 }
 
@@ -56,8 +56,7 @@ Job Job::inherited() {
     const auto number = environment_number({variable});
     return number == 0 ? std::nullopt : number;
   };
-  return {
-      .launched = is_set(kBequeathedSize), .size = known(kBequeathedSize), .local_size = known(kBequeathedLocalSize)};
+  return {.launched = is_set(kInheritedSize), .size = known(kInheritedSize), .local_size = known(kInheritedLocalSize)};
 }
 
 } // namespace dt::launcher

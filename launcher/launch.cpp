@@ -113,7 +113,7 @@ bool openmp_minds_moving() {
 /// Binds this rank and sets its number of threads, for this process and for any program that takes it over.
 void settle(const Job& job, const CommandLine& line, const Words& arguments) {
   const Share share = find_share(job);
-  // First, so that the threads which LibTorch starts inherit it.
+  // The binding comes first, so that the threads which LibTorch starts inherit it.
   const bool moved =
       (line.built_in == nullptr || share.cpus != initial_cpus()) && bind_to(share.cpus) != initial_cpus();
   if (line.threads || (!is_set("OMP_NUM_THREADS") && !is_set("MKL_NUM_THREADS"))) {
@@ -177,7 +177,7 @@ CommandLine prepare(const Words& arguments, std::span<const Program> programs) {
   }
   settle(job, line, arguments);
   export_settings(line);
-  job.bequeath();
+  job.export_for_rehearsal();
   Config::from_environment().validate();
   if (job.rank == 0) {
     for (const std::string& note : line.notes) {

@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const Program* stand_in_for(const fs::path& script, std::span<const Program> programs) {
+const Program* built_in_for(const fs::path& script, std::span<const Program> programs) {
   for (const Program& program : programs) {
     const auto found = std::ranges::find(program.script_names, script.filename().string());
     if (found != program.script_names.end()) {
@@ -25,7 +25,7 @@ const Program* stand_in_for(const fs::path& script, std::span<const Program> pro
   return nullptr;
 }
 
-/// Whether `name` is one of diffusers' training scripts, with or without its ending.
+/// Tells whether `name` is one of diffusers' training scripts, with or without its ending.
 bool is_diffusers_script(const fs::path& name) {
   constexpr auto kStems =
       std::to_array<std::string_view>({"train_controlnet", "train_controlnet_sdxl", "train_controlnet_sd3"});
@@ -63,10 +63,10 @@ const Program* find_program(const std::string& name, std::span<const Program> pr
     names.push_back(program.name);
     names.insert(names.end(), program.script_names.begin(), program.script_names.end());
   }
-  if (const Program* stand_in = stand_in_for(name, programs)) {
-    return stand_in;
+  if (const Program* built_in = built_in_for(name, programs)) {
+    return built_in;
   }
-  if (is_diffusers_script(name) && stand_in_for(name + ".py", programs) == nullptr) {
+  if (is_diffusers_script(name) && built_in_for(name + ".py", programs) == nullptr) {
     refuse_script(name, programs);
   }
   const auto guess = nearest(name, names);

@@ -7,13 +7,13 @@
 
 namespace dt::launcher {
 
-/// The built-in program that `name` stands for, or null if it is a file. Throws InputError otherwise.
+/// Returns the built-in program that `name` stands for, or null if it is a file. Throws InputError otherwise.
 [[nodiscard]] const Program* find_program(const std::string& name, std::span<const Program> programs);
 
 /// Throws InputError if the file's permissions forbid running it.
 void check_runnable(const std::string& file, bool by_python);
 
-/// A sentence that says what can be run.
+/// Returns a sentence that says what can be run.
 [[nodiscard]] std::string list_programs(std::span<const Program> programs);
 
 } // namespace dt::launcher

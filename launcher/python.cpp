@@ -13,10 +13,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Empty for a wheel, whose interpreter has the package already, and for a build without it.
+/// The path is empty for a wheel, whose interpreter has the package already, and for a build without it.
 fs::path own_python_folder() {
   const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
-  for (const char* place : {"../python", "../../lib/dt/python"}) { // In a build folder, and installed.
+  for (const char* place : {"../python", "../../lib/dt/python"}) {
+    // The first is a build folder's, the second an installation's.
     if (std::error_code ignored; fs::is_regular_file(here / place / "dt_runtime/__main__.py", ignored)) {
       return (here / place).lexically_normal();
     }

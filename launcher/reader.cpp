@@ -22,12 +22,12 @@ std::string last_part(const std::string& key) {
   return key.substr(key.rfind('.') + 1);
 }
 
-/// With its final dot; empty at the top level.
+/// The result includes the final dot, and is empty at the top level.
 std::string block_of(const std::string& key) {
   return key.substr(0, key.rfind('.') + 1);
 }
 
-/// "a", "a.b" and "a.b.c" for the last of these.
+/// Returns "a", "a.b" and "a.b.c" for the key "a.b.c".
 std::vector<std::string> steps_to(const std::string& key) {
   std::vector<std::string> steps;
   for (std::size_t dot = key.find('.'); dot != std::string::npos; dot = key.find('.', dot + 1)) {

@@ -7,30 +7,30 @@
 
 namespace dt::launcher {
 
-/// What dt does with some keys of another tool.
+/// A rule says what dt does with some keys of another tool.
 struct Rule {
   enum class Kind : std::uint8_t {
     /// The value is that of the flag in `text`.
     Sets,
-    /// Code reads it.
+    /// A function of the launcher reads the key by itself.
     Read,
     /// `text` says why it is not needed.
     Unneeded,
-    /// The same, but a value that turns it off is what dt does anyway.
+    /// `text` says why it is not needed, unless its value turns it off, which is what dt does anyway.
     UnneededIfOn,
-    /// Unless it is turned off. `text` gives the nearest alternative.
+    /// The key is refused unless it is turned off. `text` gives the nearest alternative.
     Refused,
   };
 
   Kind kind;
-  /// Put before each of `keys`.
+  /// This is put before each of `keys`.
   std::string_view block;
-  /// Parted by spaces. "a_*" stands for every key that starts so, and "a.*" for the block a.
+  /// Spaces part the keys. "a_*" stands for every key that starts so, and "a.*" for the block a.
   std::string_view keys;
   std::string_view text;
 };
 
-/// Every key of `rule`, with its block.
+/// Lists every key of `rule`, with its block.
 [[nodiscard]] std::vector<std::string> keys_of(const Rule& rule);
 [[nodiscard]] bool is_among(std::string_view word, std::string_view spaced_words);
 
@@ -42,7 +42,7 @@ class Reader {
   /// Does what `rules` say with each entry, and refuses a key that none has.
   void apply(std::span<const Rule> rules);
 
-  /// Empty if the key is missing, null or "auto".
+  /// Returns an empty string if the key is missing, null or "auto".
   [[nodiscard]] std::string text(std::string_view key) const;
   /// These two refuse a value of another type.
   [[nodiscard]] std::optional<bool> truth(std::string_view key) const;

@@ -1,5 +1,5 @@
-// An installed dt_launch. It finds the LibTorch that dt was built with, wherever that is on this machine, and becomes
-// the launcher proper. It links no LibTorch, so that it can say when there is none.
+// This is an installed dt_launch. It finds the LibTorch that dt was built with, wherever that is on this machine, and
+// becomes the launcher proper. It links no LibTorch, so that it can say when there is none.
 
 #include <unistd.h>
 
@@ -41,7 +41,7 @@ std::vector<fs::path> split(const char* list) {
   return paths;
 }
 
-/// Empty if `torch` is no LibTorch.
+/// Returns an empty string if `torch` is no LibTorch.
 std::string version_of(const fs::path& torch) {
   std::ifstream file(torch / "share/cmake/Torch/TorchConfigVersion.cmake");
   std::string word;
@@ -66,7 +66,7 @@ fs::path folder_of(const fs::path& library, const fs::path& torch) {
   throw Unsuitable(torch.string() + " lacks " + library.string() + ", so it was not built for the same CUDA");
 }
 
-/// The folders that the loader needs, with colons.
+/// Lists the folders that the loader needs, parted by colons.
 std::string folders_for(const fs::path& torch) {
   if (const std::string version = version_of(torch); version != DT_TORCH_VERSION) {
     throw Unsuitable(torch.string() + (version.empty() ? " holds no LibTorch" : " is version " + version));

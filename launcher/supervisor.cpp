@@ -33,7 +33,7 @@ constexpr auto kEcho = 200ms;
 /// The usual ones are blocked in mpirun. It dies of this one, or passes it on and cleans up after the ranks that do.
 constexpr int kEndsMpirun = SIGALRM;
 
-/// A pipe, since a signal may arrive on any thread that a library has started.
+/// Signals are queued in a pipe, since one may arrive on any thread that a library has started.
 std::array<int, 2> signal_pipe{-1, -1};
 
 void queue_signal(int signal) {
@@ -43,7 +43,7 @@ void queue_signal(int signal) {
   errno = saved;
 }
 
-/// 0 if none comes soon.
+/// Returns 0 if no signal comes soon.
 int next_signal() {
   pollfd readable{.fd = signal_pipe[0], .events = POLLIN};
   ::poll(&readable, 1, kPollMilliseconds);
@@ -106,7 +106,7 @@ class Supervisor {
     }
   }
 
-  /// A signal that was sent to mpirun itself, and that it cannot see.
+  /// Returns a signal that was sent to mpirun itself and that it cannot see, or 0.
   [[nodiscard]] int held_by_mpirun() const {
     const std::string mask = status_field("/proc/" + std::to_string(mpirun_.id()), "ShdPnd:");
     const auto pending = std::strtoull(mask.c_str(), nullptr, 16);
@@ -136,7 +136,7 @@ class Supervisor {
 
   Process& mpirun_;
   std::optional<Clock::time_point> asked_at_;
-  int ended_by_ = 0; // The signal for which the job was ended by force.
+  int ended_by_ = 0; // The job was ended by force for this signal.
 };
 
 } // namespace

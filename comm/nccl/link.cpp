@@ -246,7 +246,7 @@ void Link::self_test(std::int64_t slice_bytes) {
     drain(timeouts_.self_test);
     exchange(received, sent);
     drain(timeouts_.self_test);
-    // Last, so that a rank with wrong data leaves no other waiting.
+    // The data is checked last, so that a rank with wrong data leaves no other waiting.
     verify("all_gather", gathered, noise([](int r) { return r; }));
     verify("all_to_all", received, noise([&](int r) { return r == me ? me : route(r, me); }));
   });

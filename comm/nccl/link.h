@@ -23,7 +23,7 @@ using UniqueId = std::array<std::byte, 128>;
 /// Rank 0 calls it, and must live until the Link has started.
 [[nodiscard]] UniqueId make_unique_id();
 
-/// Of the loaded library, as "2.27.5".
+/// Returns the version of the loaded library, such as "2.27.5".
 [[nodiscard]] std::string version();
 
 /// One non-blocking NCCL communicator, with a deadline on every wait. It needs no MPI, so that the probe runs the very
@@ -33,7 +33,7 @@ class Link {
   struct Place {
     int rank = 0;
     int size = 1;
-    at::Device device = at::kCPU; // With its index.
+    at::Device device = at::kCPU; // The device must have an index.
   };
 
   /// Collective. Once `given_up` returns true, waits throw PeerFailure.
@@ -43,7 +43,7 @@ class Link {
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
 
-  // As Communicator's gather_bytes, exchange_bytes and check.
+  // These do the work of Communicator's gather_bytes, exchange_bytes and check.
   void gather(const at::Tensor& buffer);
   void exchange(const at::Tensor& receive, const at::Tensor& send);
   void check();

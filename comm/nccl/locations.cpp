@@ -25,7 +25,7 @@ std::string find_probe() {
   const fs::path here = (library.empty() ? program : fs::canonical(library, ignored)).parent_path();
 
   const fs::path built = DT_NCCL_PROBE;
-  // From the wheel's extension, from libdt, and from an installed extension. cmake/Install.cmake lays them out.
+  // These lead there from the wheel's extension, libdt and an installed extension; see cmake/Install.cmake.
   for (const fs::path& folder : {program.parent_path(), here / "libexec/dt", here / "../libexec/dt",
                                  here / "../../../../libexec/dt", built.parent_path()}) {
     const fs::path path = (folder / built.filename()).lexically_normal();

@@ -23,13 +23,13 @@ struct ProbeResult {
     Unknown,
   };
   Kind kind = Kind::Unknown;
-  std::string reason; // Empty if it works.
+  std::string reason; // It is empty if NCCL works.
 };
 
 /// Collective, with the same result on every rank. Runs NCCL's self-test among one child of each rank.
 [[nodiscard]] ProbeResult probe(World& world, const Platform& platform, c10::Device device, bool without_peer_access);
 
-/// The child. `arguments` are those that probe() adds to the platform's command.
+/// This is the child's main function. `arguments` are those that probe() adds to the platform's command.
 [[noreturn]] void probe_main(const std::shared_ptr<const Platform>& platform, std::span<char* const> arguments);
 
 } // namespace dt::comm::nccl

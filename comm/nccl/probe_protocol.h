@@ -8,10 +8,10 @@ inline constexpr int kProbeSocket = 3;
 inline constexpr int kLongestPacket = 2048;
 
 enum class Packet : char {
-  Id = 'I',      // Followed by NCCL's unique id.
+  Id = 'I',      // NCCL's unique id follows.
   Works = 'W',   // The child then stays until it is killed, since others may still be reading its memory.
-  Fails = 'F',   // Followed by the reason.
-  Unknown = 'U', // Followed by the reason.
+  Fails = 'F',   // The reason follows.
+  Unknown = 'U', // The reason follows.
 };
 
 } // namespace dt::comm::nccl

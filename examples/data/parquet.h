@@ -8,11 +8,12 @@ namespace dt::examples {
 
 /// A parquet file, as dt_parquet unpacks it.
 struct Unpacked {
-  /// JSON Lines. An embedded image is {"offset": N, "size": N}, and a column that was not asked for is null.
+  /// This file is JSON Lines. An embedded image is {"offset": N, "size": N}, and a column that was not asked for is
+  /// null.
   std::filesystem::path rows;
-  /// The embedded images' files, one after another.
+  /// This file holds the embedded images, one after another.
   std::filesystem::path images;
-  /// Why it could not be unpacked, if it could not.
+  /// It says why the file could not be unpacked, and is empty if it was.
   std::string fault;
 };
 

@@ -12,7 +12,8 @@
 namespace dt::offload {
 namespace {
 
-/// Elements that a thread takes at a time. It is fixed, so that sums do not depend on the number of threads.
+/// A thread takes this many elements at a time. The number is fixed, so that sums do not depend on the number of
+/// threads.
 constexpr std::int64_t kChunk = std::int64_t{1} << 17;
 static_assert(kChunk % codes::kBlock == 0, "no block of coded moments may span two chunks");
 

@@ -11,10 +11,10 @@ namespace dt::offload {
 
 enum class Element : std::uint8_t { Fp32, Bf16, Fp16 };
 
-/// What a variant of the kernels is compiled for.
+/// The kernels are compiled once for each of these.
 enum class InstructionSet : std::uint8_t { Avx512, Avx2, Neon, Portable };
 
-/// Those that this processor can run, fastest first. Never empty.
+/// Lists the sets that this processor can run, fastest first. There is at least one.
 [[nodiscard]] std::vector<InstructionSet> supported_instruction_sets();
 [[nodiscard]] std::string_view name_of(InstructionSet set);
 
@@ -38,28 +38,28 @@ struct CodedMoments {
   std::uint8_t* exp_avg_sq = nullptr;
   float* exp_avg_scale = nullptr;
   float* exp_avg_sq_scale = nullptr;
-  /// The index of the first element within its parameter.
+  /// The first element has this index within its parameter.
   std::int64_t first = 0;
 };
 
-/// Elements that are updated with the same settings.
+/// A run's elements are updated with the same settings.
 struct AdamWRun {
   MasterWeights master;
   float* exp_avg = nullptr;
   float* exp_avg_sq = nullptr;
-  /// Takes the place of those two, in all of a call's runs or in none.
+  /// Coded moments take the place of exp_avg and exp_avg_sq, in all of a call's runs or in none.
   std::optional<CodedMoments> coded;
-  /// Of the weights' type, or fp32.
+  /// The gradient is of the weights' type, or fp32.
   const void* gradient = nullptr;
   Element gradient_element = Element::Fp32;
-  /// Multiplies the gradient: unscaling and clipping in one.
+  /// This factor unscales and clips the gradient in one.
   double gradient_factor = 1;
   double lr = 0;
   double beta1 = 0;
   double beta2 = 0;
   double eps = 0;
   double weight_decay = 0;
-  /// From 1.
+  /// Steps count from 1.
   std::int64_t step = 1;
 };
 
@@ -75,10 +75,10 @@ class HostKernels {
   HostKernels(const HostKernels&) = delete;
   HostKernels& operator=(const HostKernels&) = delete;
 
-  /// One pass over the memory: reads the gradient, and updates moments, masters and weights.
+  /// Makes one pass over the memory, which reads the gradient, and updates moments, masters and weights.
   void adamw(std::span<const AdamWRun> runs);
 
-  /// Not finite if an element is not.
+  /// The sum is not finite if an element is not.
   [[nodiscard]] double sum_of_squares(const void* values, Element element, std::int64_t count);
 
   /// `sum = (overwrite ? 0 : sum) + factor * addend`, added in fp32. Returns the sum of squares of what it stored.

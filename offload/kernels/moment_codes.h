@@ -38,7 +38,7 @@ enum class Rounded : std::uint8_t { Mean, Square, Weight };
 /// depends on where the element lies in a bucket or on what was drawn before.
 struct Noise {
   constexpr Noise(Rounded rounded, std::int64_t step) {
-    // SplitMix64.
+    // This is the mixing function of SplitMix64.
     std::uint64_t x = ((static_cast<std::uint64_t>(step) * 3) + static_cast<int>(rounded)) * 0x9E3779B97F4A7C15U;
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9U;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EBU;

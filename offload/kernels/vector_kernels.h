@@ -29,7 +29,7 @@ struct VectorKernels {
   void (*load_masters)(const MasterWeights& from, float* masters);
 };
 
-/// Null if this build or this processor lacks the set.
+/// Returns null if this build or this processor lacks the set.
 [[nodiscard]] const VectorKernels* find_vector_kernels(InstructionSet set);
 
 } // namespace dt::offload

@@ -51,8 +51,8 @@ def stand_in_variables(build: Path) -> dict[str, str]:
     if not (folder / "libcuda.so.1").exists():
         raise machine.UnfitError(f"there is no stand-in GPU in {folder}; the step `build` makes it.")
     # The GPU is an H100 unless the user has described another, so that every budget is rehearsed.
-    card = {"CUDA_STAND_IN_MEMORY_MIB": "81559", "CUDA_STAND_IN_CAPABILITY": "90"}
-    return {name: os.environ.get(name, value) for name, value in card.items()} | {
+    gpu = {"CUDA_STAND_IN_MEMORY_MIB": "81559", "CUDA_STAND_IN_CAPABILITY": "90"}
+    return {name: os.environ.get(name, value) for name, value in gpu.items()} | {
         # LD_PRELOAD cannot hold a path with a space, so it names the library alone.
         "LD_PRELOAD": machine.in_front("LD_PRELOAD", "libcuda.so.1"),
         "LD_LIBRARY_PATH": machine.in_front("LD_LIBRARY_PATH", folder),
@@ -61,10 +61,10 @@ def stand_in_variables(build: Path) -> dict[str, str]:
 
 def look_at_machine(runner: Runner, load_stand_in: bool) -> None:
     runner.variables = stand_in_variables(runner.build) if load_stand_in else {}
-    runner.cards = machine.visible_cards(runner.variables)
+    runner.gpus = machine.visible_gpus(runner.variables)
     report = runner.report
-    report.stand_in, report.machine = runner.stand_in, machine.describe(runner.cards)
-    report.subject = f"{machine.commit()} on {', '.join(card.name for card in runner.cards)}"
+    report.stand_in, report.machine = runner.stand_in, machine.describe(runner.gpus)
+    report.subject = f"{machine.commit()} on {', '.join(gpu.name for gpu in runner.gpus)}"
 
 
 def run_parts(runner: Runner, parts: list[str], load_stand_in: bool) -> None:

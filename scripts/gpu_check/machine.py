@@ -50,7 +50,7 @@ def in_front(variable: str, *entries: str | Path) -> str:
 
 
 @dataclass
-class Card:
+class Gpu:
     #: As CUDA_VISIBLE_DEVICES names it.
     label: str
     name: str
@@ -61,8 +61,8 @@ class Card:
         return self.name.startswith("dt stand-in")
 
 
-def visible_cards(variables: Mapping[str, str]) -> list[Card]:
-    succeeded, answer = ask(sys.executable, PROGRAMS / "list_cards.py", variables=variables)
+def visible_gpus(variables: Mapping[str, str]) -> list[Gpu]:
+    succeeded, answer = ask(sys.executable, PROGRAMS / "list_gpus.py", variables=variables)
     found = json.loads(answer.splitlines()[-1]) if succeeded else []
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not found:
@@ -71,7 +71,7 @@ def visible_cards(variables: Mapping[str, str]) -> list[Card]:
         raise UnfitError(f"no NVIDIA GPU was found ({cause}). Without one, --stand_in rehearses the checks.")
     # CUDA ignores an entry that names no GPU, and all after it.
     labels = map(str, range(len(found))) if chosen is None else map(str.strip, chosen.split(","))
-    return [Card(label, **card) for label, card in zip(labels, found, strict=False)]
+    return [Gpu(label, **gpu) for label, gpu in zip(labels, found, strict=False)]
 
 
 def first_libtorch(candidates: list[Path]) -> Path | None:
@@ -121,7 +121,7 @@ def commit() -> str:
     return ask("git", "describe", "--always", "--dirty", "--abbrev=12")[1].partition("\n")[0]
 
 
-def describe(cards: list[Card]) -> str:
+def describe(gpus: list[Gpu]) -> str:
     def first_line(*command: str) -> str:
         return ask(*command)[1].partition("\n")[0]
 
@@ -131,7 +131,7 @@ def describe(cards: list[Card]) -> str:
     torch = find_libtorch()
     facts = {
         "commit": commit(),
-        "cards": ", ".join(f"{card.name} ({card.memory >> 20} MiB)" for card in cards),
+        "cards": ", ".join(f"{gpu.name} ({gpu.memory >> 20} MiB)" for gpu in gpus),
         "LibTorch": describe_libtorch(torch) if torch else "none",
         "system": first_match("/etc/os-release", r'^PRETTY_NAME="(.*)"'),
         "kernel": f"{platform.release()} {platform.machine()}",
@@ -152,7 +152,7 @@ def describe(cards: list[Card]) -> str:
         "\n".join(f"{name}: {value}" for name, value in facts.items()),
         "\n".join(variables),
     ]
-    if not any(card.is_stand_in for card in cards):
+    if not any(gpu.is_stand_in for gpu in gpus):
         parts.append(ask("nvidia-smi", f"--query-gpu={columns},{links}", "--format=csv")[1])
         parts.append(ask("nvidia-smi", "topo", "-m")[1].partition("Legend:")[0].rstrip())
     return "\n\n".join(filter(None, parts))

@@ -32,7 +32,7 @@ class Result:
     #: An excerpt.
     output: str = ""
     #: Whether the check used the GPU, be it a real one or the stand-in.
-    on_card: bool = False
+    on_gpu: bool = False
 
 
 def redact(text: str) -> str:
@@ -72,7 +72,7 @@ def conclude(results: list[Result], stand_in: bool) -> tuple[int, str]:
     status = 1 if findings else 3
     if stand_in:
         findings.insert(0, "No real GPU ran: the GPU was dt's stand-in, which computes nothing.")
-    elif not findings and not any(result.on_card for result in results):
+    elif not findings and not any(result.on_gpu for result in results):
         findings.append("Nothing failed, but no test ran on a GPU.")
     if skipped := named(Verdict.SKIPPED):
         findings.append(f"Skipped, and so not passed: {skipped}.")

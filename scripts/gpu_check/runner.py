@@ -98,7 +98,7 @@ class Runner:
     build: Path
     check_seconds: float
     part_seconds: float
-    cards: list[machine.Card] = field(default_factory=list)
+    gpus: list[machine.Gpu] = field(default_factory=list)
     #: For every command. They load the stand-in, if it was asked for.
     variables: dict[str, str] = field(default_factory=dict)
     part: str = ""
@@ -107,7 +107,7 @@ class Runner:
     @property
     def stand_in(self) -> bool:
         """The stand-in's kernels compute nothing, so no value may be judged on it."""
-        return any(card.is_stand_in for card in self.cards)
+        return any(gpu.is_stand_in for gpu in self.gpus)
 
     def begin(self, part: str) -> None:
         self.part, self.part_deadline = part, time.monotonic() + self.part_seconds
@@ -142,7 +142,7 @@ class Runner:
         try:
             yield Check(result, log, min(start + self.check_seconds, self.part_deadline), variables)
             check_refusals(calls)
-            result.verdict = Verdict.REHEARSED if self.stand_in and result.on_card else Verdict.PASSED
+            result.verdict = Verdict.REHEARSED if self.stand_in and result.on_gpu else Verdict.PASSED
         except (CheckError, OSError) as error:
             result.verdict, result.note = Verdict.FAILED, str(error)
         finally:

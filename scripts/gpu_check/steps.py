@@ -80,7 +80,7 @@ def models(runner: Runner) -> None:
 def trainer(runner: Runner) -> None:
     # These tests leave the device to dt, which would take the CPU if CUDA did not work.
     def require_cuda(check: Check) -> None:
-        training.train(runner, check, suites.alone(runner), "cuda", f"--max_train_steps 1 {training.FEW_PICTURES}")
+        training.train(runner, check, suites.alone(runner), "cuda", f"--max_train_steps 1 {training.FEW_IMAGES}")
 
     run_pytest(runner, "trainer", require_cuda, ["tests/examples/test_demo.py"], "test_demo")
 
@@ -95,7 +95,7 @@ def bench(runner: Runner) -> None:
                 [python, "-m", "suite", row, "--device", "cuda", "--json", runner.scratch / f"bench-{row}.json"],
                 {"DT_BUILD_DIR": str(runner.build), "PYTHONPATH": str(machine.ROOT / "bench")},
             )
-            check.result.on_card, check.result.output = True, excerpt(output)
+            check.result.on_gpu, check.result.output = True, excerpt(output)
 
 
 def nccl(runner: Runner) -> None:
@@ -105,11 +105,11 @@ def nccl(runner: Runner) -> None:
     with runner.check(f"nccl, parity, {layout.name}") as check:
         output = suites.run_suite(runner, check, layout, "runtime_cuda_test", suites.PARITY_OVER_NCCL, "/accelerator_")
         layout.check_transport(output)
-    training.learn(runner, f"nccl, training, {layout.name}", layout, f"--max_train_steps 100 {training.FEW_PICTURES}")
+    training.learn(runner, f"nccl, training, {layout.name}", layout, f"--max_train_steps 100 {training.FEW_IMAGES}")
 
 
 def demo(runner: Runner) -> None:
-    training.learn(runner, "demo", suites.Layout("2 ranks", 2, runner.cards))
+    training.learn(runner, "demo", suites.Layout("2 ranks", 2, runner.gpus))
 
 
 #: The most valuable first. A step is all the parts whose names agree up to the colon.

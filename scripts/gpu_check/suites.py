@@ -9,7 +9,7 @@ from typing import Any
 import machine
 from runner import Check, CheckError, Command, Runner, StatusError, mpirun
 
-ON_THE_CARD = "-*/cpu_*"
+ON_THE_GPU = "-*/cpu_*"
 # Two ranks on one GPU take turns on it, which makes each collective slow. So these are a few of the cases.
 PARITY_OVER_NCCL = "*/accelerator_stage3_hostoptimizer_hostweights_*:*/accelerator_stage?_bf16_accumulate2"
 PAGED = "--zero_stage 3 --offload_optimizer_device cpu --offload_param_device cpu --bucket_size 64KiB --weight_cache 0"
@@ -26,13 +26,13 @@ class Layout:
 
     name: str
     ranks: int
-    cards: list[machine.Card]
+    gpus: list[machine.Gpu]
     over_nccl: bool = False
     settings: dict[str, str] = field(default_factory=dict)
     wrapper: Command = ()
 
     def run(self, check: Check, command: Command, **variables: str) -> str:
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(card.label for card in self.cards)}
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.label for gpu in self.gpus)}
         return check.run([*mpirun(self.ranks), *self.wrapper, *command], visible | self.settings | variables)
 
     def check_transport(self, output: str) -> None:
@@ -43,24 +43,24 @@ class Layout:
 
 
 def alone(runner: Runner) -> Layout:
-    return Layout("1 rank", 1, runner.cards[:1])
+    return Layout("1 rank", 1, runner.gpus[:1])
 
 
 def shared(runner: Runner) -> Layout:
-    return Layout("2 ranks on one GPU", 2, runner.cards[:1])
+    return Layout("2 ranks on one GPU", 2, runner.gpus[:1])
 
 
 def apart(runner: Runner) -> Layout:
-    return Layout("a rank on each GPU", len(runner.cards), runner.cards, over_nccl=True)
+    return Layout("a rank on each GPU", len(runner.gpus), runner.gpus, over_nccl=True)
 
 
 def pair_over_nccl(runner: Runner) -> Layout:
     """NCCL refuses two ranks on one GPU only if it takes them for one machine's, and NCCL_HOSTID decides that."""
-    if len(runner.cards) > 1:
-        return Layout("2 GPUs", 2, runner.cards[:2], over_nccl=True)
+    if len(runner.gpus) > 1:
+        return Layout("2 GPUs", 2, runner.gpus[:2], over_nccl=True)
     sockets = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_MNNVL_ENABLE": "0", "NCCL_NVLS_ENABLE": "0"}
     own_host = ["sh", "-c", 'export NCCL_HOSTID="rank-$OMPI_COMM_WORLD_RANK"; exec "$@"', "sh"]
-    return Layout("one GPU as 2 hosts", 2, runner.cards, over_nccl=True, settings=sockets, wrapper=own_host)
+    return Layout("one GPU as 2 hosts", 2, runner.gpus, over_nccl=True, settings=sockets, wrapper=own_host)
 
 
 def count_passes(check: Check, passed: set[str], proof: str) -> None:
@@ -68,7 +68,7 @@ def count_passes(check: Check, passed: set[str], proof: str) -> None:
     if not any(proof in name for name in passed):
         raise CheckError(f"no test named *{proof}* passed, so the GPU went untested")
     check.result.note = f"{len(passed)} tests passed"
-    check.result.on_card = True
+    check.result.on_gpu = True
 
 
 def run_suite(runner: Runner, check: Check, layout: Layout, program: str, selection: str, proof: str) -> str:
@@ -109,7 +109,7 @@ def comm(runner: Runner) -> None:
 def runtime(runner: Runner, layout: Layout) -> None:
     if is_possible(runner, name := f"runtime, {layout.name}", layout):
         with runner.check(name) as check:
-            layout.check_transport(run_suite(runner, check, layout, "runtime_cuda_test", ON_THE_CARD, "/accelerator_"))
+            layout.check_transport(run_suite(runner, check, layout, "runtime_cuda_test", ON_THE_GPU, "/accelerator_"))
 
 
 def differences(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
@@ -136,7 +136,7 @@ def beside_accelerate(runner: Runner, precision: str) -> None:
             records[contender] = json.loads(file.read_text())
             if records[contender]["device"] != "cuda":
                 raise CheckError(f"{contender} trained on {records[contender]['device']}, and not on the GPU")
-        check.result.on_card = True
+        check.result.on_gpu = True
         if runner.stand_in:
             check.result.note = "both ran to their end; their values were not judged"
             return

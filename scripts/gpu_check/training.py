@@ -27,7 +27,7 @@ PEAK_ALLOWANCE = 128 * MIB
 LOSS_TOLERANCE = 0.02
 
 PEAK_FLAGS = "--weight_cache 0 --max_train_steps 3 --lr_warmup_steps 0 --max_train_samples 16"
-FEW_PICTURES = "--num_validation_images 1 --validation_inference_steps 1"
+FEW_IMAGES = "--num_validation_images 1 --validation_inference_steps 1"
 #: On the stand-in nothing can be learnt, so a few steps show all that there is to see.
 REHEARSAL_FLAGS = "--max_train_steps 5 --max_train_samples 32"
 PEAK_CASES = {
@@ -68,7 +68,7 @@ def train(runner: Runner, check: Check, layout: Layout, device: str, flags: str 
     shutil.rmtree(folder, ignore_errors=True)
     command: Command = [runner.program("dt_launch"), "train_controlnet", "--device", device, "--output_dir", folder]
     layout.check_transport(layout.run(check, [*command, "--config_file", "/dev/null", *flags.split()]))
-    check.result.on_card |= device == "cuda"
+    check.result.on_gpu |= device == "cuda"
     return read_steps(folder)
 
 
@@ -93,25 +93,25 @@ def check_it_fitted(check: Check) -> None:
 
 def peaks(runner: Runner) -> None:
     # Where LibTorch sees a GPU, it allocates pinned memory through CUDA, even for the simulator.
-    no_card = Layout("no GPU", 1, [])
+    no_gpu = Layout("no GPU", 1, [])
     for name, case in PEAK_CASES.items():
         with runner.check(f"peaks, {name}") as check:
-            flags = f"{PEAK_FLAGS} {FEW_PICTURES} {case}"
+            flags = f"{PEAK_FLAGS} {FEW_IMAGES} {case}"
             # The last step counts, since the first one's peak includes the encoders'.
-            sim = train(runner, check, no_card, "sim", flags)[-1]
+            sim = train(runner, check, no_gpu, "sim", flags)[-1]
             least, most = LEAST_PEAK_RATIO * sim.peak, int(MOST_PEAK_RATIO * sim.peak) + PEAK_ALLOWANCE
             # A GPU's peak includes idle blocks, which the allocator gives back only when it reaches its budget.
-            card = train(runner, check, alone(runner), "cuda", f"{flags} --device_memory {most}")[-1]
+            gpu = train(runner, check, alone(runner), "cuda", f"{flags} --device_memory {most}")[-1]
             check.result.note = (
-                f"{card.peak / MIB:.0f} MiB on the GPU, {sim.peak / MIB:.0f} simulated, "
+                f"{gpu.peak / MIB:.0f} MiB on the GPU, {sim.peak / MIB:.0f} simulated, "
                 f"{least / MIB:.0f} to {most / MIB:.0f} allowed; "
             )
-            figures = f"loss {card.loss:.5f} and {sim.loss:.5f}; {card.seconds:.3f} s a step on the GPU"
+            figures = f"loss {gpu.loss:.5f} and {sim.loss:.5f}; {gpu.seconds:.3f} s a step on the GPU"
             check.result.note += "the loss was not judged" if runner.stand_in else figures
             check_it_fitted(check)
-            if not least <= card.peak <= most:
+            if not least <= gpu.peak <= most:
                 raise CheckError(f"the peaks differ: {check.result.note}")
-            if not runner.stand_in and not math.isclose(card.loss, sim.loss, rel_tol=LOSS_TOLERANCE):
+            if not runner.stand_in and not math.isclose(gpu.loss, sim.loss, rel_tol=LOSS_TOLERANCE):
                 raise CheckError(f"the losses differ: {check.result.note}")
 
 
@@ -155,7 +155,7 @@ def train_full_size(runner: Runner, check: Check, model: Path, budget: int | Non
     steps, plan = read_steps(folder), json.loads((folder / "plan.json").read_text())
     if not plan["fits"]:
         raise CheckError("the run had no plan")
-    check.result.on_card, check.result.output = True, excerpt(output)
+    check.result.on_gpu, check.result.output = True, excerpt(output)
     peak, seconds = max(step.peak for step in steps), [step.seconds for step in steps[WARM_UP_STEPS:]]
     timed = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
     check.result.note = (
@@ -163,14 +163,14 @@ def train_full_size(runner: Runner, check: Check, model: Path, budget: int | Non
         f"step {'not timed' if runner.stand_in else timed}, {plan['seconds_per_step']:.2f} s modelled on {plan['card']}"
     )
     check_it_fitted(check)
-    if peak > (budget * GIB if budget else runner.cards[0].memory):
+    if peak > (budget * GIB if budget else runner.gpus[0].memory):
         raise CheckError(f"the peak is above the budget: {check.result.note}")
 
 
 def full_size(runner: Runner, budget: int | None) -> None:
     name = f"full_size, {f'{budget} GiB' if budget else 'the whole GPU'}"
-    if budget and budget * GIB > runner.cards[0].memory:
-        runner.skip(name, f"the GPU has only {runner.cards[0].memory / GIB:.1f} GiB")
+    if budget and budget * GIB > runner.gpus[0].memory:
+        runner.skip(name, f"the GPU has only {runner.gpus[0].memory / GIB:.1f} GiB")
     elif not (python := machine.python_with(["torch", "numpy"])):
         runner.skip(name, "needs a Python with torch and numpy")
     else:

@@ -84,8 +84,9 @@ TEST(World, MovesBytesOfAnyLength) {
 }
 
 TEST(World, MovesLongBuffersInPieces) {
-  World world(1000);
-  for (const std::size_t part : {999, 1000, 1001, 2000, 12'345}) {
+  constexpr std::size_t kPiece = 4 << 20;
+  World world;
+  for (const std::size_t part : {kPiece, kPiece + 1}) {
     expect_bytes_move(world, part);
   }
 }
@@ -168,7 +169,6 @@ TEST(World, RefusesBadArguments) {
   EXPECT_THROW(world.broadcast(bytes, world.size()), std::invalid_argument);
   EXPECT_THROW(world.send(-1, {}), std::invalid_argument);
   EXPECT_THROW(world.exchange({}, bytes), std::invalid_argument);
-  EXPECT_THROW(World(0), std::invalid_argument);
   world.barrier();
 }
 

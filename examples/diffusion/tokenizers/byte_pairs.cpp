@@ -10,8 +10,8 @@ void BytePairs::add(std::int64_t left, std::int64_t right, std::int64_t merged) 
 
 std::vector<std::int64_t> BytePairs::merge(std::vector<std::int64_t> symbols) const {
   // A queue keeps this near linear: a caption in a script without spaces is one long word.
-  std::map<std::size_t, std::int64_t> word;                 // Symbols by where they start.
-  std::set<std::pair<std::size_t, std::size_t>> candidates; // Rank and start. Some are out of date.
+  std::map<std::size_t, std::int64_t> word;                 // It maps each start to its symbol.
+  std::set<std::pair<std::size_t, std::size_t>> candidates; // Each is a rank and a start, and may be stale.
   for (std::size_t i = 0; i < symbols.size(); ++i) {
     word.emplace_hint(word.end(), i, symbols[i]);
   }

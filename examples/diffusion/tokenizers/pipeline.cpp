@@ -64,7 +64,7 @@ class TokenFinder {
     return nullptr;
   }
 
-  std::map<char, std::vector<Entry>> by_first_byte_; // Longest first.
+  std::map<char, std::vector<Entry>> by_first_byte_; // Each list has its longest entry first.
 };
 
 class Pipeline final : public Tokenizer {
@@ -128,7 +128,7 @@ class Pipeline final : public Tokenizer {
   TokenFinder raw_tokens_;
   TokenFinder normalized_tokens_;
   std::int64_t vocab_size_ = 0;
-  Ids start_; // The start token, or nothing.
+  Ids start_; // It holds the start token, or nothing.
   std::int64_t end_ = 0;
   std::int64_t pad_ = 0;
 };
@@ -151,7 +151,8 @@ std::unique_ptr<Tokenizer> stand_in_tokenizer(std::size_t added) {
     [[nodiscard]] text::Ids encode(std::string_view /*text*/, std::int64_t length) const override {
       return text::Ids(length);
     }
-    [[nodiscard]] std::int64_t count(std::string_view /*text*/) const override { return 3; } // With start and end.
+    // The start and the end count too.
+    [[nodiscard]] std::int64_t count(std::string_view /*text*/) const override { return 3; }
     [[nodiscard]] std::int64_t vocab_size() const override { return size; }
 
     std::int64_t size;

@@ -15,7 +15,7 @@ namespace dt::diffusion::text {
 using Ids = std::vector<std::int64_t>;
 using Vocabulary = std::unordered_map<std::string, std::int64_t>;
 
-/// What one kind of tokenizer does to ordinary text.
+/// A segmenter is what one kind of tokenizer does to ordinary text.
 class Segmenter {
  public:
   Segmenter() = default;

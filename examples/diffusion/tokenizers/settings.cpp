@@ -18,7 +18,7 @@ using nlohmann::json;
 constexpr std::array kRoles = {"bos_token", "eos_token", "unk_token", "sep_token",
                                "pad_token", "cls_token", "mask_token"};
 
-/// What the files have said so far.
+/// This collects what the files have said so far.
 struct Findings {
   Settings settings;
   std::map<std::int64_t, AddedToken> numbered;

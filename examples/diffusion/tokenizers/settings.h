@@ -11,21 +11,21 @@ namespace dt::diffusion::text {
 /// white space anyway.
 struct AddedToken {
   std::string content;
-  /// Sought in the normalised text, not in the original.
+  /// The token is sought in the normalised text, not in the original.
   bool normalized = false;
-  /// Not taken from within a word.
+  /// The token is not taken from within a word.
   bool single_word = false;
 
   bool operator==(const AddedToken&) const = default;
 };
 
-/// What a tokenizer's small files say, merged with the precedence that transformers gives them.
+/// Settings hold what a tokenizer's small files say, merged with the precedence that transformers gives them.
 struct Settings {
-  /// By role, such as "pad_token".
+  /// The key is a role, such as "pad_token".
   std::map<std::string, AddedToken> special;
-  /// In the order in which those that the vocabulary lacks are numbered. Includes the special ones.
+  /// Those that the vocabulary lacks are numbered in this order. The special tokens are among them.
   std::vector<AddedToken> added;
-  /// How many sentinels, <extra_id_0> and so on, a T5 tokenizer has.
+  /// A T5 tokenizer has this many sentinels, named <extra_id_0> and so on.
   int extra_ids = 100;
 };
 

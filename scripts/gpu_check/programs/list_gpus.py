@@ -17,12 +17,12 @@ def call(function: str, *arguments: object) -> None:
 
 count, device, size = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
 name = ctypes.create_string_buffer(256)
-cards = []
+gpus = []
 call("cuInit", 0)
 call("cuDeviceGetCount", ctypes.byref(count))
 for index in range(count.value):
     call("cuDeviceGet", ctypes.byref(device), index)
     call("cuDeviceGetName", name, len(name), device)
     call("cuDeviceTotalMem_v2", ctypes.byref(size), device)
-    cards.append({"name": name.value.decode(), "memory": size.value})
-print(json.dumps(cards))
+    gpus.append({"name": name.value.decode(), "memory": size.value})
+print(json.dumps(gpus))
