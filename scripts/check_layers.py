@@ -24,6 +24,8 @@ def objection(root: Path, source: str, header: str) -> str | None:
     user = source.partition("/")[0]
     if ".." in header.split("/"):
         return "name it from the root of the project"
+    if header.startswith("runtime/plan/") and user == "runtime" and not source.startswith("runtime/plan/"):
+        return "the planner uses the engine, and never the reverse"
     if owner not in LAYERS or owner == user:
         return None
     if LAYERS.index(owner) < LAYERS.index(user):
