@@ -28,9 +28,9 @@ struct Facts {
 
 /// Holds the sizes of the contents that are known to decode, as lines of "DIGEST WIDTH HEIGHT". Losing it only costs
 /// time.
-class Memo {
+class SizeCache {
  public:
-  explicit Memo(fs::path file) : file_(std::move(file)), stored_(is_file(file_) ? read_file(file_) : "") {
+  explicit SizeCache(fs::path file) : file_(std::move(file)), stored_(is_file(file_) ? read_file(file_) : "") {
     // A checksum leads, so that no damaged size is believed.
     const std::size_t head = std::min(stored_.find('\n'), stored_.size());
     std::istringstream lines(stored_.substr(0, head) == digest_of(stored_.substr(head)) ? stored_.substr(head) : "");
@@ -61,12 +61,12 @@ class Memo {
   std::unordered_map<Digest, Size> sizes_;
 };
 
-Facts examine(const ImageRef& image, const Memo& memo) {
+Facts examine(const ImageRef& image, const SizeCache& size_cache) {
   try {
     Facts facts;
     image.with_contents([&](std::string_view bytes) {
       facts.digest = digest_of(bytes);
-      const std::optional<Size> known = memo.find(facts.digest);
+      const std::optional<Size> known = size_cache.find(facts.digest);
       facts.size = known ? *known : decode_image(bytes, image.name()).size();
     });
     return facts;
@@ -90,10 +90,10 @@ bool ranks_list_the_same(Engine& engine, const std::vector<const Record*>& recor
 /// Collective.
 void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>& images, Problems& problems,
                  const CheckOptions& options) {
-  // Each data set has a memo of its own, so that a cache which many share does not slow any of them down.
+  // Each data set has a size cache of its own, so that a cache which many share does not slow any of them down.
   const Digest name = digest_of(fs::absolute(images[0]->name()).parent_path().string());
-  const Memo memo(options.cache_dir / kCacheVersion / "checked" / name);
-  const Share share = share_of_machine(engine);
+  const SizeCache size_cache(options.cache_dir / kCacheVersion / "checked" / name);
+  const WorkShard share = share_of_machine(engine);
   ImageRef::limit_memory(*engine.config().host_memory / static_cast<std::int64_t>(share.count));
   std::vector<std::size_t> own;
   for (std::size_t i = 0; i < images.size(); ++i) {
@@ -104,7 +104,7 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
 
   std::string found; // It has a line of "PLACE DIGEST WIDTH HEIGHT" for each image, with a size of 0 for a bad one.
   ReadAhead<Facts> reader(
-      own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], memo); }, options.threads,
+      own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], size_cache); }, options.threads,
       std::size_t{16} * options.threads);
   Progress progress(console, "Checking images", std::ssize(images), "image");
   for (const std::size_t place : own) {
@@ -141,7 +141,7 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
     }
   }
   if (engine.local_rank() == 0) {
-    memo.replace(sound);
+    size_cache.replace(sound);
   }
 }
 

@@ -110,9 +110,9 @@ struct Encoder {
   void fill(const std::vector<Batch>& batches) const {
     // All ranks share the work. Where machines have no disk in common, each then makes up what it lacks; and last, a
     // rank that has a folder to itself does.
-    const Share of_all{static_cast<std::size_t>(engine.rank()), static_cast<std::size_t>(engine.world_size())};
+    const WorkShard of_all{static_cast<std::size_t>(engine.rank()), static_cast<std::size_t>(engine.world_size())};
     bool first = true;
-    for (const Share& share : {of_all, share_of_machine(engine), Share{}}) {
+    for (const WorkShard& share : {of_all, share_of_machine(engine), WorkShard{}}) {
       std::vector<Batch> own;
       for (std::size_t i = 0; i < batches.size(); ++i) {
         Batch batch = share.takes(i) ? batches[i] : Batch();

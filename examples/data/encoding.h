@@ -29,7 +29,7 @@ struct Encoding {
   std::function<Tensors(std::size_t)> prepare;
   /// Maps a batch of prepared inputs on the device to a batch of entries.
   std::function<Tensors(const Tensors&)> encode;
-  /// This is Fit::encoder_batch.
+  /// This is MemoryChoices::encoder_batch.
   std::size_t batch_size = 1;
   /// The size of a typical entry shows whether the disk has room.
   std::int64_t entry_bytes = 0;

@@ -11,7 +11,7 @@
 
 namespace dt::examples {
 
-Share share_of_machine(Engine& engine) {
+WorkShard share_of_machine(Engine& engine) {
   std::vector<double> machines_with(engine.world_size()); // The index is the local rank.
   machines_with[engine.local_rank()] = 1;
   machines_with = engine.all_reduce(std::move(machines_with), Reduction::Sum);

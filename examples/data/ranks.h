@@ -14,7 +14,7 @@ class Engine;
 namespace dt::examples {
 
 /// This is one part in `count` of some work.
-struct Share {
+struct WorkShard {
   std::size_t index = 0;
   std::size_t count = 1;
 
@@ -23,7 +23,7 @@ struct Share {
 
 /// Collective. Divides work that every machine must do for itself. It is divided alike on all, so where one has more
 /// ranks than another, those get nothing.
-[[nodiscard]] Share share_of_machine(Engine& engine);
+[[nodiscard]] WorkShard share_of_machine(Engine& engine);
 
 /// Collective. Says whether it holds on any rank.
 [[nodiscard]] bool anywhere(Engine& engine, bool holds);

@@ -72,7 +72,7 @@ at::ScalarType Pipeline::encoder_dtype() const {
   return run_.engine.dtype() == at::kHalf ? at::kFloat : run_.engine.dtype();
 }
 
-Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Fit& fit) const {
+Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const MemoryChoices& fit) const {
   const Component<diffusion::Vae>& vae = family_->vae;
   const at::ScalarType dtype = encoder_dtype();
   const std::int64_t side = run_.options.resolution / vae.model.options().downscale();
@@ -98,7 +98,7 @@ Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Fi
                     run_.options.training.loader_threads);
 }
 
-void Pipeline::encode_captions(const Fit& fit) {
+void Pipeline::encode_captions(const MemoryChoices& fit) {
   const at::ScalarType dtype = encoder_dtype();
   Encoding encoding{.noun = "caption",
                     .prepare = [this](std::size_t i) { return tokenize(i, /*cached=*/true); },
@@ -162,7 +162,7 @@ void Pipeline::finish_text(Tensors& batch) const {
   batch.merge(embed(batch, /*cached=*/false));
 }
 
-void Pipeline::load_vae(const Fit& fit) {
+void Pipeline::load_vae(const MemoryChoices& fit) {
   fit_ = fit;
   run_.engine.manage(vae_.module(), {.weights = family_->vae.weights, .dtype = encoder_dtype()});
 }

@@ -57,11 +57,11 @@ class Pipeline {
   void note_long_captions() const;
 
   /// Collective. Each gives the engine a model only for as long as it encodes. An image's entry holds "moments".
-  [[nodiscard]] Entries encode_images(const std::vector<FramedImage>& images, const Fit& fit) const;
-  void encode_captions(const Fit& fit);
+  [[nodiscard]] Entries encode_images(const std::vector<FramedImage>& images, const MemoryChoices& fit) const;
+  void encode_captions(const MemoryChoices& fit);
 
   /// Collective. moments() and decode() need the VAE loaded.
-  void load_vae(const Fit& fit);
+  void load_vae(const MemoryChoices& fit);
   void release_vae();
 
   /// Gives a caption's row of a batch, on the CPU. It is safe to call from several threads.
@@ -93,7 +93,7 @@ class Pipeline {
   RunContext run_;
   std::unique_ptr<Family> family_;
   diffusion::Vae vae_; // The family's is released once it has encoded; this one stays.
-  Fit fit_;
+  MemoryChoices fit_;
 
   std::vector<std::string> captions_;
   std::optional<std::size_t> empty_caption_;

@@ -31,7 +31,7 @@ fs::path path_in(const char* variable) {
   return expand_home(environment_variable(variable));
 }
 
-/// Gives where the Hub's client keeps its cache.
+/// Gives the folder in which the Hub's client keeps its cache.
 fs::path usual_cache() {
   for (const auto& [variable, below] : {std::pair("HF_HUB_CACHE", ""), std::pair("HUGGINGFACE_HUB_CACHE", ""),
                                         std::pair("HF_HOME", "hub"), std::pair("XDG_CACHE_HOME", "huggingface/hub")}) {
@@ -43,9 +43,9 @@ fs::path usual_cache() {
 }
 
 /// Ranks and runs that share a cache take turns. Where the file system has no locks, the client's own keep it whole.
-class Turn {
+class CacheLock {
  public:
-  explicit Turn(const fs::path& file) : lock_(create(file)) {
+  explicit CacheLock(const fs::path& file) : lock_(create(file)) {
     while (flock(lock_.number(), LOCK_EX | LOCK_NB) != 0 && (errno == EWOULDBLOCK || errno == EINTR)) {
       report_progress();
       usleep(200'000);
@@ -86,7 +86,7 @@ class Repository {
     if (hub_is_offline() || rehearsing()) {
       return do_without(hub_is_offline() ? "HF_HUB_OFFLINE forbids a download" : "a rehearsal downloads nothing");
     }
-    const Turn turn(caches_.front() / ".locks" / name_ / "dt.lock");
+    const CacheLock lock(caches_.front() / ".locks" / name_ / "dt.lock");
     if (const fs::path snapshot = cached(Proof::Listing); !snapshot.empty()) {
       return snapshot;
     }
@@ -133,7 +133,7 @@ class Repository {
     return {};
   }
 
-  /// Gives where the repository's files at a commit are noted before any is downloaded.
+  /// Gives the file in which a commit's files are noted before any is downloaded.
   [[nodiscard]] fs::path listing_of(const fs::path& cache, const std::string& commit) const {
     return cache / name_ / fmt::format(".dt-files-{}.json", commit);
   }

@@ -45,12 +45,12 @@ class ControlNetTask final : public DiffusionTask {
   [[nodiscard]] std::string name_of(std::size_t sample) const override { return records_[sample].images[0].name(); }
   [[nodiscard]] Traits traits() const override { return shared_traits(records_, /*denoiser_is_frozen=*/true); }
 
-  void encode(const Fit& fit) override {
+  void encode(const MemoryChoices& fit) override {
     latents_ = pipeline_.encode_images(encoded_, fit);
     pipeline_.encode_captions(fit);
   }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit) override {
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& fit) override {
     run_.console.say("Loading the model and the ControlNet.");
     family_.set_recompute(fit.recompute);
     run_.engine.manage(family_.denoiser.model.module(),

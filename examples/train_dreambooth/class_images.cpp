@@ -66,7 +66,7 @@ void ClassImages::list(Problems& problems) {
   }
 }
 
-void ClassImages::generate(const Fit& fit) {
+void ClassImages::generate(const MemoryChoices& fit) {
   if (missing_.empty()) {
     return;
   }
@@ -107,7 +107,8 @@ void ClassImages::generate(const Fit& fit) {
   missing_.clear();
 }
 
-void ClassImages::draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const Fit& fit) const {
+void ClassImages::draw(const std::vector<Missing>& images, std::size_t all_ranks_count,
+                       const MemoryChoices& fit) const {
   const c10::NoGradGuard no_grad;
   Progress progress(run_.console, "Drawing class images", static_cast<std::int64_t>(all_ranks_count), "image");
   for (std::size_t done = 0; done < images.size();) {

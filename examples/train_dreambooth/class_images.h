@@ -22,7 +22,7 @@ class ClassImages {
   [[nodiscard]] std::vector<Record>& records() { return records_; }
 
   /// Collective. The ranks share out what is missing. A rehearsal draws one batch, and makes up the records.
-  void generate(const Fit& fit);
+  void generate(const MemoryChoices& fit);
 
  private:
   struct Missing {
@@ -31,7 +31,7 @@ class ClassImages {
   };
 
   void list(Problems& problems);
-  void draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const Fit& fit) const;
+  void draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const MemoryChoices& fit) const;
 
   RunContext run_;
   PriorOptions options_;

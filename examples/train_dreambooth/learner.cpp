@@ -67,7 +67,7 @@ std::vector<std::string> Learner::token_names() const {
   return names;
 }
 
-Optimizer Learner::start(const AdamW& adamw, const Fit& fit) {
+Optimizer Learner::start(const AdamW& adamw, const MemoryChoices& fit) {
   ParameterGroup denoiser{.options = adamw};
   ParameterGroup text{.options = adamw};
   text.options.lr = options_.text.lr.value_or(adamw.lr);

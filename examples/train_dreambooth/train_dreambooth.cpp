@@ -92,14 +92,14 @@ class DreamBoothTask final : public DiffusionTask {
     return traits;
   }
 
-  void generate(const Fit& fit) override {
+  void generate(const MemoryChoices& fit) override {
     if (class_images_) {
       class_images_->generate(fit);
       priors_.emplace(class_images_->records(), CropOptions{.centred = options_.crop.centred}, run_.options, pipeline_);
     }
   }
 
-  void encode(const Fit& fit) override {
+  void encode(const MemoryChoices& fit) override {
     std::vector<FramedImage> images;
     instances_->list_for_encoding(images);
     if (priors_) {
@@ -111,7 +111,7 @@ class DreamBoothTask final : public DiffusionTask {
     pipeline_.encode_captions(fit);
   }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& fit) override {
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& fit) override {
     const bool crops_vary = instances_->crops_vary() || (priors_ && priors_->crops_vary());
     if (crops_vary) {
       run_.console.say("Crops are random, so each step encodes its images. With --center_crop they would be cached.");

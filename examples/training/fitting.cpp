@@ -36,7 +36,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t images) {
           {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
 }
 
-Fit fit_of(const Choices& choices) {
+MemoryChoices fit_of(const Choices& choices) {
   return {.micro_batch = choices.micro_batch,
           .recompute = choices.recompute,
           .images_at_once = choices.tradeoffs.at("images_at_once"),
@@ -124,7 +124,7 @@ void Fitting::check_output_room(std::int64_t checkpoints) const {
   console_.say("warning: " + facts);
 }
 
-Optimizer Fitting::load(const AdamW& adamw, const Fit& fit) {
+Optimizer Fitting::load(const AdamW& adamw, const MemoryChoices& fit) {
   // A rehearsal does one batch of each, which says nothing of their time.
   enter_phase(engine_, kGenerating, 0);
   task_.generate(fit);
@@ -134,7 +134,7 @@ Optimizer Fitting::load(const AdamW& adamw, const Fit& fit) {
   return task_.start(adamw, fit);
 }
 
-Tensors Fitting::largest_batch(const Fit& fit) const {
+Tensors Fitting::largest_batch(const MemoryChoices& fit) const {
   const std::vector<std::size_t> classes = task_.shape_classes();
   std::set<std::size_t> seen;
   Tensors largest;
@@ -166,7 +166,7 @@ Optimizer Fitting::start(const AdamW& adamw) {
   try_validation(engine_, task_, options_, fit_);
   if (options_.steps != 0) {
     enter_phase(engine_, kTrainingPhase);
-    static_cast<void>(Backwards(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));
+    static_cast<void>(GradientAccumulator(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));
     optimizer.zero_grad();
   }
   return optimizer;

@@ -19,7 +19,7 @@ class Fitting {
   Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
           const std::string& earlier_plan);
 
-  [[nodiscard]] const Fit& fit() const { return fit_; }
+  [[nodiscard]] const MemoryChoices& fit() const { return fit_; }
   [[nodiscard]] const std::string& plan_json() const { return plan_json_; }
 
   /// Collective. Throws c10::OutOfMemoryError if the output folder has no room for the result and a checkpoint, and
@@ -30,14 +30,14 @@ class Fitting {
   [[nodiscard]] Optimizer start(const AdamW& adamw);
 
  private:
-  [[nodiscard]] Optimizer load(const AdamW& adamw, const Fit& fit);
-  [[nodiscard]] Tensors largest_batch(const Fit& fit) const;
+  [[nodiscard]] Optimizer load(const AdamW& adamw, const MemoryChoices& fit);
+  [[nodiscard]] Tensors largest_batch(const MemoryChoices& fit) const;
 
   Engine& engine_;
   Task& task_;
   const TrainingOptions& options_;
   Console& console_;
-  Fit fit_;
+  MemoryChoices fit_;
   std::int64_t trained_elements_ = 0;
   std::string plan_json_;
 };

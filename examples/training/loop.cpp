@@ -324,7 +324,7 @@ class Loop {
   bool validates_;
   /// This is the last step whose weights were found sound.
   std::int64_t sound_step_ = -1;
-  Fit fit_;
+  MemoryChoices fit_;
   std::vector<double> peak_rates_;
   std::optional<Reports> reports_;
 };

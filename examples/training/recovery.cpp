@@ -7,7 +7,7 @@
 
 namespace dt::examples {
 
-at::Tensor Backwards::run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
+at::Tensor GradientAccumulator::run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   if (engine_.world_size() > 1 && may_recover(engine_)) {
     try {
       return run_once(batches, step);
@@ -31,7 +31,7 @@ at::Tensor Backwards::run(const std::vector<Tensors>& batches, std::int64_t step
   return loss;
 }
 
-at::Tensor Backwards::run_once(const std::vector<Tensors>& batches, std::int64_t step) const {
+at::Tensor GradientAccumulator::run_once(const std::vector<Tensors>& batches, std::int64_t step) const {
   at::Tensor sum;
   for (const Tensors& batch : batches) {
     const std::int64_t rows = batch.begin()->second.size(0);

@@ -10,9 +10,9 @@ namespace dt::examples {
 
 /// Gathers a step's gradients. One rank survives running out of memory, with the same result. Several cannot, since
 /// the others are in the middle of their reductions: they stop, and name the budget that would do.
-class Backwards {
+class GradientAccumulator {
  public:
-  Backwards(Engine& engine, const Task& task) : engine_(engine), task_(task) {}
+  GradientAccumulator(Engine& engine, const Task& task) : engine_(engine), task_(task) {}
 
   /// Collective. Takes the micro-batches on the CPU, and returns the sum of their losses, on the device.
   [[nodiscard]] at::Tensor run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer);

@@ -23,7 +23,7 @@ struct Draw {
 /// Says what fills each step. It knows the size of the global batch, and nothing of how ranks divide it.
 ///
 /// Each epoch is a fresh shuffle. A step takes samples of one shape class, and a class's last step is filled up from
-/// its first. Safe to use from several threads.
+/// its first. It is safe to use from several threads.
 class SampleOrder {
  public:
   /// `shape_classes` is the Task's.

@@ -13,7 +13,8 @@
 
 namespace dt::examples {
 
-Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads)
+Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const MemoryChoices& fit, Span span,
+             int loader_threads)
     : engine_(engine),
       task_(task),
       order_(order),
@@ -21,7 +22,7 @@ Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fi
       accumulation_(engine.config().gradient_accumulation_steps),
       first_(span.first),
       next_(span.first),
-      backwards_(engine, task),
+      accumulator_(engine, task),
       batches_(
           std::max<std::int64_t>(span.last - span.first + 1, 0) * accumulation_,
           [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); }, loader_threads,
@@ -41,7 +42,7 @@ Tensors Steps::micro_batch(std::int64_t index) const {
 // save it then: other ranks would be in the middle of their reductions.
 at::Tensor Steps::gather_gradients(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   try {
-    return backwards_.run(batches, step, optimizer);
+    return accumulator_.run(batches, step, optimizer);
   } catch (const std::exception& error) {
     const bool harmless = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
                           dynamic_cast<const InputError*>(&error) != nullptr;

@@ -30,7 +30,7 @@ class Steps {
     std::int64_t last = 0;
   };
 
-  Steps(Engine& engine, const Task& task, SampleOrder& order, const Fit& fit, Span span, int loader_threads);
+  Steps(Engine& engine, const Task& task, SampleOrder& order, const MemoryChoices& fit, Span span, int loader_threads);
 
   /// Collective. Takes the next step, at the optimizer's present learning rates. After a SharedFailure the step has
   /// changed nothing.
@@ -48,7 +48,7 @@ class Steps {
   std::int64_t accumulation_;
   std::int64_t first_;
   std::int64_t next_;
-  Backwards backwards_;
+  GradientAccumulator accumulator_;
   ReadAhead<Tensors> batches_;
 };
 

@@ -18,7 +18,7 @@ namespace dt::examples {
 class OutputFolder;
 
 /// This says how a task trades time for device memory. The planner chooses; only tiles change the result.
-struct Fit {
+struct MemoryChoices {
   /// A micro-batch has so many samples on each rank.
   std::int64_t micro_batch = 1;
   /// This applies to every model that gradients flow through.
@@ -62,21 +62,22 @@ class Task {
   [[nodiscard]] virtual Traits traits() const = 0;
 
   /// Makes the data that is missing, such as class images. In a rehearsal it makes one batch in two sampling steps.
-  virtual void generate(const Fit& /*fit*/) {}
+  virtual void generate(const MemoryChoices& /*fit*/) {}
   /// Fills the cache.
-  virtual void encode(const Fit& fit) = 0;
+  virtual void encode(const MemoryChoices& fit) = 0;
   /// Gives the engine the models that training and validation need.
-  [[nodiscard]] virtual Optimizer start(const AdamW& adamw, const Fit& fit) = 0;
+  [[nodiscard]] virtual Optimizer start(const AdamW& adamw, const MemoryChoices& fit) = 0;
 
   /// Gives one row of a batch, on the CPU, with all of its random draws. Runs on several threads, ahead of its step.
   [[nodiscard]] virtual Tensors example(const Draw& draw) const = 0;
-  /// Gives the mean loss of stacked examples, which are on the device, in `step`, from 1. Must not wait for the device.
+  /// Gives the mean loss of stacked examples, which are on the device, in `step`, from 1. It must not wait for the
+  /// device.
   [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
   /// Collective. For what the task itself does at certain steps, such as an export.
   virtual void after_step(std::int64_t /*step*/, OutputFolder& /*folder*/) {}
 
   [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
-  /// Gives how many steps a validation image takes.
+  /// Says how many steps a validation image takes.
   [[nodiscard]] virtual std::int64_t sampling_steps() const = 0;
   /// Gives the images' latents, drawn as one batch, each as if it were alone. A rank may call it, and decode(), alone.
   /// It calls `pause` before each step.

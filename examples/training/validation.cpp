@@ -44,7 +44,7 @@ std::int64_t images_of_one_rank(const Engine& engine, const Task& task, const Tr
   return (all + engine.world_size() - 1) / engine.world_size();
 }
 
-void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit) {
+void try_validation(Engine& engine, const Task& task, const TrainingOptions& options, const MemoryChoices& fit) {
   constexpr std::int64_t kSteps = 2; // Every sampler takes at least so many.
   const std::int64_t count = images_of_one_rank(engine, task, options);
   if (count == 0) {
@@ -63,8 +63,9 @@ void try_validation(Engine& engine, const Task& task, const TrainingOptions& opt
   decode(engine, task, latents);
 }
 
-std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options, const Fit& fit,
-                               OutputFolder& output, std::int64_t step, const std::function<void()>& pause) {
+std::filesystem::path validate(Engine& engine, const Task& task, const TrainingOptions& options,
+                               const MemoryChoices& fit, OutputFolder& output, std::int64_t step,
+                               const std::function<void()>& pause) {
   const c10::NoGradGuard no_grad;
   const std::string name = fmt::format("validation/step-{}", step);
   const auto folder = output.path() / name;

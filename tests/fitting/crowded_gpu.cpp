@@ -40,7 +40,7 @@ class CrowdedTask final : public Task {
 
   [[nodiscard]] std::vector<std::size_t> shape_classes() const override { return std::vector<std::size_t>(16); }
   [[nodiscard]] std::string name_of(std::size_t sample) const override { return std::to_string(sample); }
-  void encode(const Fit& /*fit*/) override {
+  void encode(const MemoryChoices& /*fit*/) override {
     const auto fail = [&] { TORCH_CHECK(!rehearsing() || when_ >= 0, "a fault of the rehearsal's own"); };
     if (when_ == -2) {
       std::thread(fail).join();
@@ -48,7 +48,7 @@ class CrowdedTask final : public Task {
     fail();
   }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const Fit& /*fit*/) override {
+  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& /*fit*/) override {
     Optimizer optimizer = engine_.prepare(*layers_, adamw);
     intrude_before(0);
     return optimizer;

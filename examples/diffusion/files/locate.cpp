@@ -29,7 +29,7 @@ struct Selection {
   /// Stands where a part's safetensors files should.
   fs::path only_pickle;
 
-  void add(const HubFiles& listing, const std::string& folder, const std::string& part, const Named& named,
+  void add(const HubFiles& listing, const std::string& folder, const std::string& part, const ModelName& named,
            bool weights) {
     const HubFiles names = files_in(listing, folder);
     const auto take = [&](const std::string& name) { files.push_back(fs::path(folder) / name); };
@@ -69,7 +69,7 @@ struct Selection {
 
 using Select = std::function<Selection(const HubFiles&)>;
 
-fs::path fetch(const Named& named, const std::string& id, const HubOptions& hub, const Select& select,
+fs::path fetch(const ModelName& named, const std::string& id, const HubOptions& hub, const Select& select,
                bool needs_variant) {
   const auto choose = [&](const HubFiles& listing) {
     Selection selection = select(listing);
@@ -122,7 +122,7 @@ std::optional<Address> parse_address(std::string_view text) {
   return address;
 }
 
-fs::path fetch_file(const Named& named, const Address& address, const HubOptions& hub) {
+fs::path fetch_file(const ModelName& named, const Address& address, const HubOptions& hub) {
   refuse_pickle(address.file);
   const auto choose = [&](const HubFiles& listing) {
     if (!contains(listing, address.file)) {
@@ -141,7 +141,7 @@ fs::path fetch_file(const Named& named, const Address& address, const HubOptions
          address.file;
 }
 
-fs::path locate(const Named& named, const Select& select, bool needs_variant) {
+fs::path locate(const ModelName& named, const Select& select, bool needs_variant) {
   fs::path path = expand_home(named.text);
   if (std::error_code ignored; fs::exists(path, ignored)) {
     return path;
@@ -166,7 +166,7 @@ bool in_own_folder(const HubFiles& top, const HubFiles& inner, const std::string
 
 } // namespace
 
-fs::path locate_pipeline(const Named& named, const Wanted& wanted) {
+fs::path locate_pipeline(const ModelName& named, const WantedParts& wanted) {
   const auto select = [&](const HubFiles& listing) {
     Selection selection;
     if (contains(listing, kIndex)) {
@@ -188,7 +188,7 @@ fs::path locate_pipeline(const Named& named, const Wanted& wanted) {
   return locate(named, select, /*needs_variant=*/!wanted.family_known);
 }
 
-fs::path locate_part(const Named& named, const std::string& part) {
+fs::path locate_part(const ModelName& named, const std::string& part) {
   const auto select = [&](const HubFiles& listing) {
     Selection selection;
     selection.add(listing, in_own_folder(files_in(listing, ""), files_in(listing, part), part) ? part : "", part, named,

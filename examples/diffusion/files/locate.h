@@ -11,7 +11,7 @@
 
 namespace dt::examples {
 
-struct Named {
+struct ModelName {
   /// This is a path, a Hub id, or a file in a Hub repository: "owner/name/file.safetensors", or its address.
   std::string text;
   /// This says where it was given, for messages.
@@ -23,7 +23,7 @@ struct Named {
 };
 
 /// Holds what to download of a pipeline.
-struct Wanted {
+struct WantedParts {
   std::set<std::string> parts;
   /// These are parts of which only the settings are needed.
   std::vector<std::string> configs;
@@ -32,9 +32,9 @@ struct Wanted {
 };
 
 /// Gives a pipeline's folder, or a single file.
-[[nodiscard]] std::filesystem::path locate_pipeline(const Named& named, const Wanted& wanted);
+[[nodiscard]] std::filesystem::path locate_pipeline(const ModelName& named, const WantedParts& wanted);
 
 /// Gives the part's own folder, which may lie in a pipeline's, or a single file.
-[[nodiscard]] std::filesystem::path locate_part(const Named& named, const std::string& part);
+[[nodiscard]] std::filesystem::path locate_part(const ModelName& named, const std::string& part);
 
 } // namespace dt::examples

@@ -139,7 +139,7 @@ class ModelSource::Finder {
     replace("tokenizer", request.tokenizer, "--tokenizer_name");
     replace("controlnet", request.controlnet, "--controlnet_model_name_or_path");
 
-    Named model = named(request.model, kModelFlag);
+    ModelName model = named(request.model, kModelFlag);
     model.hub.revision = request.hub.revision;
     const fs::path path = locate_pipeline(model, wanted_of_any_family());
     if (!request.hub.revision.empty() && (is_folder(request.model) || is_file(request.model))) {
@@ -165,7 +165,7 @@ class ModelSource::Finder {
   }
 
  private:
-  [[nodiscard]] Named named(const std::string& text, const std::string& flag) const {
+  [[nodiscard]] ModelName named(const std::string& text, const std::string& flag) const {
     return {.text = text,
             .flag = flag,
             .hub = {.token = request_.hub.token, .cache_dir = request_.hub.cache_dir},
@@ -175,8 +175,8 @@ class ModelSource::Finder {
 
   [[nodiscard]] const FamilySpec& family() const { return source_.family(); }
 
-  [[nodiscard]] Wanted wanted_of_any_family() const {
-    Wanted wanted;
+  [[nodiscard]] WantedParts wanted_of_any_family() const {
+    WantedParts wanted;
     for (const FamilySpec& any : families()) {
       for (const PartSpec& part : any.parts) {
         if (!replacements_.contains(part.name)) {
@@ -222,7 +222,7 @@ class ModelSource::Finder {
     const auto file = std::make_shared<const SingleFile>(path);
     source_.family_ = &file->family();
     const bool given = !request_.config.empty();
-    Wanted wanted{.family_known = true};
+    WantedParts wanted{.family_known = true};
     std::vector<std::string> inside;
     for (const PartSpec& part : family().parts) {
       if (part.name == "scheduler" || file->holds(part.name)) {
@@ -259,7 +259,7 @@ class ModelSource::Finder {
     }
   }
 
-  void fetch_home(const SingleFile& file, const Wanted& wanted) {
+  void fetch_home(const SingleFile& file, const WantedParts& wanted) {
     const std::string home = family().home(file.shapes(family().denoiser()));
     const std::string lacks = fmt::format("{} has no {}", file.path().string(), fmt::join(wanted.parts, ", "));
     try {
@@ -279,7 +279,7 @@ class ModelSource::Finder {
     }
   }
 
-  void find_replacement(const std::string& name, const Named& replacement) {
+  void find_replacement(const std::string& name, const ModelName& replacement) {
     const fs::path path = locate_part(replacement, name);
     if (is_folder(path)) {
       add_folder(name, path);
@@ -402,7 +402,7 @@ class ModelSource::Finder {
   bool describe_only_;
   /// This is the folder of the pipeline, or of the one that completes a single file. It may be empty.
   fs::path folder_;
-  std::map<std::string, Named> replacements_;
+  std::map<std::string, ModelName> replacements_;
 };
 
 ModelSource::ModelSource(const ModelRequest& request) {

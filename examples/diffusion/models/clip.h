@@ -33,7 +33,7 @@ struct ClipOptions {
 struct ClipOutput {
   /// Its shape is [batch, tokens, hidden_size], after the final norm.
   at::Tensor last_hidden_state;
-  /// Its shape is [batch, hidden_size]: the state of the end token.
+  /// This is the state of the end token, [batch, hidden_size].
   at::Tensor pooled;
   /// It is like last_hidden_state, but before the last layer and with no norm: transformers' hidden_states[-2].
   at::Tensor penultimate_hidden_state;

@@ -41,7 +41,7 @@ struct FluxInputs {
   at::Tensor pooled;
   /// Its shape is [batch], from 0 (clean) to 1 (noise).
   at::Tensor timestep;
-  /// Its shape is [batch], such as 3.5. Read only if the model has guidance_embeds.
+  /// Its shape is [batch], such as 3.5. It is read only if the model has guidance_embeds.
   at::Tensor guidance;
 };
 
