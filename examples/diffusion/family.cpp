@@ -23,7 +23,10 @@ constexpr std::int64_t kClipLength = 77;
 } // namespace
 
 Family::Family(const ModelSource& source, const FamilyOptions& settings, SavedPart opened_denoiser)
-    : vae(source, "vae"), denoiser(std::move(opened_denoiser)), side_multiple(static_cast<int>(vae.model.options().downscale())), options(settings) {
+    : vae(source, "vae"),
+      denoiser(std::move(opened_denoiser)),
+      side_multiple(static_cast<int>(vae.model.options().downscale())),
+      options(settings) {
   require_equal(vae.part, "in_channels", vae.model.options().in_channels, 3);
   require_equal(vae.part, "out_channels", vae.model.options().out_channels, 3);
 }

@@ -3,7 +3,11 @@
 #include "examples/diffusion/families/spec.h"
 
 // This declares the function that makes a family's record, and calls it, so that a family needs no header.
-#define DT_FAMILY(make) [] { extern FamilySpec make(); return make(); }()
+#define DT_FAMILY(make)       \
+  [] {                        \
+    extern FamilySpec make(); \
+    return make();            \
+  }()
 
 namespace dt::examples {
 
@@ -31,7 +35,8 @@ const PartSpec* FamilySpec::find(const std::string& part) const {
 }
 
 const FamilySpec* family_by_parts(const std::function<bool(const std::string& part)>& has) {
-  const auto found = std::ranges::find_if(families(), [&](const FamilySpec& family) { return std::ranges::any_of(family.telltale_parts, has); });
+  const auto found = std::ranges::find_if(
+      families(), [&](const FamilySpec& family) { return std::ranges::any_of(family.telltale_parts, has); });
   return found == families().end() ? nullptr : &*found;
 }
 
