@@ -1,21 +1,25 @@
-// usage: crowded_gpu OUTPUT_DIR WHEN KIB
+// usage: crowded_gpu OUTPUT_DIR WHEN KIB [FLAG...]
 //
 // Plans and trains a small network, while something that the plan cannot know of takes KIB of the GPU: before step
 // WHEN, or with 0 before the phases are tried. With -1 the rehearsal throws, and with -2 it aborts. Prints each step's
-// loss and norm.
+// loss and norm. With a trainer's flags it runs the trainers' whole loop instead, checkpoints included.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mse_loss.h>
 #include <fmt/format.h>
 #include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/linear.h>
+#include <boost/program_options/parsers.hpp>
 
 #include <string>
 #include <thread>
+#include <tuple>
 
 #include "dt/rehearsal.h"
 #include "dt/run.h"
+#include "examples/support/out_of_memory.h"
 #include "examples/training/fitting.h"
+#include "examples/training/loop.h"
 #include "examples/training/steps.h"
 
 namespace dt::examples {
@@ -66,6 +70,10 @@ class CrowdedTask final : public Task {
     return at::mse_loss(state, batch.at("input").mul(0.5));
   }
 
+  void after_step(std::int64_t step, OutputFolder& /*folder*/) override {
+    repeat_until_it_fits(engine_, [&] { intrude_before(step + 1); }); // It may take the weight cache's room too.
+  }
+
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return {}; }
   [[nodiscard]] std::int64_t sampling_steps() const override { return 0; }
   [[nodiscard]] at::Tensor sample(std::span<const ImageRequest> /*images*/, std::int64_t /*steps*/,
@@ -92,13 +100,32 @@ class CrowdedTask final : public Task {
   at::Tensor intruder_;
 };
 
-void train(const std::vector<std::string>& arguments) {
+Flags parse_flags(const std::vector<std::string>& words) {
+  namespace po = boost::program_options;
+  po::options_description all;
+  FlagGroup("Result").text("output_dir", "DIR", nullptr, "").add_to(all);
+  describe_training_flags(all);
+  po::variables_map values;
+  po::store(po::command_line_parser(words).options(all).run(), values);
+  return Flags(values);
+}
+
+void run_crowded(const std::vector<std::string>& arguments) {
   std::optional<CrowdedTask> task;
   Engine engine;
   task.emplace(engine, std::stoi(arguments.at(1)), std::stoll(arguments.at(2)) << 10);
   Console console(engine.rank());
-  const TrainingOptions options{
-      .output_dir = arguments.at(0), .batch_size = kBatch, .micro_batch = kBatch, .adamw = {.eps = 1e-4}};
+  const TrainingOptions options{.output_dir = arguments.at(0),
+                                .batch_size = kBatch,
+                                .micro_batch = kBatch,
+                                .steps = kSteps,
+                                .adamw = {.eps = 1e-4}};
+  if (arguments.size() > 3) {
+    Flags flags = parse_flags({arguments.begin() + 3, arguments.end()});
+    Checkpoints checkpoints(engine, flags, console);
+    std::ignore = train(engine, *task, options, checkpoints, console);
+    return;
+  }
   SampleOrder order(task->shape_classes(), kBatch * engine.world_size() * engine.config().gradient_accumulation_steps,
                     0);
 
@@ -116,5 +143,5 @@ void train(const std::vector<std::string>& arguments) {
 } // namespace dt::examples
 
 int main(int argc, char** argv) {
-  return dt::run([&] { dt::examples::train({argv + 1, argv + argc}); });
+  return dt::run([&] { dt::examples::run_crowded({argv + 1, argv + argc}); });
 }

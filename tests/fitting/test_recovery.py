@@ -62,6 +62,18 @@ def test_a_gpu_that_is_too_full_is_found_before_step_1(crowd):
     assert "--device_memory" in run.stderr
 
 
+def test_a_gpu_that_fills_up_later_costs_no_step(programs, alone, tmp_path):
+    def run(when, kib, status, *flags):
+        command = [programs / "crowded_gpu", tmp_path, when, kib, f"--output_dir={tmp_path}", "--seed=0", *flags]
+        return run_program(command, status, **SETTINGS)
+
+    assert "--device_memory" in run(3, GPU_KIB - 800, 3).stderr
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    run(0, 0, 0, "--resume_from_checkpoint=latest")
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [row[name] for row in rows for name in ("loss", "grad_norm")] == alone.figures
+
+
 def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     spare, cache = spare_kib(alone.plan)
     run = crowd(2, spare + cache // 2, ranks=2, status=3)
