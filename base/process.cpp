@@ -77,6 +77,7 @@ Process::Process(const Options& options) : detached_(options.detached) {
     sigset_t blocked;
     ::sigemptyset(&blocked);
     ::sigaddset(&blocked, SIGTTOU);
+    ::sigaddset(&blocked, SIGUSR1); // Slurm may send a request to save to every process of a job.
     ::posix_spawnattr_setsigmask(&attributes, &blocked);
     ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
   }

@@ -5,7 +5,7 @@ pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp>=0.6)
 # Apart from the trainers, so that tests can launch a program of their own.
 add_library(dt_launcher STATIC
   accelerate.cpp choices.cpp command_line.cpp config_file.cpp configure.cpp cores.cpp deepspeed.cpp help.cpp job.cpp
-  launch.cpp programs.cpp python.cpp reader.cpp supervisor.cpp)
+  launch.cpp programs.cpp python.cpp reader.cpp script_variables.cpp supervisor.cpp)
 target_link_libraries(dt_launcher PUBLIC dt_base Boost::program_options
                       PRIVATE dt_offload dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
                               PkgConfig::YAML_CPP)

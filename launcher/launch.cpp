@@ -23,6 +23,7 @@
 #include "launcher/job.h"
 #include "launcher/library_path.h"
 #include "launcher/python.h"
+#include "launcher/script_variables.h"
 #include "launcher/supervisor.h"
 
 namespace dt::launcher {
@@ -185,6 +186,7 @@ CommandLine prepare(const Words& arguments, std::span<const Program> programs) {
     }
   }
   if (line.built_in == nullptr) {
+    export_script_variables(line, job);
     hand_over(line);
   }
   return line;

@@ -53,9 +53,9 @@ at::Tensor Memory::on_host(Purpose purpose, std::int64_t numel, at::ScalarType d
   return map(purpose, numel, dtype, pinned, {});
 }
 
-at::Tensor Memory::shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, const SharedFile& file,
-                          std::int64_t offset, int sharers) {
-  return map(purpose, numel, dtype, Pinned::Yes, {file.descriptor(), offset, sharers});
+at::Tensor Memory::shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned,
+                          const SharedFile& file, std::int64_t offset, int sharers) {
+  return map(purpose, numel, dtype, pinned, {file.descriptor(), offset, sharers});
 }
 
 std::int64_t Memory::whole_pages(std::int64_t bytes) {

@@ -39,9 +39,9 @@ class Memory {
   /// The tensor is zeros, and takes whole pages. Where pinning is refused the memory is pageable, and that is said
   /// once.
   [[nodiscard]] at::Tensor on_host(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned);
-  /// Maps and pins the part of `file` at `offset`, a multiple of the page size, which `sharers` ranks hold together.
-  [[nodiscard]] at::Tensor shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, const SharedFile& file,
-                                  std::int64_t offset, int sharers);
+  /// Maps the part of `file` at `offset`, a multiple of the page size, which `sharers` ranks hold together.
+  [[nodiscard]] at::Tensor shared(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned,
+                                  const SharedFile& file, std::int64_t offset, int sharers);
 
   [[nodiscard]] static std::int64_t whole_pages(std::int64_t bytes);
 

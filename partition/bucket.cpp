@@ -34,10 +34,10 @@ std::int64_t Gate::version() const {
   return version_;
 }
 
-at::Tensor Bucket::read(Range range) const {
+at::Tensor Bucket::read(Range range, int field) const {
   static_cast<void>(gate.pass()); // A state on the device waits there for its own update.
   if (trained) {
-    return masters->read(range);
+    return field == kValuesField ? masters->read(range) : masters->read_field(field, range);
   }
   at::Tensor values = at::empty({range.size()}, format.dtype());
   home->read(range.within(shard), values);

@@ -49,10 +49,18 @@ class Gate {
   Change last_;
 };
 
+// A bucket has one field for its values, and a trained one has more for its gradient and each array of its state.
+inline constexpr int kValuesField = 0;
+inline constexpr int kGradientField = 1;
+inline constexpr int kFirstArrayField = 2;
+inline constexpr int kMostFields = 16;
+
 /// The fp32 values behind a trained bucket. Ranges lie within the rank's shard, and tensors are on the CPU.
 class Masters {
  public:
   [[nodiscard]] virtual at::Tensor read(Range range) const = 0;
+  /// A copy of the entries that a field other than the values has for `range`, in the type that it is kept in.
+  [[nodiscard]] virtual at::Tensor read_field(int field, Range range) const = 0;
   /// Sets the weights too, and has ended on the device when it returns.
   virtual void write(Range range, const at::Tensor& values) = 0;
 
@@ -97,10 +105,8 @@ struct Bucket {
   [[nodiscard]] std::int64_t bytes() const { return numel * static_cast<std::int64_t>(c10::elementSize(dtype)); }
   [[nodiscard]] std::int64_t shard_bytes() const { return format.bytes_of(shard.size()); }
 
-  /// The type that read() returns, which is fp32 for a trained bucket.
-  [[nodiscard]] at::ScalarType value_type() const { return trained ? at::kFloat : format.dtype(); }
-  /// A CPU copy of part of the shard, once any update has ended.
-  [[nodiscard]] at::Tensor read(Range range) const;
+  /// A CPU copy of part of the shard, once any update has ended. A trained bucket's values are its fp32 masters.
+  [[nodiscard]] at::Tensor read(Range range, int field = kValuesField) const;
   /// Stores what this rank owns of a parameter's flat CPU `values`: all, or whole blocks from element `first` on.
   /// Nothing may be using the home.
   void write(std::size_t parameter, const at::Tensor& values, std::int64_t first = 0);

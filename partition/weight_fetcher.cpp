@@ -13,10 +13,10 @@ namespace {
 
 // A key names a bucket, and what is wanted of it.
 std::int64_t weights_key(const Bucket& bucket) {
-  return std::int64_t{2} * bucket.id;
+  return std::int64_t{kMostFields + 1} * bucket.id;
 }
-std::int64_t values_key(const Bucket& bucket) {
-  return weights_key(bucket) + 1;
+std::int64_t values_key(const Bucket& bucket, int field) {
+  return weights_key(bucket) + 1 + field;
 }
 
 /// An encoded bucket that is whole on the device already is decoded from where it lies.
@@ -35,7 +35,7 @@ void WeightFetcher::remove(const Bucket& bucket) {
   disk_prefetcher_.reserve({});
   const std::scoped_lock lock(mutex_);
   buckets_.erase(bucket.id);
-  gathered_ = {};
+  forget_values();
 }
 
 void WeightFetcher::reserve() {
@@ -131,36 +131,41 @@ offload::Fence WeightFetcher::send_weights(Bucket& bucket, const at::Tensor& who
   return offload::Fence(collective);
 }
 
-at::Tensor WeightFetcher::values(Bucket& bucket, std::size_t parameter) {
+at::Tensor WeightFetcher::values(Bucket& bucket, std::size_t parameter, int field) {
   const Range range = bucket.format.range_of(parameter);
   if (!bucket.is_sharded()) {
-    return bucket.format.decoded(parameter, bucket.read(range));
+    return bucket.format.decoded(parameter, bucket.read(range, field));
   }
-  if (gathered_.bucket != bucket.id || gathered_.version != bucket.gate.version()) {
-    gathered_ = {};
-    rank_.sequencer.wait(rank_.sequencer.ask(
-        values_key(bucket), [&] { gathered_ = {bucket.id, bucket.gate.version(), gather_values(bucket)}; }));
+  Gathered& gathered = gathered_[field];
+  if (gathered.bucket != bucket.id || gathered.version != bucket.gate.version()) {
+    gathered = {};
+    rank_.sequencer.wait(rank_.sequencer.ask(values_key(bucket, field), [&] {
+      gathered = {bucket.id, bucket.gate.version(), gather_values(bucket, field)};
+    }));
   }
-  at::Tensor result = gathered_.values.narrow(0, range.begin, range.size()).clone();
+  const std::int64_t block = bucket.format.numel() / gathered.values.numel();
+  at::Tensor result =
+      gathered.values.slice(0, range.begin / block, offload::round_up(range.end, block) / block).clone();
   if (parameter + 1 == bucket.parameters.size()) {
-    gathered_ = {};
+    gathered = {};
   }
   return bucket.format.decoded(parameter, result);
 }
 
-at::Tensor WeightFetcher::gather_values(const Bucket& bucket) const {
-  at::Tensor whole = at::empty({bucket.format.numel()}, bucket.value_type());
-  whole.narrow(0, bucket.shard.begin, bucket.shard.size()).copy_(bucket.read(bucket.shard));
+at::Tensor WeightFetcher::gather_values(const Bucket& bucket, int field) const {
+  const at::Tensor own = bucket.read(bucket.shard, field);
+  at::Tensor whole = at::empty({own.numel() * rank_.world.size()}, own.scalar_type());
+  whole.narrow(0, own.numel() * rank_.world.rank(), own.numel()).copy_(own);
   rank_.world.all_gather({static_cast<std::byte*>(whole.data_ptr()), whole.nbytes()});
   return whole;
 }
 
 void WeightFetcher::serve(std::int64_t key) {
   std::unique_lock lock(mutex_);
-  Bucket& bucket = *buckets_.at(static_cast<int>(key / 2));
+  Bucket& bucket = *buckets_.at(static_cast<int>(key / (kMostFields + 1)));
   lock.unlock();
-  if (key == values_key(bucket)) {
-    static_cast<void>(gather_values(bucket));
+  if (key != weights_key(bucket)) {
+    static_cast<void>(gather_values(bucket, static_cast<int>(key - values_key(bucket, 0))));
   } else if (const at::Tensor place = bucket.home->place_for_peers(); place.defined()) {
     send_weights(bucket, place, {});
   } else {

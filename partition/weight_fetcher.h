@@ -32,8 +32,10 @@ class WeightFetcher {
   [[nodiscard]] Sequencer::Ticket fetch(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards,
                                         offload::Fence& ready);
 
-  /// A parameter's values on the CPU, flat. One rank may call it alone.
-  [[nodiscard]] at::Tensor values(Bucket& bucket, std::size_t parameter);
+  /// One of a parameter's fields, as a flat copy on the CPU. One rank may call it alone.
+  [[nodiscard]] at::Tensor values(Bucket& bucket, std::size_t parameter, int field = kValuesField);
+  /// Call it when a field may have changed.
+  void forget_values() { gathered_.clear(); }
 
   /// Takes part in another rank's fetch() or values().
   void serve(std::int64_t key);
@@ -51,7 +53,7 @@ class WeightFetcher {
   [[nodiscard]] offload::Fence start_decoding(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,
                                               const offload::Fences& guards) const;
   offload::Fence send_weights(Bucket& bucket, const at::Tensor& whole, offload::Fences guards);
-  [[nodiscard]] at::Tensor gather_values(const Bucket& bucket) const;
+  [[nodiscard]] at::Tensor gather_values(const Bucket& bucket, int field) const;
 
   RankContext rank_;
   std::mutex mutex_;
@@ -70,7 +72,9 @@ class WeightFetcher {
     int bucket = -1;
     std::int64_t version = 0;
     at::Tensor values;
-  } gathered_;
+  };
+  /// The last gather of each field is kept.
+  std::map<int, Gathered> gathered_;
 };
 
 } // namespace dt::partition

@@ -5,6 +5,7 @@
 #include <dt/empty.h>
 #include <dt/engine.h>
 #include <dt/errors.h>
+#include <dt/interop.h>
 #include <dt/resident.h>
 #include <dt/run.h>
 #include <pybind11/functional.h>
@@ -79,12 +80,6 @@ class Mirror : public torch::nn::Module {
   std::map<std::string, torch::nn::Module*> owners_;
 };
 
-/// Python's libraries compare the addresses of parameters to find those that are tied.
-ModelOptions for_python(ModelOptions options) {
-  options.guard_addresses = false;
-  return options;
-}
-
 struct Model {
   py::object module;
   ModelOptions options;
@@ -93,7 +88,9 @@ struct Model {
 /// Python has no scopes, so an engine can be closed before its last reference goes.
 class Handle {
  public:
-  explicit Handle(const Config& config) : engine_(std::make_unique<Engine>(config)) {}
+  static inline int made = 0;
+
+  explicit Handle(const Config& config) : engine_(std::make_unique<Engine>(config)) { ++made; }
   ~Handle() { close(); }
   Handle(const Handle&) = delete;
   Handle& operator=(const Handle&) = delete;
@@ -216,16 +213,19 @@ void bind_weights(py::module_& module) {
 void bind_optimizer(py::module_& module) {
   const AdamW defaults;
   py::class_<AdamW>(module, "AdamW")
-      .def(py::init([](double lr, double beta1, double beta2, double eps, double decay, const std::string& state) {
-             return AdamW{lr, beta1, beta2, eps, decay, kStates.parse(state)};
+      .def(py::init([](double lr, double beta1, double beta2, double eps, double decay, const std::string& state,
+                       std::string rule) {
+             return AdamW{lr, beta1, beta2, eps, decay, kStates.parse(state), std::move(rule)};
            }),
            py::kw_only(), "lr"_a = defaults.lr, "beta1"_a = defaults.beta1, "beta2"_a = defaults.beta2,
-           "eps"_a = defaults.eps, "weight_decay"_a = defaults.weight_decay, "state"_a = kStates.of(defaults.state))
+           "eps"_a = defaults.eps, "weight_decay"_a = defaults.weight_decay, "state"_a = kStates.of(defaults.state),
+           "rule"_a = defaults.rule)
       .def_readwrite("lr", &AdamW::lr)
       .def_readwrite("beta1", &AdamW::beta1)
       .def_readwrite("beta2", &AdamW::beta2)
       .def_readwrite("eps", &AdamW::eps)
       .def_readwrite("weight_decay", &AdamW::weight_decay)
+      .def_readonly("rule", &AdamW::rule)
       .def_property_readonly("state", [](const AdamW& self) { return kStates.of(self.state); });
   py::class_<ParameterGroup>(module, "ParameterGroup")
       .def(py::init([](const py::iterable& parameters, const AdamW& options) {
@@ -262,27 +262,30 @@ auto of_engine(Result (Engine::*method)() const) {
 void bind_models(py::module_& module, py::class_<Handle>& engine) {
   using Type = std::optional<at::ScalarType>;
   py::class_<Model>(module, "TrainedModel")
-      .def(py::init([](py::object model, std::optional<Weights> weights, Type dtype, bool store_as_fp8) {
-             return Model{std::move(model), for_python({std::move(weights), dtype, store_as_fp8})};
+      .def(py::init([](py::object model, std::optional<Weights> weights, Type dtype, bool store_as_fp8,
+                       bool guard_addresses) {
+             return Model{std::move(model), {std::move(weights), dtype, store_as_fp8, false, guard_addresses}};
            }),
-           "module"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(), "store_as_fp8"_a = false);
+           "module"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(), "store_as_fp8"_a = false,
+           "guard_addresses"_a = true);
   engine
       .def(
           "manage",
-          [](Handle& self, const py::object& model, std::optional<Weights> weights, Type dtype, bool fp8, bool alone) {
+          [](Handle& self, const py::object& model, std::optional<Weights> weights, Type dtype, bool fp8, bool alone,
+             bool guard_addresses) {
             Mirror mirror(model);
             const py::gil_scoped_release without_gil;
-            self.engine().manage(mirror, for_python({std::move(weights), dtype, fp8, alone}));
+            self.engine().manage(mirror, {std::move(weights), dtype, fp8, alone, guard_addresses});
           },
           "module"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(), "store_as_fp8"_a = false,
-          "alone"_a = false)
+          "alone"_a = false, "guard_addresses"_a = true)
       .def(
           "prepare",
           [](Handle& self, const py::object& model, const AdamW& adamw, std::optional<Weights> weights, Type dtype,
              bool fp8) {
             Mirror mirror(model);
             const py::gil_scoped_release without_gil;
-            return self.engine().prepare(mirror, adamw, for_python({std::move(weights), dtype, fp8}));
+            return self.engine().prepare(mirror, adamw, {std::move(weights), dtype, fp8});
           },
           "module"_a, "adamw"_a, py::kw_only(), "weights"_a = py::none(), "dtype"_a = py::none(),
           "store_as_fp8"_a = false)
@@ -368,6 +371,34 @@ void bind_engine(py::module_& module) {
   bind_models(module, engine);
 }
 
+void bind_interop(py::module_& module) {
+  using Stepping = std::vector<std::tuple<at::Tensor, std::size_t, std::int64_t>>;
+  const auto on_engine = []<typename... Arguments>(void (*function)(Engine&, Arguments...)) {
+    return [function](Handle& handle, Arguments... arguments) { function(handle.engine(), arguments...); };
+  };
+  module.def("_expose", &interop::expose, WithoutGil())
+      .def("_backward", on_engine(&interop::backward), WithoutGil())
+      .def(
+          "_step",
+          [](Optimizer& optimizer, std::vector<OptimizerOptions> groups, const Stepping& given) {
+            std::vector<interop::Stepping> parameters;
+            for (const auto& [parameter, group, steps] : given) {
+              parameters.push_back({parameter, group, steps});
+            }
+            return interop::step(optimizer, std::move(groups), parameters);
+          },
+          WithoutGil())
+      .def("_state_of", &interop::state_of, WithoutGil())
+      .def("_steps_of", &interop::steps_of)
+      .def("_assign", &interop::assign, WithoutGil())
+      .def("_keep_values", &interop::keep_values, WithoutGil())
+      .def("_begin_lockstep", on_engine(&interop::begin_lockstep), WithoutGil())
+      .def("_end_lockstep", on_engine(&interop::end_lockstep), WithoutGil())
+      .def("_page_out", on_engine(&interop::page_out), WithoutGil())
+      .def("_set_loss_scale", on_engine(&interop::set_loss_scale))
+      .def("_engines_made", [] { return Handle::made; });
+}
+
 py::dict as_bytes(const NamedBytes& values) {
   py::dict result;
   for (const auto& [name, value] : values) {
@@ -446,6 +477,7 @@ PYBIND11_MODULE(_C, module) {
   bind_weights(module);
   bind_optimizer(module);
   bind_engine(module);
+  bind_interop(module);
   bind_checkpoints(module);
   Scope<BuildEmpty>::bind(module, "BuildEmpty");
   Scope<ResidentGuard, at::Tensor>::bind(module, "ResidentGuard");

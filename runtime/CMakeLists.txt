@@ -3,7 +3,7 @@ add_library(dt::dt ALIAS dt)
 dt_target(dt GLUE)
 target_link_libraries(dt PUBLIC dt_base dt_run PRIVATE dt_offload dt_partition)
 
-foreach(folder autograd checkpoint job optim paging plan)
+foreach(folder autograd checkpoint interop job optim paging plan)
   add_subdirectory(${folder})
 endforeach()
 dt_merge_sources(dt)

@@ -9,6 +9,7 @@ namespace dt::runtime {
 /// How the public API's other parts reach behind its handles.
 struct Access {
   [[nodiscard]] static std::shared_ptr<EngineImpl>& impl(Engine& engine) { return engine.impl_; }
+  [[nodiscard]] static std::shared_ptr<EngineImpl> impl(const Optimizer& optimizer) { return optimizer.impl(); }
   [[nodiscard]] static ShardedOptimizer& sharded(const Optimizer& optimizer) { return optimizer.sharded(); }
 };
 

@@ -117,6 +117,7 @@ std::vector<double> Engine::all_reduce(std::vector<double> values, Reduction red
 }
 
 at::Tensor Engine::all_gather(const at::Tensor& tensor) {
+  const runtime::Nested own_work;
   const runtime::RankContext& parts = impl_->rank();
   std::vector<std::int64_t> sizes = tensor.sizes().vec();
   sizes.insert(sizes.begin(), world_size());

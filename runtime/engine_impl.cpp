@@ -43,8 +43,9 @@ EngineImpl::EngineImpl(const Config& config)
             memory_,
             worker_,
             timeline_},
+      writes_(rank_, placement_.bucket_size, {[this] { wait_for_homes(); }, [this] { fetcher_.forget_values(); }}),
       fetcher_(rank_, placement_.bucket_size),
-      pager_(rank_, fetcher_, placement_.bucket_size),
+      pager_(rank_, fetcher_, writes_, placement_.bucket_size),
       cache_sizer_(rank_, pager_, config_.weight_cache),
       reducer_(rank_, config_.gradient_accumulation_steps),
       flow_(rank_, reducer_),
@@ -99,6 +100,49 @@ at::ScalarType EngineImpl::dtype() const {
     default:
       return at::kFloat;
   }
+}
+
+void EngineImpl::wait_for_homes() {
+  reducer_.drain();
+  worker_.finish_all();
+  device_.synchronize();
+}
+
+void EngineImpl::settle_writes(const char* occasion, bool holds_back) {
+  std::vector<double> facts;
+  for (ExposedOptimizer& exposed : exposed_) {
+    exposed.look(facts, holds_back);
+  }
+  facts.push_back(!holds_back && writes_.has_writes() ? 1 : 0);
+  rank_.sequencer.together(occasion, [&] { world_.all_reduce(facts, comm::Combine::Max); });
+  const double* cleared = facts.data();
+  for (ExposedOptimizer& exposed : exposed_) {
+    cleared = exposed.clear(cleared);
+  }
+  if (facts.back() > 0) {
+    writes_.settle(holds_back);
+  }
+  fetcher_.forget_values();
+}
+
+bool EngineImpl::is_exposed(const ShardedOptimizer& sharded) const {
+  return std::ranges::any_of(exposed_, [&](const ExposedOptimizer& each) { return &each.optimizer() == &sharded; });
+}
+
+void EngineImpl::expose(ShardedOptimizer& sharded) {
+  if (!is_exposed(sharded)) {
+    exposed_.emplace_back(ExposedOptimizer::Parts{rank_, fetcher_, reducer_, pager_, writes_, flow_, loss_scale_},
+                          sharded);
+  }
+}
+
+ExposedOptimizer& EngineImpl::exposed(const ShardedOptimizer& sharded) {
+  const auto found =
+      std::ranges::find(exposed_, &sharded, [](const ExposedOptimizer& each) { return &each.optimizer(); });
+  if (found == exposed_.end()) {
+    throw InputError("this optimizer's gradients and state are hidden. Call interop::expose first.");
+  }
+  return *found;
 }
 
 void EngineImpl::come_to_rest() {
@@ -248,16 +292,24 @@ void EngineImpl::end_training(Model& model) {
     for (const TrainedBucket& trained : sharded->buckets()) {
       flow_.remove(trained);
     }
+    exposed_.remove_if([&](const ExposedOptimizer& each) { return &each.optimizer() == &*sharded; });
     optimizers_.erase(sharded);
   }
 }
 
 void EngineImpl::backward(const at::Tensor& loss) {
-  if (optimizers_.empty()) {
-    throw InputError("Engine::backward has nothing to train. Call Engine::prepare first.");
-  }
   if (!loss.defined() || loss.numel() != 1) {
     throw InputError("Engine::backward takes a loss of one element. Take its mean first.");
+  }
+  const c10::AutoGradMode with_gradients(true);
+  const at::Tensor scaled = loss.to(at::kFloat).mul(loss_scale_.value() / config_.gradient_accumulation_steps);
+  backward({scaled}, [&] { scaled.backward(); }, loss_scale_.value(), /*complete=*/false);
+}
+
+void EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+                          bool complete) {
+  if (optimizers_.empty()) {
+    throw InputError("Engine::backward has nothing to train. Call Engine::prepare first.");
   }
   if (config_.deterministic && device_.id().is_cuda() && at::globalContext().benchmarkCuDNN()) {
     throw InputError(
@@ -269,9 +321,27 @@ void EngineImpl::backward(const at::Tensor& loss) {
   trace_.before_backward();
   // The last update reads the gradients that this backward overwrites. Forward has waited for nearly all of it.
   worker_.finish(last_update_);
-  const c10::AutoGradMode with_gradients(true);
-  flow_.backward(loss.to(at::kFloat).mul(loss_scale_.value() / config_.gradient_accumulation_steps),
-                 loss_scale_.value());
+  std::ranges::for_each(exposed_, &ExposedOptimizer::before_backward);
+  std::exception_ptr failure;
+  try {
+    for (ShardedOptimizer& sharded : optimizers_) {
+      std::ranges::for_each(sharded.buckets(), &TrainedBucket::apply_clip);
+    }
+    flow_.backward(roots, run, loss_scale);
+    for (ShardedOptimizer& sharded : optimizers_) {
+      for (TrainedBucket& trained : sharded.buckets()) {
+        if (complete) {
+          reducer_.flush(trained);
+        }
+      }
+    }
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  std::ranges::for_each(exposed_, &ExposedOptimizer::after_backward);
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
 }
 
 std::optional<StepResult> EngineImpl::step(ShardedOptimizer& sharded, int least_micro_batches) {
@@ -281,8 +351,12 @@ std::optional<StepResult> EngineImpl::step(ShardedOptimizer& sharded, int least_
     return std::nullopt;
   }
   settle_writes("the optimizer's step");
+  return update(sharded, /*keeps_gradients=*/false);
+}
+
+StepResult EngineImpl::update(ShardedOptimizer& sharded, bool keeps_gradients) {
   const double scale = sharded.window().loss_scale;
-  const StepResult result = sharded.step();
+  const StepResult result = sharded.step(keeps_gradients);
   last_update_ = worker_.last_posted();
   loss_scale_.observe(!result.skipped, scale, sharded.hopeless_steps());
   cache_sizer_.after_step();
@@ -296,6 +370,9 @@ double EngineImpl::clip_grad_norm(const std::vector<at::Tensor>& parameters, dou
     given.insert(parameter.unsafeGetTensorImpl());
   }
   const auto is_given = [&](const Parameter& member) { return given.contains(member.tensor.unsafeGetTensorImpl()); };
+  if (!exposed_.empty()) {
+    settle_writes("clipping gradients");
+  }
   std::vector<TrainedBucket*> clipped;
   std::array<double, 1> total{};
   for (ShardedOptimizer& sharded : optimizers_) {
@@ -315,8 +392,12 @@ double EngineImpl::clip_grad_norm(const std::vector<at::Tensor>& parameters, dou
   }
   rank_.sequencer.together("clipping gradients", [&] { world_.all_reduce(total, comm::Combine::Sum); });
   const double norm = std::sqrt(total[0]);
+  const double factor = std::isfinite(norm) ? clip_factor(norm, max_norm) : 1;
   for (TrainedBucket* trained : clipped) {
-    trained->clip *= std::isfinite(norm) ? clip_factor(norm, max_norm) : 1;
+    trained->clip *= factor;
+  }
+  for (ExposedOptimizer& exposed : exposed_) {
+    exposed.after_clipping(is_given, factor);
   }
   return norm;
 }
@@ -348,7 +429,7 @@ void EngineImpl::give_up_work() {
 
 at::Tensor EngineImpl::values(const at::Tensor& tensor, at::ScalarType dtype) {
   report_progress();
-  const c10::NoGradGuard no_grad;
+  const PlainTensors plain;
   const PagedStorage* storage = PagedStorage::of(tensor);
   if (storage == nullptr || storage->source != &pager_) {
     return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
@@ -356,10 +437,12 @@ at::Tensor EngineImpl::values(const at::Tensor& tensor, at::ScalarType dtype) {
   Bucket& bucket = *storage->bucket;
   const at::Tensor& written = storage->stands_for();
   if (written.defined() && !bucket.trained) {
-    return written.view(tensor.sizes()).to(dtype, /*non_blocking=*/false, /*copy=*/true);
+    return written.view(tensor.sizes()).to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true);
   }
   const at::Tensor stored = fetcher_.values(bucket, storage->parameter);
-  return (written.defined() ? with_masters(written, stored, bucket.dtype) : stored).view(tensor.sizes()).to(dtype);
+  return (written.defined() ? with_masters(written.cpu(), stored, bucket.dtype) : stored)
+      .view(tensor.sizes())
+      .to(dtype);
 }
 
 } // namespace dt::runtime

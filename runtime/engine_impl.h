@@ -10,6 +10,7 @@
 #include "partition/placement.h"
 #include "partition/reducer.h"
 #include "partition/weight_fetcher.h"
+#include "runtime/autograd/exposed_optimizer.h"
 #include "runtime/autograd/gradient_flow.h"
 #include "runtime/autograd/host_activations.h"
 #include "runtime/autograd/loss_scale.h"
@@ -40,13 +41,24 @@ class EngineImpl {
   [[nodiscard]] WeightCacheSizer& cache_sizer() { return cache_sizer_; }
   [[nodiscard]] std::list<ShardedOptimizer>& optimizers() { return optimizers_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
+  [[nodiscard]] WriteSet& writes() { return writes_; }
   [[nodiscard]] TraceFile& trace() { return trace_; }
 
   /// Returns the optimizer that trains `groups`, or null if there are none.
   ShardedOptimizer* take_over(const std::vector<TrainedModel>& models, const std::vector<ParameterGroup>& groups);
   void release(const torch::nn::Module& module);
 
+  void expose(ShardedOptimizer& sharded);
+  [[nodiscard]] bool is_exposed(const ShardedOptimizer& sharded) const;
+  /// Throws InputError for an optimizer that has not been exposed.
+  [[nodiscard]] ExposedOptimizer& exposed(const ShardedOptimizer& sharded);
+
   void backward(const at::Tensor& loss);
+  /// See interop::backward.
+  void backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+                bool complete);
+  /// Collective. Writes must have been settled.
+  [[nodiscard]] StepResult update(ShardedOptimizer& sharded, bool keeps_gradients);
   [[nodiscard]] std::optional<StepResult> step(ShardedOptimizer& sharded, int least_micro_batches);
   [[nodiscard]] double clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm);
   void zero_grad(ShardedOptimizer& sharded);
@@ -56,18 +68,20 @@ class EngineImpl {
   /// Collective. Afterwards no rank's transfer or update is in flight here, and none will start before the next joint
   /// task.
   void come_to_rest();
-  /// Collective. See Note [Writes].
-  void settle_writes(const char* occasion, bool holds_back = false) { pager_.settle_writes(occasion, holds_back); }
+  /// Collective, as part of the call that `occasion` names. Makes what each rank has done to paged tensors and to
+  /// `.grad()` everyone's, except that a rank that `holds_back` keeps its own for the next time. See Note [Writes].
+  void settle_writes(const char* occasion, bool holds_back = false);
 
   /// A CPU copy of a parameter or buffer, as `dtype`.
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
 
  private:
   ShardedOptimizer& train(Model& model, std::vector<OptimizerOptions> groups);
+  void wait_for_homes();
   void resize_buffers();
   void manage_alone(ModelInventory inventory);
   void end_training(Model& model);
-  /// Grows whenever a managed weight is used or memory is refused.
+  /// Grows whenever a managed weight is used for training, or memory is refused.
   [[nodiscard]] std::int64_t attempts() const;
 
   int exceptions_at_start_;
@@ -84,6 +98,7 @@ class EngineImpl {
   std::optional<partition::Sequencer> sequencer_;
   RankContext rank_;
 
+  WriteSet writes_;
   std::list<Model> models_;
   int next_bucket_id_ = 0;
   /// Buckets of one rank alone are numbered apart from those on whose numbers the ranks agree.
@@ -95,6 +110,7 @@ class EngineImpl {
   std::list<ShardedOptimizer> optimizers_;
   GradientFlow flow_;
   LossScale loss_scale_;
+  std::list<ExposedOptimizer> exposed_;
   TraceFile trace_;
   HostActivations activations_;
   offload::HostWorker::Job last_update_ = 0;

@@ -48,7 +48,7 @@ class Run:
 
 ENGINE = Run("runtime_test", "Training.AModel*:Training.AWriteGoes*:Simulated.Trimming*")
 FP8 = Run("disk_test", "Conversions.*:Disk.Fp8Is*")
-STATE = Run("state_test", "HostActivations.*:StateArrays.*")
+STATE = Run("state_test", "HostActivations.*:StateArrays.*:Interop.*")
 DISK = Run("disk_test", "Disk.Frozen*:Disk.ASteady*:Disk.WritesReach*:Disk.TheTier*")
 BROAD = Run("runtime_test", "Training.*:Engine.*:*/accelerator_stage3*fp32*")
 RESUME = Run("checkpoint_test", "Resume.IsThe*:Resume.Changes*")

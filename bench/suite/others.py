@@ -96,11 +96,20 @@ def data_scale(setting: Setting) -> Iterator[Figure]:
     return script("data_scale.py")
 
 
+def optimizers(setting: Setting) -> Iterator[Figure]:
+    """A machine's host bytes for an fp32 parameter, under each optimizer in a plain loop on two simulated GPUs"""
+    flags = ["--num_processes", 2, "--device", "sim", "--bucket_size", "4MiB", "--weight_cache", 0]
+    for name in ("AdamW", "SGD", "Adafactor", "Muon", "Prodigy", "AdamWScheduleFree", "Lion"):
+        command = [program("dt_launch"), *flags, ROOT / "bench/optimizers.py", name, 2 if setting.tiny else 32]
+        yield Figure(name, [float(output_of(command, NO_CARD | {"DT_PYTHON": sys.executable}))], "bytes")
+
+
 ROWS = [
     overlap,
     activations,
     demo,
     eight_bit,
+    optimizers,
     fit_table,
     fit_accuracy,
     full_size,

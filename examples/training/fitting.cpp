@@ -18,6 +18,9 @@
 namespace dt::examples {
 namespace {
 
+/// `plan.json` holds the tradeoff under this name.
+constexpr const char* kImagesAtOnce = "pictures_at_once";
+
 constexpr const char* kGenerating = "class images";
 constexpr const char* kEncoding = "encoding";
 /// Past this, a larger batch no longer hides more of the weights' paging.
@@ -31,7 +34,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t images) {
     batches.push_back((batches.back() + 1) / 2);
   }
   return {{"encoder_batch", {8, 2, 1}, {kEncoding, kTrainingPhase}},
-          {"images_at_once", batches, {kSampling, kGenerating}},
+          {kImagesAtOnce, batches, {kSampling, kGenerating}},
           {"encode_tile", {0, 512, 256}, {kEncoding, kTrainingPhase}, /*changes_result=*/true},
           {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
 }
@@ -39,7 +42,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t images) {
 MemoryChoices fit_of(const Choices& choices) {
   return {.micro_batch = choices.micro_batch,
           .recompute = choices.recompute,
-          .images_at_once = choices.tradeoffs.at("images_at_once"),
+          .images_at_once = choices.tradeoffs.at(kImagesAtOnce),
           .encoder_batch = choices.tradeoffs.at("encoder_batch"),
           .encode_tile = choices.tradeoffs.at("encode_tile"),
           .decode_tile = choices.tradeoffs.at("decode_tile")};

@@ -1,5 +1,6 @@
-"""`python -m dt_runtime script.py ...` or `-m module ...`: runs a script with dt's Accelerator as accelerate's."""
+"""`python -m dt_runtime script.py ...` or `-m module ...`: runs a script with its training on dt's engine."""
 
+import os
 import runpy
 import sys
 import traceback
@@ -14,11 +15,19 @@ FAILED, BAD_INPUT, DOES_NOT_FIT = 1, 2, 3
 
 def run_script(arguments: list[str]) -> None:
     # These imports are here so that they run under dt::run, where a failure ends the other ranks too.
-    from dt_runtime._accelerate import patches, session
-    from dt_runtime._accelerate.accelerator import Accelerator
+    import accelerate
 
-    patches.install_accelerator(Accelerator)
+    from dt_runtime._accelerate import state, trainer
+    from dt_runtime._accelerate.accelerator import Accelerator
+    from dt_runtime._torch import distributed, module_patches, session
+
+    session.script.launched_as = os.getpid()
+    for part in (module_patches, distributed, state, trainer):
+        part.install()
+    accelerate.Accelerator = accelerate.accelerator.Accelerator = Accelerator
     with session.ending():
+        if "RANK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:  # Only MPI knows it under srun.
+            distributed.export_ranks(session.start().engine)
         try:
             if arguments[0] == "-m":
                 sys.argv = arguments[1:]

@@ -49,12 +49,14 @@ const void* GradientTap::key() const {
   return state_->edge.function.get();
 }
 
-std::unordered_map<const void*, std::uint64_t> gradient_schedule(const at::Tensor& loss) {
+std::unordered_map<const void*, std::uint64_t> gradient_schedule(const std::vector<at::Tensor>& roots) {
   std::unordered_map<const void*, std::uint64_t> schedule;
   std::vector<const torch::autograd::Node*> pending;
   std::unordered_set<const torch::autograd::Node*> seen;
-  if (loss.grad_fn()) {
-    pending.push_back(loss.grad_fn().get());
+  for (const at::Tensor& root : roots) {
+    if (root.grad_fn()) {
+      pending.push_back(root.grad_fn().get());
+    }
   }
   while (!pending.empty()) {
     const torch::autograd::Node* node = pending.back();

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <unordered_map>
+#include <vector>
 
 namespace dt::runtime {
 
@@ -29,8 +30,8 @@ class GradientTap {
   std::unique_ptr<State> state_;
 };
 
-/// For each leaf that backward from `loss` will reach, the number of the last node that it waits for. Autograd runs
+/// For each leaf that backward from `roots` will reach, the number of the last node that it waits for. Autograd runs
 /// higher numbers first.
-[[nodiscard]] std::unordered_map<const void*, std::uint64_t> gradient_schedule(const at::Tensor& loss);
+[[nodiscard]] std::unordered_map<const void*, std::uint64_t> gradient_schedule(const std::vector<at::Tensor>& roots);
 
 } // namespace dt::runtime

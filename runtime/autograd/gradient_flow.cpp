@@ -24,11 +24,24 @@ std::int64_t device_bytes(const at::Tensor& tensor) {
 void GradientFlow::add(TrainedBucket& trained) {
   Lane& lane = owned_lanes_.emplace_back(trained);
   lanes_.push_back(&lane);
-  for (std::size_t index = 0; index < trained.bucket.parameters.size(); ++index) {
-    lane.taps.emplace_back(trained.bucket.parameters[index].tensor,
-                           [this, &lane, index](at::Tensor gradient) { arrive(lane, index, std::move(gradient)); });
+  lane.taps.resize(trained.members.size());
+  for (std::size_t index = 0; index < lane.taps.size(); ++index) {
+    tap(lane, index);
   }
   largest_bucket_bytes_ = std::max(largest_bucket_bytes_, trained.bucket.bytes());
+}
+
+void GradientFlow::tap(Lane& lane, std::size_t parameter) {
+  const at::Tensor& tensor = lane.trained.bucket.parameters[parameter].tensor;
+  const bool required = tensor.requires_grad();
+  tensor.set_requires_grad(true); // Only such a tensor has a node. It keeps the node while it is frozen.
+  lane.taps[parameter] = std::make_unique<GradientTap>(
+      tensor, [this, &lane, parameter](at::Tensor gradient) { arrive(lane, parameter, std::move(gradient)); });
+  tensor.set_requires_grad(required);
+}
+
+void GradientFlow::retap(const TrainedBucket& trained, std::size_t parameter) {
+  tap(**std::ranges::find(lanes_, &trained, [](const Lane* lane) { return &lane->trained; }), parameter);
 }
 
 void GradientFlow::remove(const TrainedBucket& trained) {
@@ -36,14 +49,14 @@ void GradientFlow::remove(const TrainedBucket& trained) {
   owned_lanes_.remove_if([&](const Lane& lane) { return &lane.trained == &trained; });
 }
 
-void GradientFlow::backward(const at::Tensor& loss, double loss_scale) {
+void GradientFlow::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale) {
   ++backwards_;
   loss_scale_ = loss_scale;
-  plan(loss);
+  plan(roots);
   running_ = true;
   try {
-    if (loss.requires_grad()) { // A rank may have skipped every trained layer.
-      loss.backward();
+    if (std::ranges::any_of(roots, &at::Tensor::requires_grad)) { // A rank may have skipped every trained layer.
+      run();
     }
     running_ = false;
     finish();
@@ -64,8 +77,8 @@ void GradientFlow::abandon() {
   }
 }
 
-void GradientFlow::plan(const at::Tensor& loss) {
-  const auto schedule = gradient_schedule(loss);
+void GradientFlow::plan(const std::vector<at::Tensor>& roots) {
+  const auto schedule = gradient_schedule(roots);
   std::vector<std::pair<std::uint64_t, std::size_t>> last_nodes;
   for (std::size_t index = 0; index < lanes_.size(); ++index) {
     Lane& lane = *lanes_[index];
@@ -74,7 +87,7 @@ void GradientFlow::plan(const at::Tensor& loss) {
     lane.held.clear();
     std::uint64_t last = std::numeric_limits<std::uint64_t>::max();
     for (std::size_t parameter = 0; parameter < lane.taps.size(); ++parameter) {
-      if (const auto found = schedule.find(lane.taps[parameter].key()); found != schedule.end()) {
+      if (const auto found = schedule.find(lane.taps[parameter]->key()); found != schedule.end()) {
         lane.due[parameter] = found->second;
         last = std::min(last, found->second);
         ++lane.outstanding;
@@ -91,7 +104,7 @@ void GradientFlow::plan(const at::Tensor& loss) {
   for (std::size_t turn = 0; turn < last_nodes.size(); ++turn) {
     turns[last_nodes[turn].second] = static_cast<double>(turn + 1);
   }
-  turns.back() = loss.requires_grad() ? 1 : 0;
+  turns.back() = std::ranges::any_of(roots, &at::Tensor::requires_grad) ? 1 : 0;
   rank_.sequencer.together("backward", [&] { rank_.world.all_reduce(turns, comm::Combine::Max); });
   if (turns.back() == 0) {
     throw InputError("the loss does not depend on any trained parameter. Compute it with gradients enabled.");
@@ -162,15 +175,22 @@ void GradientFlow::finish() {
   for (; !order_.empty(); order_.pop_front()) {
     submit(*order_.front());
   }
-  std::vector<double> late;
-  late.reserve(lanes_.size());
-  for (const Lane& lane : owned_lanes_) {
-    late.push_back(lane.held.empty() ? 0 : 1);
+  // For each bucket the ranks learn whether any has late gradients, and which parameters have a gradient on any.
+  std::vector<double> facts;
+  for (const Lane* lane : lanes_) {
+    facts.push_back(lane->held.empty() ? 0 : 1);
+    for (const TrainedBucket::Member& member : lane->trained.members) {
+      facts.push_back(member.touched ? 1 : 0);
+    }
   }
-  rank_.sequencer.together("the end of backward", [&] { rank_.world.all_reduce(late, comm::Combine::Max); });
-  for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    if (late[index] > 0) {
-      submit(*lanes_[index]);
+  rank_.sequencer.together("the end of backward", [&] { rank_.world.all_reduce(facts, comm::Combine::Max); });
+  auto fact = facts.begin();
+  for (Lane* lane : lanes_) {
+    if (*fact++ > 0) {
+      submit(*lane);
+    }
+    for (TrainedBucket::Member& member : lane->trained.members) {
+      member.touched = *fact++ > 0;
     }
   }
 }

@@ -31,15 +31,18 @@ class GradientFlow {
   void add(TrainedBucket& trained);
   void remove(const TrainedBucket& trained);
 
-  /// Collective. `loss` is already multiplied by `loss_scale`.
-  void backward(const at::Tensor& loss, double loss_scale);
+  /// The parameter's data has been replaced, which may have given it another node in autograd's graphs.
+  void retap(const TrainedBucket& trained, std::size_t parameter);
+
+  /// Collective. `run` makes autograd's backward from `roots`, which are already multiplied by `loss_scale`.
+  void backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale);
 
  private:
   struct Lane {
     explicit Lane(TrainedBucket& bucket) : trained(bucket) {}
 
     TrainedBucket& trained;
-    std::deque<GradientTap> taps;
+    std::vector<std::unique_ptr<GradientTap>> taps;
     // The rest describes the backward in progress.
     /// For each parameter still to come, the node that delivers it.
     std::vector<std::optional<std::uint64_t>> due;
@@ -47,7 +50,8 @@ class GradientFlow {
     std::vector<partition::Gradient> held;
   };
 
-  void plan(const at::Tensor& loss);
+  void tap(Lane& lane, std::size_t parameter);
+  void plan(const std::vector<at::Tensor>& roots);
   void arrive(Lane& lane, std::size_t parameter, at::Tensor gradient);
   void spill();
   void submit(Lane& lane);

@@ -61,7 +61,10 @@ void Array::write(Range entries, const at::Tensor& values) const {
 Contents::Contents(EngineImpl& impl) {
   std::size_t optimizer = 0;
   for (ShardedOptimizer& sharded : impl.optimizers()) {
-    add(sharded, optimizer++);
+    if (!sharded.is_external()) {
+      add(sharded, optimizer);
+    }
+    ++optimizer;
   }
   for (const c10::Device device : {c10::Device(c10::kCPU), impl.rank().device.id()}) {
     generators.emplace(fmt::format("random/{}/{}", impl.rank().world.rank(), c10::DeviceTypeName(device.type(), true)),

@@ -45,8 +45,10 @@ class Restore {
     const c10::NoGradGuard no_grad;
     for (ShardedOptimizer& sharded : impl_.optimizers()) {
       sharded.await_saved();
-      sharded.window().resting = false;
-      impl_.zero_grad(sharded);
+      if (!impl_.is_exposed(sharded)) { // As in PyTorch, loading leaves `.grad()` alone.
+        sharded.window().resting = false;
+        impl_.zero_grad(sharded);
+      }
     }
     impl_.come_to_rest();
     Peers peers(impl_.rank(), "restoring a checkpoint");
@@ -106,9 +108,17 @@ class Restore {
     expected.insert(key);
   }
 
+  /// An optimizer that the program steps takes nothing from a checkpoint, whatever that holds in its place.
+  [[nodiscard]] bool is_of_external(const std::string& name) const {
+    std::size_t number = 0;
+    return std::ranges::any_of(impl_.optimizers(), [&](const ShardedOptimizer& sharded) {
+      return name.starts_with(fmt::format("{}/", number++)) && sharded.is_external();
+    });
+  }
+
   void refuse_others(const char* kind, const std::string& prefix, const std::set<std::string>& expected) const {
     for (const std::string& key : reader_.keys(prefix)) {
-      if (!expected.contains(key)) {
+      if (!expected.contains(key) && !is_of_external(key.substr(prefix.size()))) {
         refuse(
             fmt::format("it has the {} {}, which is absent or frozen here", kind, spoken(key.substr(prefix.size()))));
       }
@@ -120,6 +130,9 @@ class Restore {
     auto saved = manifest_.optimizers.begin();
     for (ShardedOptimizer& sharded : impl_.optimizers()) {
       const std::vector<OptimizerOptions>& groups = (saved++)->groups;
+      if (sharded.is_external()) {
+        continue;
+      }
       if (groups.size() != sharded.groups().size()) {
         refuse(fmt::format("an optimizer has {} groups of parameters in it, and {} here", groups.size(),
                            sharded.groups().size()));
@@ -202,7 +215,7 @@ class Restore {
   void load_settings() {
     auto saved = manifest_.optimizers.begin();
     for (ShardedOptimizer& sharded : impl_.optimizers()) {
-      for (std::size_t index = 0; index < sharded.groups().size(); ++index) {
+      for (std::size_t index = 0; !sharded.is_external() && index < sharded.groups().size(); ++index) {
         OptimizerOptions& group = sharded.groups()[index];
         const OptimizerOptions live = std::exchange(group, saved->groups[index]);
         group.state = live.state;

@@ -36,7 +36,7 @@ class DeviceTier final : public StateTier {
   std::int64_t piece;
   /// For copies to the host that must not queue behind training.
   c10::Stream reading;
-  /// These hold a piece each, in fp32: a gradient of 16 bits, and what the rule asks for.
+  /// These hold a piece each, in fp32: a copy of the gradient, and what the rule asks for.
   at::Tensor widened;
   std::vector<at::Tensor> scratch;
   /// Weights whose home is on the host are here during their update.
@@ -92,15 +92,27 @@ class DeviceState final : public OptimizerState {
     } else {
       gradient_.add_(reduced);
     }
-    received_ = offload::Fence(tier_.rank.device.collective());
-    return received_;
+    return mark_change(); // The current stream is the collective one, which has waited for the last update.
   }
 
   // One fp32 sum over a whole bucket would lose percents, so short rows are summed in fp32 and the rows in double.
   at::Tensor sum_of_squares() override {
-    received_.hold(tier_.rank.device.current());
+    last_change().hold(tier_.rank.device.current());
     const at::Tensor rows = gradient_.view({-1, partition::kAlignment});
     return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
+  }
+
+  [[nodiscard]] at::Tensor read_gradient(Range range) const override { return download(entries(gradient_, range)); }
+
+  void write_gradient(Range range, const at::Tensor& values) override {
+    last_change().await(); // A reduction may still be adding to it, on another stream.
+    entries(gradient_, range).copy_(values);
+    mark_change();
+  }
+
+  /// A rule with scratch may overwrite the gradient that it is given, so it gets a copy.
+  [[nodiscard]] bool scales_gradient() const override {
+    return gradient_.scalar_type() == at::kFloat && tier_.scratch.empty();
   }
 
   [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
@@ -126,6 +138,9 @@ class DeviceState final : public OptimizerState {
         visiting ? offload::view_as(tier_.visiting, bucket_.shard.size(), bucket_.dtype) : weights_;
     if (visiting && !masters_.defined()) {
       weights.copy_(weights_, /*non_blocking=*/true);
+    }
+    if (scales_gradient() && update.gradient_factor != 1) {
+      gradient_.mul_(update.gradient_factor);
     }
     for (const Segment& segment : update.segments) {
       for (const Range piece : pieces(segment.range)) {
@@ -166,22 +181,22 @@ class DeviceState final : public OptimizerState {
     return changed_;
   }
 
+  [[nodiscard]] offload::Fence last_change() const {
+    const std::scoped_lock lock(mutex_);
+    return changed_;
+  }
+
   [[nodiscard]] at::Tensor download(const at::Tensor& source) const {
-    std::unique_lock lock(mutex_);
-    const offload::Fence changed = changed_;
-    lock.unlock();
     const c10::StreamGuard on_stream(tier_.reading);
-    changed.await(); // By the host, since the source may be its memory.
+    last_change().await(); // The host waits, since the source may be its memory.
     return source.to(at::kCPU, source.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
   [[nodiscard]] TensorRun run_of(const Segment& segment, Range piece, const at::Tensor& weights, double factor) const {
     TensorRun run{segment.options, segment.step, entries(weights, piece), entries(gradient_, piece)};
-    if (gradient_.scalar_type() != at::kFloat) {
+    if (!scales_gradient()) {
       run.gradient = tier_.widened.narrow(0, 0, piece.size()).copy_(run.gradient);
-    }
-    if (factor != 1) {
-      run.gradient.mul_(factor);
+      run.gradient = factor == 1 ? run.gradient : run.gradient.mul_(factor);
     }
     for (std::size_t array = 0; array < arrays_.size(); ++array) {
       run.arrays.push_back(entries(arrays_[array], piece, layout_[array].block));
@@ -206,13 +221,12 @@ class DeviceState final : public OptimizerState {
   at::Tensor masters_;
   /// See TensorRun::block_indices.
   at::Tensor blocks_;
-  offload::Fence received_;
   mutable std::mutex mutex_;
   offload::Fence changed_;
 };
 
 std::unique_ptr<OptimizerState> DeviceTier::make_state(Bucket& bucket) {
-  if (bucket.dtype != at::kFloat && !widened.defined()) {
+  if ((bucket.dtype != at::kFloat || options.rule.scratch_count(bucket.dtype) > 0) && !widened.defined()) {
     widened = rank.memory.on_device(Purpose::TransferBuffers, piece, at::kFloat);
   }
   while (scratch.size() < options.rule.scratch_count(bucket.dtype)) {

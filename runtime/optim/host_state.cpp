@@ -4,6 +4,7 @@
 #include <c10/core/StreamGuard.h>
 
 #include <array>
+#include <atomic>
 #include <utility>
 
 #include "offload/element.h"
@@ -94,7 +95,7 @@ class HostTier final : public StateTier {
   RankContext rank;
   StateOptions options;
   StoreMaker make_store;
-  offload::HostKernels kernels; // The worker's thread alone calls them.
+  offload::HostKernels kernels; // The worker calls them, or another thread while the worker is idle.
 
  private:
   std::array<Landing, 4> landings_;
@@ -166,6 +167,8 @@ class HostState final : public OptimizerState {
                                                       element_of(target), target.numel(), 1, first);
       });
     });
+    last_addition_ = job;
+    sum_is_stale_ = false;
     if (landing != nullptr) {
       landing->last_reader = job;
     }
@@ -174,7 +177,22 @@ class HostState final : public OptimizerState {
 
   at::Tensor sum_of_squares() override {
     tier_.rank.worker.finish_all();
+    if (sum_is_stale_.exchange(false)) {
+      sum_of_squares_ = tier_.kernels.sum_of_squares(gradient_.data_ptr(), element_of(gradient_), gradient_.numel());
+    }
     return at::scalar_tensor(sum_of_squares_, at::kDouble);
+  }
+
+  [[nodiscard]] at::Tensor read_gradient(Range range) const override {
+    tier_.rank.worker.finish(last_addition_);
+    return entries(gradient_, bucket_.shard, range, 1).clone();
+  }
+
+  void write_gradient(Range range, const at::Tensor& values) override {
+    tier_.rank.memory.access([&] {
+      entries(gradient_, bucket_.shard, range, 1).copy_(values);
+      sum_is_stale_ = true;
+    });
   }
 
   [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
@@ -283,7 +301,9 @@ class HostState final : public OptimizerState {
   std::vector<StateArray> layout_;
   std::unique_ptr<StateStore> store_;
   at::Tensor gradient_;
+  std::atomic<offload::HostWorker::Job> last_addition_ = 0;
   double sum_of_squares_ = 0;
+  std::atomic<bool> sum_is_stale_ = false;
 };
 
 std::unique_ptr<OptimizerState> HostTier::make_state(Bucket& bucket) {

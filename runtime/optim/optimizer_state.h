@@ -43,6 +43,16 @@ class OptimizerState : public partition::Masters, public partition::GradientHome
   [[nodiscard]] virtual at::Tensor sum_of_squares() = 0;
   /// Starts the update, and may return before it ends.
   virtual void update(Update update) = 0;
+  /// Whether an update leaves the gradient multiplied by its factor.
+  [[nodiscard]] virtual bool scales_gradient() const { return false; }
+
+  /// These two need every reduction to have been issued, and write_gradient() needs the host worker to be idle.
+  [[nodiscard]] virtual at::Tensor read_gradient(Range range) const = 0;
+  virtual void write_gradient(Range range, const at::Tensor& values) = 0;
+  [[nodiscard]] at::Tensor read_field(int field, Range range) const final {
+    return field == partition::kGradientField ? read_gradient(range)
+                                              : read_array(field - partition::kFirstArrayField, range);
+  }
 
   /// A CPU copy of the entries of one of UpdateRule::arrays() for `range`, which lies within the shard and starts at a
   /// block. Like read(), it may be called from any thread while the bucket's gate is open, and waits for no work of the

@@ -5,17 +5,20 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
 #include "dt/errors.h"
+#include "dt/interop.h"
 
 namespace dt::runtime {
 namespace {
 
-void check_attached(const Bucket& bucket) {
-  for (const Parameter& parameter : bucket.parameters) {
-    if (PagedStorage::of(parameter.tensor) != &storage_of(parameter)) {
+void check_attached(const TrainedBucket& trained) {
+  for (std::size_t index = 0; index < trained.members.size(); ++index) {
+    const Parameter& parameter = trained.bucket.parameters[index];
+    if (trained.members[index].group && PagedStorage::of(parameter.tensor) != &storage_of(parameter)) {
       throw InputError(
           "a trained parameter's data was replaced, as by Module::to or set_data, after the engine took it over. The "
           "engine moves and converts models itself; to change values, use copy_.");
@@ -39,6 +42,10 @@ ShardedOptimizer::ShardedOptimizer(const RankContext& rank, Pager& pager, partit
       rule_(rule_for(groups_)),
       rule_name_(rule_name(groups_.front())),
       tier_(std::move(tier)) {}
+
+bool ShardedOptimizer::is_external() const {
+  return groups_.front().rule == interop::kExternalRule;
+}
 
 void ShardedOptimizer::check_groups() const {
   if (&rule_for(groups_) != &rule_) {
@@ -97,28 +104,28 @@ double ShardedOptimizer::own_sum_of_squares(const std::vector<TrainedBucket*>& c
   return counts ? at::stack(sums).sum().item<double>() : 0;
 }
 
-StepResult ShardedOptimizer::step() {
+StepResult ShardedOptimizer::step(bool keeps_gradients) {
   const c10::NoGradGuard no_grad;
   check_groups();
+  std::vector<TrainedBucket*> summed;
   std::vector<TrainedBucket*> stepping;
   for (TrainedBucket& trained : buckets_) {
-    check_attached(trained.bucket);
     reducer_.flush(trained);
     if (trained.reduced) {
+      summed.push_back(&trained);
+    }
+    if (trained.reduced &&
+        std::ranges::any_of(trained.members, [](const auto& member) { return member.group.has_value(); })) {
       stepping.push_back(&trained);
       pager_.evict(trained.bucket);
     }
+    check_attached(trained);
   }
   pager_.mark_step();
   auto waiting = rank_.timeline.span(offload::Lane::HostWait, "the gradient norm");
-  std::vector<double> totals{own_sum_of_squares(stepping)};
+  std::array<double, 1> totals{own_sum_of_squares(summed)};
   // The next forward waits only for the bucket that it needs, so the update takes them in that order.
   std::ranges::stable_sort(stepping, std::greater{}, &TrainedBucket::last_submitted);
-  for (const TrainedBucket& trained : buckets_) {
-    for (const TrainedBucket::Member& member : trained.members) {
-      totals.push_back(member.touched ? 1 : 0);
-    }
-  }
   // The gates close inside the joint task: every gather before it is of the old weights, and every later one of the
   // new.
   std::vector<std::shared_ptr<Gate::Change>> changes;
@@ -136,19 +143,16 @@ StepResult ShardedOptimizer::step() {
 
   waiting.reset();
   const double norm = std::sqrt(totals.front()) / window_.loss_scale;
-  auto touched = totals.begin() + 1;
-  for (TrainedBucket& trained : buckets_) {
-    for (TrainedBucket::Member& member : trained.members) {
-      member.touched = *touched++ > 0;
-    }
-  }
   const double clip = max_grad_norm_ ? clip_factor(norm, *max_grad_norm_) : 1.0;
   for (std::size_t index = 0; index < changes.size(); ++index) {
     TrainedBucket& trained = *stepping[index];
     trained.state->update({advance(trained), clip * trained.clip / window_.loss_scale, readers,
                            std::move(changes[index]), trained.bucket.saved});
+    trained.clip = trained.state->scales_gradient() ? window_.loss_scale : clip * trained.clip;
   }
-  zero_grad();
+  if (!keeps_gradients) {
+    zero_grad();
+  }
   return {.grad_norm = norm, .skipped = !std::isfinite(norm)};
 }
 
@@ -157,16 +161,16 @@ std::vector<Segment> ShardedOptimizer::advance(TrainedBucket& trained) const {
   const TrainedBucket::Member* previous = nullptr;
   for (std::size_t index = 0; index < trained.members.size(); ++index) {
     TrainedBucket::Member& member = trained.members[index];
-    member.steps += member.touched ? 1 : 0;
+    member.steps += member.touched && member.group ? 1 : 0;
     const Range range = trained.bucket.parameters[index].range.intersect(trained.bucket.shard);
-    if (!member.touched || range.empty()) {
+    if (!member.touched || !member.group || range.empty()) {
       previous = nullptr;
       continue;
     }
     if (previous != nullptr && previous->group == member.group && previous->steps == member.steps) {
       segments.back().range.end = range.end; // The padding between them is zeros, and stays so.
     } else {
-      segments.push_back({range, groups_[member.group], member.steps});
+      segments.push_back({range, groups_[*member.group], member.steps});
     }
     previous = &member;
   }
@@ -176,9 +180,7 @@ std::vector<Segment> ShardedOptimizer::advance(TrainedBucket& trained) const {
 void ShardedOptimizer::zero_grad() {
   window_ = {};
   for (TrainedBucket& trained : buckets_) {
-    trained.reduced = false;
-    trained.clip = 1;
-    trained.local_sum_pending = false;
+    trained.forget_gradient();
     for (TrainedBucket::Member& member : trained.members) {
       member.touched = false;
     }

@@ -47,7 +47,7 @@ class ShardedOptimizer {
   /// Joint. This rank's part of those buckets' gradients, which carry the loss scale.
   [[nodiscard]] double own_sum_of_squares(const std::vector<TrainedBucket*>& chosen);
   /// Collective. The update itself may still be running when it returns.
-  [[nodiscard]] StepResult step();
+  [[nodiscard]] StepResult step(bool keeps_gradients);
   void zero_grad();
 
   [[nodiscard]] partition::AccumulationWindow& window() { return window_; }
@@ -58,6 +58,8 @@ class ShardedOptimizer {
   [[nodiscard]] const UpdateRule& rule() const { return rule_; }
   /// Throws InputError if the program has given a group settings that the rule cannot work with.
   void check_groups() const;
+  /// Whether the program steps it with code of its own.
+  [[nodiscard]] bool is_external() const;
   void set_max_grad_norm(std::optional<double> max_norm) { max_grad_norm_ = max_norm; }
 
  private:

@@ -15,7 +15,7 @@
 namespace dt::runtime {
 
 std::vector<RuleKind>& rule_kinds() {
-  static std::vector<RuleKind> kinds{adamw_rule, adamw_8bit_rule};
+  static std::vector<RuleKind> kinds{adamw_rule, adamw_8bit_rule, external_rule};
   return kinds;
 }
 

@@ -28,7 +28,7 @@ struct TensorRun {
   std::int64_t step = 1;
   /// The fp32 masters, or the weights themselves if they have none.
   at::Tensor weights;
-  /// It is in fp32, unscaled and clipped, and may be overwritten.
+  /// It is in fp32, unscaled and clipped. Only a rule with scratch may overwrite it.
   at::Tensor gradient;
   /// The entries of each of UpdateRule::arrays().
   std::vector<at::Tensor> arrays;
@@ -77,6 +77,7 @@ class UpdateRule {
 using RuleKind = const UpdateRule* (*)(const OptimizerOptions& options);
 const UpdateRule* adamw_rule(const OptimizerOptions& options);
 const UpdateRule* adamw_8bit_rule(const OptimizerOptions& options);
+const UpdateRule* external_rule(const OptimizerOptions& options);
 
 /// The kinds, in the order in which rule_for() asks them.
 [[nodiscard]] std::vector<RuleKind>& rule_kinds();

@@ -189,9 +189,7 @@ void Model::load(PageSource& source) {
       incoming.stored.reset();
 
       parameter.tensor.mutable_grad().reset();
-      const auto storage = PagedStorage::install(parameter.tensor, bucket.dtype, rank_.device.id());
-      storage->attach(source, bucket, index, incoming.guard_addresses);
-      parameter.storage = c10::Storage(storage);
+      source.attach(bucket, index, incoming.guard_addresses);
       parameter.tensor.set_requires_grad(bucket.trained);
     }
   }

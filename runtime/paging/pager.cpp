@@ -31,8 +31,8 @@ std::int64_t footprint(const Bucket& bucket) {
 
 } // namespace
 
-Pager::Pager(const RankContext& rank, partition::WeightFetcher& fetcher, std::int64_t bucket_size)
-    : rank_(rank), fetcher_(fetcher), bucket_size_(bucket_size) {}
+Pager::Pager(const RankContext& rank, partition::WeightFetcher& fetcher, WriteSet& writes, std::int64_t bucket_size)
+    : rank_(rank), fetcher_(fetcher), writes_(writes), bucket_size_(bucket_size) {}
 
 void Pager::add(Bucket& bucket) {
   const std::scoped_lock lock(mutex_);
@@ -49,7 +49,7 @@ void Pager::acquire(Bucket& bucket) {
   report_progress();
   const std::scoped_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
-  ++uses_;
+  uses_ += c10::GradMode::is_enabled() ? 1 : 0;
   // An operator's nested calls repeat its buckets, and say nothing new about the order.
   const bool news = residence.holders == 0 && std::exchange(last_recorded_, bucket.id) != bucket.id;
   if (news) {

@@ -11,7 +11,7 @@
 #include "offload/slab.h"
 #include "partition/weight_fetcher.h"
 #include "runtime/paging/forecast.h"
-#include "runtime/paging/paged_storage.h"
+#include "runtime/paging/write_set.h"
 #include "runtime/vocabulary.h"
 
 namespace dt::runtime {
@@ -20,25 +20,23 @@ namespace dt::runtime {
 /// forecast only costs time.
 class Pager final : public PageSource {
  public:
-  Pager(const RankContext& rank, partition::WeightFetcher& fetcher, std::int64_t bucket_size);
+  Pager(const RankContext& rank, partition::WeightFetcher& fetcher, WriteSet& writes, std::int64_t bucket_size);
 
   void add(Bucket& bucket);
   void remove(Bucket& bucket);
 
+  void attach(Bucket& bucket, std::size_t parameter, bool guard_address) override;
   void acquire(Bucket& bucket) override;
   void release(Bucket& bucket) noexcept override;
   void before_write(Bucket& bucket, std::size_t parameter) override;
   void write_back(Bucket& bucket, std::size_t parameter) override;
-  /// Collective, as part of the call that `occasion` names. Makes every rank's writes everyone's, except that a rank
-  /// that `holds_back` keeps its own for the next time. See Note [Writes].
-  void settle_writes(const char* occasion, bool holds_back);
 
   /// Drops the bucket's copy on the device, and any request for one.
   void evict(Bucket& bucket);
   void evict_all();
   /// Notes that an optimizer steps here. Trained weights are not fetched across such a point.
   void mark_step();
-  /// Counts the calls of acquire().
+  /// Counts the calls of acquire() with gradients enabled, which a validation does not make.
   [[nodiscard]] std::int64_t uses() const { return uses_; }
 
   /// Goes back to the least room in which transfers still overlap arithmetic. Waits for the device.
@@ -47,6 +45,8 @@ class Pager final : public PageSource {
   void grow(std::int64_t bytes);
 
  private:
+  class WeightSlot;
+
   enum class State : std::uint8_t {
     Absent,
     /// It has its place, but an update is still changing its home, or it is still being read from a disk.
@@ -90,8 +90,6 @@ class Pager final : public PageSource {
   [[nodiscard]] std::vector<Expected> upcoming(int current);
   void prefetch(int current);
   void read_ahead(const Residence& current);
-  /// Returns a parameter's flat part of a bucket that has been acquired.
-  [[nodiscard]] at::Tensor on_device(const Bucket& bucket, const Parameter& parameter);
   /// The device must be done with the home. `masters` are those from before the write, if the home may have lost them.
   void store(Bucket& bucket, std::size_t parameter, const at::Tensor& weights, const at::Tensor& masters = {}) const;
   void add_slab(Purpose purpose, std::int64_t bytes);
@@ -99,6 +97,7 @@ class Pager final : public PageSource {
 
   RankContext rank_;
   partition::WeightFetcher& fetcher_;
+  WriteSet& writes_;
   std::int64_t bucket_size_;
 
   std::mutex mutex_; // Backward may run on several threads.
@@ -110,7 +109,6 @@ class Pager final : public PageSource {
   std::int64_t tick_ = 0;
   /// The masters of the trained weights that an operator is writing to, since it may be writing to their home.
   std::map<const Parameter*, at::Tensor> masters_before_write_;
-  std::atomic<bool> unsettled_ = false;
   std::atomic<std::int64_t> uses_ = 0;
   /// The span lasts from the first operator on one bucket to the first on the next.
   offload::Timeline::Span computing_;

@@ -42,8 +42,8 @@ TEST(Memory, ASharedFileIsOneMemoryCountedInParts) {
   if (!created || !opened) {
     FAIL() << "the file could not be shared";
   }
-  const at::Tensor first = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, *created, kMiB, 2);
-  const at::Tensor second = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, *opened, kMiB, 2);
+  const at::Tensor first = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, Pinned::Yes, *created, kMiB, 2);
+  const at::Tensor second = memory.shared(Purpose::FrozenWeights, kMiB, at::kByte, Pinned::Yes, *opened, kMiB, 2);
   first.fill_(3);
   EXPECT_EQ(second.sum().item<std::int64_t>(), 3 * kMiB);
   EXPECT_EQ(memory.ledger().total(Tier::Host), kMiB);

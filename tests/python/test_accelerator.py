@@ -30,7 +30,7 @@ def test_habit(habits, case):
 
 
 def test_an_optimizer_that_is_not_fused_is_named_once(habits):
-    assert habits[1].count("dt: SGD is not Adam or AdamW, so it runs as it is") == 1
+    assert habits[1].count("dt: SGD is not Adam or AdamW, so its own code runs") == 1
 
 
 def test_an_exception_on_one_rank_ends_all_and_is_named(dt_launch, tmp_path):

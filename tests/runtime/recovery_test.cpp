@@ -59,5 +59,27 @@ TEST(Recovery, AStepThatRanOutOfMemoryCanBeRepeated) {
   }
 }
 
+TEST(Recovery, AValidationAndATrimInMidStepLoseNoGradient) {
+  const auto trained = [](bool validates) {
+    Config config = paging_config();
+    config.gradient_accumulation_steps = 2;
+    Engine engine(config);
+    Stack model;
+    Optimizer optimizer = engine.prepare(model, {});
+    for (int batch = 0; batch < 2; ++batch) {
+      engine.backward(model.loss(batch));
+      EXPECT_EQ(optimizer.step().has_value(), batch == 1);
+      if (validates) {
+        const torch::NoGradGuard no_grad;
+        static_cast<void>(model.loss());
+        engine.trim();
+      }
+      optimizer.zero_grad();
+    }
+    return flat(model, &engine);
+  };
+  EXPECT_TRUE(trained(true).equal(trained(false)));
+}
+
 } // namespace
 } // namespace dt::testing

@@ -2,17 +2,25 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import accelerate
 import torch
-from accelerate.utils import DistributedDataParallelKwargs, GradScalerKwargs, InitProcessGroupKwargs
+from accelerate.utils import (
+    SCALER_NAME,
+    DistributedDataParallelKwargs,
+    GradScalerKwargs,
+    InitProcessGroupKwargs,
+    patch_environment,
+)
 
 from dt_runtime import _C
-from dt_runtime._accelerate import gradients, patches, session
+from dt_runtime._accelerate import state
 from dt_runtime._accelerate.optimizer import PreparedOptimizer
+from dt_runtime._torch import gradients, module_patches, session, training_patches
+from dt_runtime._torch.distributed import Replica, replicate
 
 # Within a folder of save_state: the engine's checkpoint.
 ENGINE_STATE = "dt"
@@ -30,31 +38,6 @@ _HANDLERS_NOT_NEEDED = {
     GradScalerKwargs: "dt keeps the loss scale, with torch's default settings",
     InitProcessGroupKwargs: "dt connects the ranks, and waits as long as --stall_timeout says",
 }
-
-
-class Replica(torch.nn.parallel.DistributedDataParallel):
-    """What a script expects back from `prepare` on several ranks. It only passes calls on."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        torch.nn.Module.__init__(self)
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("module"), name)
-
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        yield
-
-    train = torch.nn.Module.train
-    __getstate__ = torch.nn.Module.__getstate__
-    __setstate__ = torch.nn.Module.__setstate__
 
 
 def _start(settings: dict[str, Any]) -> session.Session:
@@ -75,7 +58,7 @@ def _start(settings: dict[str, Any]) -> session.Session:
     running = session.start(config)
     now = running.engine.config
     other_precision = precision is not None and now.mixed_precision != config.mixed_precision
-    if running.placement.optimizers:
+    if running.placement.trained_units:
         if other_precision:
             raise _C.InputError(f"training has begun with mixed_precision {now.mixed_precision}. Keep to that.")
     elif (
@@ -103,9 +86,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         settings = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
         self._session = _start(settings)
-        patches.adapt_torch()
-        patches.describe_ranks(self._session)
-        super().__init__(**settings)
+        session.script.has_accelerator = True
+        module_patches.install()
+        state.describe_ranks(self._session)
+        with patch_environment(ACCELERATE_MIXED_PRECISION="no"):
+            super().__init__(**settings)
         # Told afterwards, so that accelerate makes no gradient scaler.
         self.state._mixed_precision = self.engine.config.mixed_precision
         self.native_amp = self.state._mixed_precision != "no"
@@ -129,7 +114,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         prepared = optimizer if isinstance(optimizer, PreparedOptimizer) else next(known, None)
         if prepared is None:
             models = [self.unwrap_model(model) for model in self._models + self._arriving]
-            prepared = PreparedOptimizer(optimizer, self._session, models, patches.headroom.after_step)
+            known_ids = {id(parameter) for model in models for parameter in model.parameters()}
+            trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+            if self.num_processes > 1 and not known_ids.issuperset(map(id, trained)):
+                self._session.say_once(
+                    "an optimizer has parameters of no model prepared so far. All ranks share those too."
+                )
+            prepared = PreparedOptimizer(training_patches.manage(optimizer, models, anywhere=True))
         if prepared not in self._optimizers:
             self._optimizers.append(prepared)
         return prepared
@@ -137,30 +128,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(
         self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        engine = self._session.meet()
         inner = model.module if isinstance(model, Replica) else model
-        if self.device_placement if device_placement is None else device_placement:
-            self._session.placement.adopt(inner, together=True)
-            inner.to(self.device)
-        for buffer in inner.buffers() if engine.world_size > 1 else ():
-            buffer.detach().copy_(engine.all_gather(buffer.cpu())[0])
+        replicate(self._session, inner, paged=self.device_placement if device_placement is None else device_placement)
         super().prepare_model(inner, device_placement=False, evaluation_mode=True)
         inner._is_accelerate_prepared = True
-        replicated = engine.world_size > 1 and not evaluation_mode and any(p.requires_grad for p in inner.parameters())
-        return Replica(inner) if replicated and inner is model else model
-
-    def _plain_parameters(self) -> list[torch.Tensor]:
-        """Those whose gradients go to `.grad`."""
-        everything = [p for each in self._models + self._optimizers for p in each.parameters() if p.requires_grad]
-        return list({id(p): p for p in everything if not self._session.placement.optimizer_of(p)}.values())
+        replicated = self.num_processes > 1 and not evaluation_mode and any(p.requires_grad for p in inner.parameters())
+        return Replica(inner, _replicated=True) if replicated and inner is model else model
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        """Collective. Takes the options of Tensor.backward."""
-        plain = self._plain_parameters()
-        options = {name: value for name, value in kwargs.items() if value is not None and value is not False}
-        gradients.backward(self._session, loss / self.gradient_accumulation_steps, plain, options)
+        """Collective. Takes the options of Tensor.backward. No `.grad` of what is prepared shows the loss scale."""
+        running = self._session
+        training_patches.check_hooks(running)
+        scale = self.engine.loss_scale if running.placement.trained_units else 1
+        ordinary = training_patches.ordinary_parameters(running) if scale != 1 or self.num_processes > 1 else []
+        root = loss / self.gradient_accumulation_steps
+        root = root if scale == 1 else root.float() * scale
+        for gradient in gradients.present(ordinary) if scale != 1 else ():
+            gradient.mul_(scale)
+        gradients.backward(
+            running,
+            [root],
+            lambda: root.backward(**kwargs),
+            create_graph=kwargs.get("create_graph", False),
+            scale=scale,
+            complete=self.sync_gradients,
+        )
+        for gradient in gradients.present(ordinary) if scale != 1 else ():
+            gradient.div_(scale)
         if self.sync_gradients:
-            gradients.average(self.engine, plain)
+            gradients.average(running, ordinary)
         self._session.placement.free_orphans(together=False)
 
     def unscale_gradients(self, optimizer: object = None) -> None:
@@ -182,37 +178,52 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save_state(self, output_dir: str | None = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
         """The main process may call it alone: the others write their shares at their next collective call."""
-        for optimizer in self._optimizers:
-            optimizer.saving_state = True
-        try:
-            folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
-        finally:
-            for optimizer in self._optimizers:
-                optimizer.saving_state = False
-        if self._session.placement.optimizers:
+        folder = Path(super().save_state(output_dir, safe_serialization, **kwargs))
+        if self.mixed_precision == "fp16":  # Plain accelerate would look for it.
+            self.save(torch.amp.GradScaler("cpu", init_scale=self.engine.loss_scale).state_dict(), folder / SCALER_NAME)
+        if self._session.placement.trained_units:
             self._session.save(folder / ENGINE_STATE)
         return folder
 
     def load_state(
         self, input_dir: str | None = None, load_kwargs: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        """Collective. The engine's checkpoint is checked before anything changes."""
+        """Collective. Takes a folder of dt's or of plain accelerate's. The engine's checkpoint is checked first."""
         engine = self._session.meet()
         found: list[_C.Checkpoint] = []
 
         def check(_models: object, folder: str) -> None:
-            state = Path(folder, ENGINE_STATE)
-            if engine.all_reduce([state.exists()], "max")[0]:
-                found.append(_C.Checkpoint.open(state, engine))
-            elif any(optimizer.is_fused for optimizer in self._optimizers):
-                raise _C.InputError(
-                    f"{state} is missing: the save was cut short, or was not made under dt. Resume from an earlier "
-                    "folder, or load the weights alone."
-                )
+            if engine.all_reduce([Path(folder, ENGINE_STATE).exists()], "max")[0]:
+                found.append(_C.Checkpoint.open(Path(folder, ENGINE_STATE), engine))
+            elif self.mixed_precision == "fp16" and Path(folder, SCALER_NAME).exists():
+                _C._set_loss_scale(engine, torch.load(Path(folder, SCALER_NAME))["scale"])
 
         with self.register_load_state_pre_hook(check) as handle:
             self._load_model_state_pre_hook.move_to_end(handle.id, last=False)
             super().load_state(input_dir, load_kwargs, **(kwargs | {"map_location": "cpu"}))
-        for checkpoint in found:
-            checkpoint.restore(self._session.meet())
+        self._restore_engine(found[0] if found else None)
         self._session.placement.updates += 1
+
+    def _restore_engine(self, checkpoint: _C.Checkpoint | None) -> None:
+        """The engine's checkpoint adds fp32 masters and the loss scale. In older folders it alone has the moments."""
+        fused = [each.managed for each in self._optimizers if each.managed.is_fused]
+        lacks_moments = bool(fused) and not any(managed.optimizer.state for managed in fused)
+        if checkpoint is None:
+            if lacks_moments:
+                raise _C.InputError(
+                    f"this folder has no optimizer state, and no {ENGINE_STATE} folder: the save was cut short, or "
+                    "came before the first step. Resume from another, or load the weights alone."
+                )
+            return
+        try:
+            checkpoint.restore(self._session.meet())
+        except _C.InputError:
+            if lacks_moments:
+                raise
+            self._session.say_once(
+                "parameters were thawed, moved or regrouped in the run that saved this state, so it resumes from "
+                "accelerate's own files, without fp32 masters."
+            )
+            return
+        for managed in training_patches.managed_optimizers():
+            managed.show_restored_state()

@@ -84,7 +84,7 @@ def another_optimizer_runs_as_it_is():
         after_backward=lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01),
     )
     assert optimizer.state
-    assert not any(map(dt_runtime.is_paged, model.parameters()))
+    assert all(map(dt_runtime.is_paged, model.parameters()))
 
 
 def adam_with_weight_decay_keeps_its_maths():
@@ -93,7 +93,7 @@ def adam_with_weight_decay_keeps_its_maths():
 
 def torchs_own_clipping_reaches_the_fused_optimizer():
     _, optimizer = train_both(adamw, lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3))
-    assert not optimizer.state
+    assert all(dt_runtime.is_paged(entry["exp_avg"]) for entry in optimizer.state.values())
 
 
 def a_graph_may_be_retained():
@@ -133,6 +133,9 @@ def bitsandbytes_becomes_the_fused_optimizer():
         losses.append(model(torch.ones(1, 256, device=device)).square().mean())
         accelerator.backward(losses[-1])
         optimizer.step()
+        optimizer.zero_grad()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert optimizer.managed.is_fused
     assert losses[-1] < losses[0] / 2
 
 
@@ -165,7 +168,7 @@ def every_way_of_saving_gives_the_values():
         safetensors.torch.save_model(model, folder / "tied.safetensors")
         stored = safetensors.torch.load_file(folder / "tied.safetensors")
         torch.testing.assert_close(stored, {k: v for k, v in plain.state_dict().items() if k != "2.weight"})
-        assert model.half().state_dict()["4.weight"].equal(plain[4].weight.half())
+        assert model.half().state_dict()["4.weight"].cpu().equal(plain[4].weight.half())
 
 
 def one_rank_moves_converts_and_deletes_a_model():
@@ -219,27 +222,25 @@ def the_ranks_talk():
 
 def misuse_is_named():
     model = stack()
-    own = adamw(model)
-    model, first = accelerator.prepare(model, own)
+    model, optimizer = accelerator.prepare(model, adamw(model))
+    with pytest.raises(dt_runtime.InputError, match="torch.autograd.grad"):
+        accelerator.backward(loss_of(model, 0), create_graph=True)
     accelerator.backward(loss_of(model, 0))
-    with pytest.raises(dt_runtime.InputError, match="step what that returns"):
-        own.step()
-    with pytest.raises(dt_runtime.InputError, match="clip_grad_norm_"):
-        accelerator.clip_grad_value_(model.parameters(), 1)
-    with pytest.raises(dt_runtime.InputError, match="was not made under dt"):
-        accelerator.load_state(folder)
-    plain = stack()
-    stepped = adamw(plain)
-    loss_of(plain, 0, whole=True).backward()
-    stepped.step()
-    with pytest.raises(dt_runtime.InputError, match="not saved under dt"):
-        first.load_state_dict(stepped.state_dict())
-    accelerator.unwrap_model(model)[0].zero_grad()
-    with pytest.raises(dt_runtime.InputError, match="all gradients or none"):
-        first.step()
-    accelerator.prepare(adamw(model))
-    with pytest.raises(dt_runtime.InputError, match="has ended"):
-        first.step()
+    weight = next(model.parameters())
+    with pytest.raises(RuntimeError, match="--offload_optimizer_device none"):
+        weight.grad.data_ptr()
+    if ranks == 1:  # A failure in the middle of backward would leave the other ranks behind.
+        optimizer.zero_grad()
+        with weight.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
+            with pytest.raises(dt_runtime.InputError, match="while backward is running"):
+                accelerator.backward(loss_of(model, 0))
+    accelerator.save_state(folder / "early")
+    accelerator.wait_for_everyone()
+    if accelerator.is_main_process:
+        (folder / "early" / "dt").rename(folder / "elsewhere")
+    accelerator.wait_for_everyone()
+    with pytest.raises(dt_runtime.InputError, match="has no optimizer state"):
+        accelerator.load_state(folder / "early")
 
 
 def autocast_keeps_no_copy_of_the_model():
@@ -299,6 +300,7 @@ def validation_gets_the_room_of_the_cache():
             x = encoder(torch.ones(1, 256, device=device))
         accelerator.backward(model(x).sum())
         optimizer.step()
+        optimizer.zero_grad()
     with torch.no_grad():
         x = encoder(x)
         list(torch.utils.data.DataLoader([torch.ones(1)], num_workers=1, collate_fn=torch.nn.Identity()))

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from dt_runtime import _C
-from dt_runtime._accelerate.placement import Placement
+from dt_runtime._torch.placement import Placement
 
 # What looks at a tensor's memory without going through an operator.
 _RAW = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "tolist", "__reduce_ex__"}

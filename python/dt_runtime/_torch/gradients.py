@@ -1,0 +1,95 @@
+"""Backward and clipping, over both the engine's gradients and those that are ordinary tensors."""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from dt_runtime import _C
+from dt_runtime._torch.placement import in_pieces
+from dt_runtime._torch.session import Session
+
+# Ordinary gradients travel in pieces of about this size.
+PIECE_BYTES = 1 << 25
+
+
+def present(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def reaches(roots: Sequence[torch.Tensor], is_wanted: Callable[[torch.Tensor], bool]) -> bool:
+    """Whether backward would come to such a leaf. The search is breadth first, since the last layer usually is one."""
+    pending: collections.deque[Any] = collections.deque(root.grad_fn for root in roots)
+    seen = {None, *pending}
+    while pending:
+        node = pending.popleft()
+        if type(node).__name__ == "AccumulateGrad" and is_wanted(node.variable):
+            return True
+        fresh = {following for following, _ in getattr(node, "next_functions", ())} - seen
+        seen |= fresh
+        pending.extend(fresh)
+    return any(root.is_leaf and is_wanted(root) for root in roots)
+
+
+def backward(
+    session: Session,
+    roots: Sequence[torch.Tensor],
+    run: Callable[[], object],
+    *,
+    create_graph: bool = False,
+    scale: float = 1,
+    complete: bool = True,
+) -> None:
+    """Collective. `run` makes autograd's backward from `roots`, which carry the loss `scale`."""
+    if create_graph and session.placement.trained_units:
+        raise _C.InputError(
+            "dt's gradients leave the device without their graph, so backward cannot take create_graph=True. For a "
+            "gradient penalty, call torch.autograd.grad with it, and add the result to the loss."
+        )
+    engine = session.meet()
+    session.in_backward = True
+    try:
+        if session.placement.trained_units:
+            _C._backward(engine, roots, run, scale, complete)
+        else:
+            run()
+    finally:
+        session.in_backward = False
+        session.placement.may_have_changed = True
+
+
+def average(session: Session, parameters: Sequence[torch.Tensor]) -> None:
+    """Collective. A rank without a gradient counts as zeros."""
+    if session.engine.world_size == 1 or not parameters:
+        return
+    engine = session.engine
+    anywhere = engine.all_reduce([parameter.grad is not None for parameter in parameters], "max")
+    used = [parameter for parameter, has_one in zip(parameters, anywhere, strict=True) if has_one]
+    for parameter in used:
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+    with torch.no_grad():
+        for piece in in_pieces(present(used), PIECE_BYTES):
+            flat = [each.flatten().cpu().to(torch.promote_types(each.dtype, torch.float32)) for each in piece]
+            mean = engine.all_gather(torch.cat(flat)).mean(0)
+            for each, part in zip(piece, mean.split([each.numel() for each in piece]), strict=True):
+                each.copy_(part.view_as(each))
+
+
+def are_finite(parameters: Iterable[torch.Tensor]) -> bool:
+    return all(bool(gradient.to_dense().isfinite().all()) for gradient in present(parameters))
+
+
+def clip_norm(session: Session, parameters: list[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """Collective. Does what torch's clip_grad_norm_ does, at no cost for the gradients that the engine has."""
+    engine = session.meet()
+    ordinary = present(p for p in parameters if not session.placement.trained_unit_of(p))
+    engine_norm = engine.clip_grad_norm(parameters, math.inf if ordinary else max_norm)
+    norm = math.hypot(engine_norm, float(torch.nn.utils.get_total_norm(ordinary)))
+    if ordinary and math.isfinite(norm) and max_norm < norm + 1e-6:
+        factor = max_norm / (norm + 1e-6)
+        engine.clip_grad_norm(parameters, factor * (engine_norm + 1e-6))
+        for gradient in ordinary:
+            gradient.mul_(factor)
+    return torch.tensor(norm, device=engine.device)

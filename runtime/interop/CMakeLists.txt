@@ -1,0 +1,1 @@
+target_sources(dt PRIVATE interop.cpp)
