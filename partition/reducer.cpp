@@ -56,7 +56,7 @@ void Reducer::reclaim(SendBuffer& buffer) const {
 
 void Reducer::send(GradientBucket& target, SendBuffer& buffer, double scale) {
   const bool first = !std::exchange(target.reduced, true);
-  target.home.expect(first);
+  target.sink.expect(first);
   const offload::Fence filled(rank_.device.current());
   auto reduce = [this, &target, &buffer, filled, first, mean = scale / rank_.world.size(),
                  sent_at = rank_.device.clock().now()] {
@@ -67,7 +67,7 @@ void Reducer::send(GradientBucket& target, SendBuffer& buffer, double scale) {
     auto span = rank_.timeline.span(offload::Lane::Collective, "reduce " + target.bucket.name, stream);
     const at::Tensor shard = reduction_->sum(buffer, target, first, mean);
     span.reset();
-    buffer.free = target.home.receive(shard, first);
+    buffer.free = target.sink.receive(shard, first);
   };
   last_ = buffer.ticket =
       rank_.sequencer.join("reducing bucket " + std::to_string(target.bucket.id), std::move(reduce));

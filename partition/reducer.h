@@ -12,7 +12,7 @@
 
 namespace dt::partition {
 
-/// Averages a bucket's gradients over the ranks, and sends each rank's shard of the result to its GradientHome.
+/// Averages a bucket's gradients over the ranks, and sends each rank's shard of the result to its GradientSink.
 class Reducer {
  public:
   Reducer(const RankContext& rank, int accumulation_steps)

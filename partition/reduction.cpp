@@ -94,7 +94,7 @@ class InPlaceReduction final : public PackedReduction {
       return PackedReduction::sum(buffer, target, first, scale);
     }
     const Bucket& bucket = target.bucket;
-    at::Tensor shard = first ? target.home.first_gradient_place() : at::Tensor();
+    at::Tensor shard = first ? target.sink.first_gradient_place() : at::Tensor();
     if (!shard.defined()) {
       shard = offload::view_as(scratch_, bucket.shard.size(), bucket.dtype);
     }

@@ -40,7 +40,7 @@ struct AccumulationWindow {
 };
 
 /// Where this rank's shard of a bucket's gradient is accumulated.
-class GradientHome {
+class GradientSink {
  public:
   /// Announces a receive(), so that memory is never taken on the sequencer's thread.
   virtual void expect(bool /*first*/) {}
@@ -52,7 +52,7 @@ class GradientHome {
   [[nodiscard]] virtual offload::Fence receive(const at::Tensor& reduced, bool first) = 0;
 
  protected:
-  ~GradientHome() = default;
+  ~GradientSink() = default;
 };
 
 /// What one reduction sends. See Note [Issued and done].
@@ -67,12 +67,12 @@ struct SendBuffer {
   offload::Fence free;
 };
 
-/// A trained bucket's gradient on its way from autograd to its home.
+/// A trained bucket's gradient on its way from autograd to its sink.
 struct GradientBucket {
   Bucket& bucket;
   AccumulationWindow& window;
-  GradientHome& home;
-  /// The home has been sent a gradient since the last step.
+  GradientSink& sink;
+  /// The sink has been sent a gradient since the last step.
   bool reduced = false;
   /// The bucket's place among all submissions to the reducer.
   std::uint64_t last_submitted = 0;
@@ -89,7 +89,7 @@ class Reduction {
   virtual void reserve(const GradientBucket& gradients, std::span<SendBuffer> buffers) = 0;
   /// Runs on the training thread. `gradients` are sorted by parameter, and a parameter may have several.
   virtual void fill(SendBuffer& buffer, const Bucket& bucket, const std::vector<Gradient>& gradients) const = 0;
-  /// Collective. Returns this rank's shard of `scale` times the sum. `first` is as for GradientHome::receive.
+  /// Collective. Returns this rank's shard of `scale` times the sum. `first` is as for GradientSink::receive.
   [[nodiscard]] virtual at::Tensor sum(const SendBuffer& buffer, const GradientBucket& target, bool first,
                                        double scale) const = 0;
 };

@@ -1,2 +1,1 @@
-target_sources(dt PRIVATE autograd_link.cpp exposed_optimizer.cpp gradient_flow.cpp host_activations.cpp loss_scale.cpp
-                          recompute.cpp)
+target_sources(dt PRIVATE gradient_flow.cpp gradient_tap.cpp host_activations.cpp loss_scale.cpp recompute.cpp)

@@ -22,31 +22,31 @@ std::int64_t device_bytes(const at::Tensor& tensor) {
 } // namespace
 
 void GradientFlow::add(TrainedBucket& trained) {
-  Lane& lane = owned_lanes_.emplace_back(trained);
-  lanes_.push_back(&lane);
-  lane.taps.resize(trained.members.size());
-  for (std::size_t index = 0; index < lane.taps.size(); ++index) {
-    tap(lane, index);
+  Inbox& inbox = owned_inboxes_.emplace_back(trained);
+  inboxes_.push_back(&inbox);
+  inbox.taps.resize(trained.members.size());
+  for (std::size_t index = 0; index < inbox.taps.size(); ++index) {
+    tap(inbox, index);
   }
   largest_bucket_bytes_ = std::max(largest_bucket_bytes_, trained.bucket.bytes());
 }
 
-void GradientFlow::tap(Lane& lane, std::size_t parameter) {
-  const at::Tensor& tensor = lane.trained.bucket.parameters[parameter].tensor;
+void GradientFlow::tap(Inbox& inbox, std::size_t parameter) {
+  const at::Tensor& tensor = inbox.trained.bucket.parameters[parameter].tensor;
   const bool required = tensor.requires_grad();
   tensor.set_requires_grad(true); // Only such a tensor has a node. It keeps the node while it is frozen.
-  lane.taps[parameter] = std::make_unique<GradientTap>(
-      tensor, [this, &lane, parameter](at::Tensor gradient) { arrive(lane, parameter, std::move(gradient)); });
+  inbox.taps[parameter] = std::make_unique<GradientTap>(
+      tensor, [this, &inbox, parameter](at::Tensor gradient) { arrive(inbox, parameter, std::move(gradient)); });
   tensor.set_requires_grad(required);
 }
 
 void GradientFlow::retap(const TrainedBucket& trained, std::size_t parameter) {
-  tap(**std::ranges::find(lanes_, &trained, [](const Lane* lane) { return &lane->trained; }), parameter);
+  tap(**std::ranges::find(inboxes_, &trained, [](const Inbox* inbox) { return &inbox->trained; }), parameter);
 }
 
 void GradientFlow::remove(const TrainedBucket& trained) {
-  std::erase_if(lanes_, [&](const Lane* lane) { return &lane->trained == &trained; });
-  owned_lanes_.remove_if([&](const Lane& lane) { return &lane.trained == &trained; });
+  std::erase_if(inboxes_, [&](const Inbox* inbox) { return &inbox->trained == &trained; });
+  owned_inboxes_.remove_if([&](const Inbox& inbox) { return &inbox.trained == &trained; });
 }
 
 void GradientFlow::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale) {
@@ -71,36 +71,36 @@ void GradientFlow::abandon() {
   const std::scoped_lock lock(mutex_);
   running_ = false;
   order_.clear();
-  for (Lane& lane : owned_lanes_) {
-    lane.held.clear();
-    lane.trained.window.resting = false;
+  for (Inbox& inbox : owned_inboxes_) {
+    inbox.held.clear();
+    inbox.trained.window.resting = false;
   }
 }
 
 void GradientFlow::plan(const std::vector<at::Tensor>& roots) {
   const auto schedule = gradient_schedule(roots);
   std::vector<std::pair<std::uint64_t, std::size_t>> last_nodes;
-  for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    Lane& lane = *lanes_[index];
-    lane.due.assign(lane.taps.size(), std::nullopt);
-    lane.outstanding = 0;
-    lane.held.clear();
+  for (std::size_t index = 0; index < inboxes_.size(); ++index) {
+    Inbox& inbox = *inboxes_[index];
+    inbox.due.assign(inbox.taps.size(), std::nullopt);
+    inbox.outstanding = 0;
+    inbox.held.clear();
     std::uint64_t last = std::numeric_limits<std::uint64_t>::max();
-    for (std::size_t parameter = 0; parameter < lane.taps.size(); ++parameter) {
-      if (const auto found = schedule.find(lane.taps[parameter]->key()); found != schedule.end()) {
-        lane.due[parameter] = found->second;
+    for (std::size_t parameter = 0; parameter < inbox.taps.size(); ++parameter) {
+      if (const auto found = schedule.find(inbox.taps[parameter]->key()); found != schedule.end()) {
+        inbox.due[parameter] = found->second;
         last = std::min(last, found->second);
-        ++lane.outstanding;
+        ++inbox.outstanding;
       }
     }
-    if (lane.outstanding > 0) {
+    if (inbox.outstanding > 0) {
       last_nodes.emplace_back(last, index);
     }
   }
   std::ranges::sort(last_nodes, std::greater{});
 
   // A bucket's turn is its latest on any rank, from 1; 0 if no rank uses it. The last entry is for the loss.
-  std::vector<double> turns(lanes_.size() + 1);
+  std::vector<double> turns(inboxes_.size() + 1);
   for (std::size_t turn = 0; turn < last_nodes.size(); ++turn) {
     turns[last_nodes[turn].second] = static_cast<double>(turn + 1);
   }
@@ -110,36 +110,36 @@ void GradientFlow::plan(const std::vector<at::Tensor>& roots) {
     throw InputError("the loss does not depend on any trained parameter. Compute it with gradients enabled.");
   }
 
-  std::vector<std::size_t> indices(lanes_.size());
+  std::vector<std::size_t> indices(inboxes_.size());
   std::iota(indices.begin(), indices.end(), 0);
   std::ranges::stable_sort(indices, {}, [&](std::size_t index) { return turns[index]; });
   order_.clear();
   for (const std::size_t index : indices) {
     if (turns[index] > 0) {
-      order_.push_back(lanes_[index]);
+      order_.push_back(inboxes_[index]);
     }
   }
   last_node_.reset();
   held_on_device_ = 0;
 }
 
-void GradientFlow::arrive(Lane& lane, std::size_t parameter, at::Tensor gradient) {
+void GradientFlow::arrive(Inbox& inbox, std::size_t parameter, at::Tensor gradient) {
   const std::scoped_lock lock(mutex_);
   if (!running_) {
     throw InputError(
         "a trained parameter got a gradient outside the engine. Call engine.backward(loss) in place of "
         "loss.backward().");
   }
-  const std::optional<std::uint64_t> node = std::exchange(lane.due[parameter], std::nullopt);
+  const std::optional<std::uint64_t> node = std::exchange(inbox.due[parameter], std::nullopt);
   // What one node delivers is on the device all at once anyway, so only gradients that outstay their node spill.
   if (!node || node != std::exchange(last_node_, node)) {
     spill();
   }
-  lane.outstanding -= node ? 1 : 0;
+  inbox.outstanding -= node ? 1 : 0;
   if (gradient.defined()) {
-    lane.trained.members[parameter].touched = true;
-    lane.held.push_back({parameter, gradient.is_sparse() ? gradient.to_dense() : std::move(gradient)});
-    held_on_device_ += device_bytes(lane.held.back().values);
+    inbox.trained.members[parameter].touched = true;
+    inbox.held.push_back({parameter, gradient.is_sparse() ? gradient.to_dense() : std::move(gradient)});
+    held_on_device_ += device_bytes(inbox.held.back().values);
   }
   while (!order_.empty() && order_.front()->outstanding == 0) {
     submit(*order_.front());
@@ -149,8 +149,8 @@ void GradientFlow::arrive(Lane& lane, std::size_t parameter, at::Tensor gradient
 
 void GradientFlow::spill() {
   const auto too_much = [&] { return held_on_device_ > kBucketsHeld * largest_bucket_bytes_; };
-  for (auto lane = owned_lanes_.rbegin(); lane != owned_lanes_.rend() && too_much(); ++lane) {
-    for (partition::Gradient& gradient : lane->held) {
+  for (auto inbox = owned_inboxes_.rbegin(); inbox != owned_inboxes_.rend() && too_much(); ++inbox) {
+    for (partition::Gradient& gradient : inbox->held) {
       if (const at::Tensor values = gradient.values; !values.is_cpu() && too_much()) {
         gradient.values =
             rank_.memory.on_host(Purpose::WaitingGradients, values.numel(), values.scalar_type(), offload::Pinned::No)
@@ -162,13 +162,13 @@ void GradientFlow::spill() {
   }
 }
 
-void GradientFlow::submit(Lane& lane) {
+void GradientFlow::submit(Inbox& inbox) {
   const c10::NoGradGuard no_grad;
-  for (const partition::Gradient& gradient : lane.held) {
+  for (const partition::Gradient& gradient : inbox.held) {
     held_on_device_ -= device_bytes(gradient.values);
   }
-  lane.trained.window.count(backwards_, loss_scale_);
-  reducer_.submit(lane.trained, std::exchange(lane.held, {}), loss_scale_);
+  inbox.trained.window.count(backwards_, loss_scale_);
+  reducer_.submit(inbox.trained, std::exchange(inbox.held, {}), loss_scale_);
 }
 
 void GradientFlow::finish() {
@@ -177,19 +177,19 @@ void GradientFlow::finish() {
   }
   // For each bucket the ranks learn whether any has late gradients, and which parameters have a gradient on any.
   std::vector<double> facts;
-  for (const Lane* lane : lanes_) {
-    facts.push_back(lane->held.empty() ? 0 : 1);
-    for (const TrainedBucket::Member& member : lane->trained.members) {
+  for (const Inbox* inbox : inboxes_) {
+    facts.push_back(inbox->held.empty() ? 0 : 1);
+    for (const TrainedBucket::Member& member : inbox->trained.members) {
       facts.push_back(member.touched ? 1 : 0);
     }
   }
   rank_.sequencer.together("the end of backward", [&] { rank_.world.all_reduce(facts, comm::Combine::Max); });
   auto fact = facts.begin();
-  for (Lane* lane : lanes_) {
+  for (Inbox* inbox : inboxes_) {
     if (*fact++ > 0) {
-      submit(*lane);
+      submit(*inbox);
     }
-    for (TrainedBucket::Member& member : lane->trained.members) {
+    for (TrainedBucket::Member& member : inbox->trained.members) {
       member.touched = *fact++ > 0;
     }
   }

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "partition/reducer.h"
-#include "runtime/autograd/autograd_link.h"
+#include "runtime/autograd/gradient_tap.h"
 #include "runtime/optim/trained_bucket.h"
 #include "runtime/vocabulary.h"
 
@@ -38,8 +38,8 @@ class GradientFlow {
   void backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale);
 
  private:
-  struct Lane {
-    explicit Lane(TrainedBucket& bucket) : trained(bucket) {}
+  struct Inbox {
+    explicit Inbox(TrainedBucket& bucket) : trained(bucket) {}
 
     TrainedBucket& trained;
     std::vector<std::unique_ptr<GradientTap>> taps;
@@ -50,26 +50,26 @@ class GradientFlow {
     std::vector<partition::Gradient> held;
   };
 
-  void tap(Lane& lane, std::size_t parameter);
+  void tap(Inbox& inbox, std::size_t parameter);
   void plan(const std::vector<at::Tensor>& roots);
-  void arrive(Lane& lane, std::size_t parameter, at::Tensor gradient);
+  void arrive(Inbox& inbox, std::size_t parameter, at::Tensor gradient);
   void spill();
-  void submit(Lane& lane);
+  void submit(Inbox& inbox);
   void finish();
   void abandon();
 
   RankContext rank_;
   partition::Reducer& reducer_;
-  /// Taps point at their lanes, so those never move.
-  std::list<Lane> owned_lanes_;
-  std::vector<Lane*> lanes_;
+  /// Taps point at their inboxes, so those never move.
+  std::list<Inbox> owned_inboxes_;
+  std::vector<Inbox*> inboxes_;
   std::int64_t largest_bucket_bytes_ = 0;
 
   std::mutex mutex_; // Backward may run on several threads.
   bool running_ = false;
   std::int64_t backwards_ = 0;
   double loss_scale_ = 1;
-  std::deque<Lane*> order_;
+  std::deque<Inbox*> order_;
   std::optional<std::uint64_t> last_node_;
   std::int64_t held_on_device_ = 0;
 };

@@ -1,1 +1,1 @@
-target_sources(dt PRIVATE interop.cpp)
+target_sources(dt PRIVATE exposed_optimizer.cpp interop.cpp)

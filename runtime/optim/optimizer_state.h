@@ -32,7 +32,7 @@ struct Update {
 };
 
 /// One bucket's gradient, moments and masters, for this rank's shard, on the tier where its update runs.
-class OptimizerState : public partition::Masters, public partition::GradientHome {
+class OptimizerState : public partition::Masters, public partition::GradientSink {
  public:
   OptimizerState() = default;
   virtual ~OptimizerState() = default;

@@ -21,7 +21,7 @@ struct TrainedBucket : partition::GradientBucket {
     bool touched = false;
   };
 
-  /// It is the gradient's home too.
+  /// The state is the gradient's sink too.
   std::unique_ptr<OptimizerState> state;
   /// There is one for each of the bucket's parameters.
   std::vector<Member> members;

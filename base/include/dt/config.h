@@ -11,7 +11,8 @@ enum class DeviceKind : std::uint8_t { Auto, Cuda, Cpu, Sim };
 enum class Offload : std::uint8_t { Auto, None, Cpu, Nvme };
 enum class Precision : std::uint8_t { Fp32, Fp16, Bf16 };
 
-/// How an engine runs. A field has the name and the meaning of dt_launch's flag; an empty one is left to dt.
+/// A Config says how an engine runs. A field has the name and the meaning of dt_launch's flag; an empty one is left to
+/// dt.
 struct Config {
   std::optional<int> zero_stage;
   Offload offload_optimizer_device = Offload::Auto;
@@ -19,35 +20,35 @@ struct Config {
   Precision mixed_precision = Precision::Fp32;
   int gradient_accumulation_steps = 1;
   DeviceKind device = DeviceKind::Auto;
-  /// Bytes for each rank. On the simulated device, the size of the GPU.
+  /// This is the budget in bytes for each rank. On the simulated device it is the size of the GPU.
   std::optional<std::int64_t> device_memory;
-  /// Bytes for each machine.
+  /// This is the budget in bytes for each machine.
   std::optional<std::int64_t> host_memory;
-  /// The most device memory, in bytes, that keeps paged weights between their uses. Without it, what a step leaves of
+  /// At most this many bytes of device memory keep paged weights between uses. The default is what a step leaves of
   /// the budget.
   std::optional<std::int64_t> weight_cache;
-  /// Bytes of weights that move as one transfer. A larger parameter is never split.
+  /// This many bytes of weights move as one transfer. A larger parameter is never split.
   std::optional<std::int64_t> bucket_size;
-  /// A file for the timeline of the first ten steps, which Perfetto opens.
+  /// The timeline of the first ten steps is written to this file, which Perfetto opens.
   std::string trace;
-  /// Where the inputs that dt::recompute keeps wait for backward. Not Nvme.
+  /// The inputs that dt::recompute keeps wait here for backward. It cannot be Nvme.
   Offload offload_activation_device = Offload::Auto;
-  /// The folder for what is offloaded to Nvme. dt writes state to disk nowhere else.
+  /// What is offloaded to Nvme goes into this folder. dt writes state to disk nowhere else.
   std::string nvme_path;
-  /// The most host memory, in bytes for each machine, that keeps offloaded frozen weights. The rest are read from
+  /// At most this many bytes of each machine's memory keep offloaded frozen weights. The rest are read from
   /// their files when they are needed.
   std::optional<std::int64_t> frozen_host_memory;
-  /// The most host memory, in bytes for each machine, that keeps optimizer state which is offloaded to Nvme.
+  /// At most this many bytes of each machine's memory keep optimizer state that is offloaded to Nvme.
   std::optional<std::int64_t> optimizer_host_memory;
-  /// The GPU that the simulated device stands for, and that a plan's times are modelled on, such as "rtx-4090".
+  /// The simulated device stands for this GPU, such as "rtx-4090", and a plan's times are modelled on it.
   std::string card;
-  /// Seconds that a rank waits for another before it ends the job. 0 is for ever.
+  /// A rank waits this many seconds for another before it ends the job. With 0 it waits for ever.
   int stall_timeout = 1800;
   /// Makes LibTorch use deterministic algorithms, for the rest of the process, so that a run on CUDA repeats bit for
   /// bit.
   bool deterministic = false;
 
-  /// The defaults, overridden by what dt_launch was told: it passes `--zero_stage` as DT_ZERO_STAGE, and so on.
+  /// Returns the defaults, overridden by what dt_launch was told: it passes `--zero_stage` as DT_ZERO_STAGE, and so on.
   [[nodiscard]] static Config from_environment();
 
   /// Sets a field from the text of its flag, as in `set("device_memory", "8GiB")`. Throws InputError.

@@ -17,14 +17,14 @@ struct StoredTensor {
   at::ScalarType dtype = at::kFloat;
   /// Gives a contiguous CPU tensor of this shape and type. It may map a file: do not write to it.
   std::function<at::Tensor()> read;
-  /// Where it comes from, for messages.
+  /// Messages name this as the place that the tensor comes from.
   std::string origin;
 
   [[nodiscard]] static StoredTensor of(const at::Tensor& tensor);
 
-  /// `count` entries of the first dimension, from `first`. Reads nothing yet, and from a file later only those.
+  /// Selects `count` entries of the first dimension, from `first`. It reads nothing yet, and later only those.
   [[nodiscard]] StoredTensor rows(std::int64_t first, std::int64_t count) const;
-  /// The same elements in another shape. Reads nothing yet.
+  /// Gives the same elements another shape. It reads nothing yet.
   [[nodiscard]] StoredTensor reshaped(const std::vector<std::int64_t>& sizes) const;
 };
 
@@ -48,9 +48,9 @@ class Weights {
   /// complete.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const;
 
-  /// What the header of the opened file says beside its tensors. Shards have none.
+  /// Returns what the header of the opened file says beside its tensors. Shards have none.
   [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
-  /// In the order in which they were added.
+  /// The names are in the order in which they were added.
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
   /// Throws InputError, naming the file, if there is no such tensor.
@@ -62,7 +62,7 @@ class Weights {
   std::vector<std::string> names_;
   std::map<std::string, StoredTensor> tensors_;
   std::map<std::string, std::string> metadata_;
-  std::string origin_; // The file that was opened, if any.
+  std::string origin_; // It names the file that was opened, if any.
 };
 
 } // namespace dt

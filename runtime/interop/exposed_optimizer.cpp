@@ -1,4 +1,4 @@
-#include "runtime/autograd/exposed_optimizer.h"
+#include "runtime/interop/exposed_optimizer.h"
 
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>

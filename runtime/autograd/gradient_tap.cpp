@@ -1,4 +1,4 @@
-#include "runtime/autograd/autograd_link.h"
+#include "runtime/autograd/gradient_tap.h"
 
 #include <torch/csrc/autograd/function.h>
 
