@@ -210,9 +210,35 @@ void bind_weights(py::module_& module) {
           WithoutGil());
 }
 
+/// The options that one rule's settings convert to, as a class of their own.
+template <typename Rule>
+struct OptionsOf : OptimizerOptions {
+  explicit OptionsOf(const Rule& settings) : OptimizerOptions(settings) {}
+};
+
+void bind_rules(py::module_& module) {
+  module.attr("AdamW") = module.attr("OptimizerOptions");
+  const Adafactor adafactor;
+  py::class_<OptionsOf<Adafactor>, OptimizerOptions>(module, "Adafactor")
+      .def(py::init([](double lr, double eps, double decay) { return OptionsOf(Adafactor{lr, eps, decay}); }),
+           py::kw_only(), "lr"_a = adafactor.lr, "eps"_a = adafactor.eps, "weight_decay"_a = adafactor.weight_decay);
+  const Prodigy common;
+  const ProdigyOptions own;
+  py::class_<OptionsOf<Prodigy>, OptimizerOptions>(module, "Prodigy")
+      .def(py::init([](double lr, double beta1, double beta2, double eps, double decay, std::optional<double> beta3,
+                       bool decouple, bool corrects, bool safeguards, double d0, double d_coef) {
+             return OptionsOf(
+                 Prodigy{lr, beta1, beta2, eps, decay, {beta3, decouple, corrects, safeguards, d0, d_coef}});
+           }),
+           py::kw_only(), "lr"_a = common.lr, "beta1"_a = common.beta1, "beta2"_a = common.beta2, "eps"_a = common.eps,
+           "weight_decay"_a = common.weight_decay, "beta3"_a = py::none(), "decouple"_a = own.decouple,
+           "use_bias_correction"_a = own.use_bias_correction, "safeguard_warmup"_a = own.safeguard_warmup,
+           "d0"_a = own.d0, "d_coef"_a = own.d_coef);
+}
+
 void bind_optimizer(py::module_& module) {
   const AdamW defaults;
-  py::class_<AdamW>(module, "AdamW")
+  py::class_<AdamW>(module, "OptimizerOptions")
       .def(py::init([](double lr, double beta1, double beta2, double eps, double decay, const std::string& state,
                        std::string rule) {
              return AdamW{lr, beta1, beta2, eps, decay, kStates.parse(state), std::move(rule)};
@@ -227,6 +253,7 @@ void bind_optimizer(py::module_& module) {
       .def_readwrite("weight_decay", &AdamW::weight_decay)
       .def_readonly("rule", &AdamW::rule)
       .def_property_readonly("state", [](const AdamW& self) { return kStates.of(self.state); });
+  bind_rules(module);
   py::class_<ParameterGroup>(module, "ParameterGroup")
       .def(py::init([](const py::iterable& parameters, const AdamW& options) {
              return ParameterGroup{py::list(parameters).cast<std::vector<at::Tensor>>(), options};

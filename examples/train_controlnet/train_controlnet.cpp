@@ -50,7 +50,7 @@ class ControlNetTask final : public DiffusionTask {
     pipeline_.encode_captions(fit);
   }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& fit) override {
+  [[nodiscard]] Optimizer start(const OptimizerOptions& settings, const MemoryChoices& fit) override {
     run_.console.say("Loading the model and the ControlNet.");
     family_.set_recompute(fit.recompute);
     run_.engine.manage(family_.denoiser.model.module(),
@@ -58,7 +58,7 @@ class ControlNetTask final : public DiffusionTask {
     if (!validation_.empty()) {
       pipeline_.load_vae(fit);
     }
-    return run_.engine.prepare(family_.controlnet->model.module(), adamw, {.weights = family_.controlnet->weights});
+    return run_.engine.prepare(family_.controlnet->model.module(), settings, {.weights = family_.controlnet->weights});
   }
 
   [[nodiscard]] Tensors example(const Draw& draw) const override {

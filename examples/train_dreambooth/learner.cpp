@@ -67,13 +67,13 @@ std::vector<std::string> Learner::token_names() const {
   return names;
 }
 
-Optimizer Learner::start(const AdamW& adamw, const MemoryChoices& fit) {
-  ParameterGroup denoiser{.options = adamw};
-  ParameterGroup text{.options = adamw};
-  text.options.lr = options_.text.lr.value_or(adamw.lr);
-  text.options.weight_decay = options_.text.weight_decay.value_or(adamw.weight_decay);
+Optimizer Learner::start(const OptimizerOptions& settings, const MemoryChoices& fit) {
+  ParameterGroup denoiser{.options = settings};
+  ParameterGroup text{.options = settings};
+  text.options.lr = options_.text.lr.value_or(settings.lr);
+  text.options.weight_decay = options_.text.weight_decay.value_or(settings.weight_decay);
   ParameterGroup tokens{.options = text.options};
-  tokens.options.lr = options_.text.token_lr;
+  tokens.options.lr = options_.text.token_lr.value_or(settings.lr);
 
   std::vector<TrainedModel> models;
   const auto train = [&](ParameterGroup& group, torch::nn::Module& module, const Weights& weights) {

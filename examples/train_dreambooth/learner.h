@@ -18,7 +18,7 @@ class Learner {
 
   /// Collective. The optimizer's groups are the denoiser's, then those of the text encoders and of the tokens if they
   /// learn.
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& fit);
+  [[nodiscard]] Optimizer start(const OptimizerOptions& settings, const MemoryChoices& fit);
 
   /// These two are as in Task.
   [[nodiscard]] Weights trained_weights() const;

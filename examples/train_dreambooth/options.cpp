@@ -181,19 +181,26 @@ std::vector<AddedToken> read_tokens(const Flags& flags) {
   return tokens;
 }
 
-TextTrainingOptions read_text_training(Flags& flags) {
+TextTrainingOptions read_text_training(Flags& flags, const OptimizerOptions& optimizer) {
   TextTrainingOptions text{.encoder = flags.given("train_text_encoder") && !flags.given("train_only_unet"),
                            .tokens = read_tokens(flags),
                            .token_lr = flags.number("embedding_lr", 0)};
   text.lr = flags.number_if_set("text_encoder_lr", 0);
   text.weight_decay = flags.number_if_set("adam_weight_decay_text_encoder", 0);
   text.last_step = flags.integer_if_set("stop_text_encoder_training", 0).value_or(text.last_step);
+  constexpr const char* kOneRate = "with Prodigy everything learns at --learning_rate";
+  const bool one_rate = optimizer.rule == Prodigy::kRule;
+  if (one_rate) {
+    text.lr = text.token_lr = std::nullopt;
+  }
   if (!text.encoder) {
     flags.unneeded("train_text_encoder", "--train_only_unet freezes it");
-    flags.unneeded("text_encoder_lr", "the text encoder is not trained");
   }
-  if (text.tokens.empty()) {
-    flags.unneeded("embedding_lr", "there is no --placeholder_token");
+  if (!text.encoder || one_rate) {
+    flags.unneeded("text_encoder_lr", text.encoder ? kOneRate : "the text encoder is not trained");
+  }
+  if (text.tokens.empty() || one_rate) {
+    flags.unneeded("embedding_lr", text.tokens.empty() ? "there is no --placeholder_token" : kOneRate);
   }
   if (!text.encoder && text.tokens.empty()) {
     flags.unneeded({"stop_text_encoder_training", "adam_weight_decay_text_encoder"}, "the text encoder is not trained");
@@ -309,7 +316,7 @@ DreamBoothOptions read_dreambooth_options(Flags& flags, DiffusionOptions& shared
       .crop = read_crop(flags, shared.resolution),
       .prior = read_prior(flags),
       .lora = read_lora(flags),
-      .text = read_text_training(flags),
+      .text = read_text_training(flags, shared.training.optimizer),
       .sampler = read_sampler(flags),
       .saved_dtype_chosen = flags.given("save_weight_dtype") || flags.given("upcast_before_saving"),
       .kohya_format = flags.given("output_kohya_format"),

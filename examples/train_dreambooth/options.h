@@ -61,7 +61,7 @@ struct TextTrainingOptions {
   std::optional<double> lr;
   std::optional<double> weight_decay;
   std::vector<AddedToken> tokens;
-  double token_lr = 0;
+  std::optional<double> token_lr;
   /// This is the last step in which either learns.
   std::int64_t last_step = std::numeric_limits<std::int64_t>::max();
 };

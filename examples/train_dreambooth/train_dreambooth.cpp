@@ -111,7 +111,7 @@ class DreamBoothTask final : public DiffusionTask {
     pipeline_.encode_captions(fit);
   }
 
-  [[nodiscard]] Optimizer start(const AdamW& adamw, const MemoryChoices& fit) override {
+  [[nodiscard]] Optimizer start(const OptimizerOptions& settings, const MemoryChoices& fit) override {
     const bool crops_vary = instances_->crops_vary() || (priors_ && priors_->crops_vary());
     if (crops_vary) {
       run_.console.say("Crops are random, so each step encodes its images. With --center_crop they would be cached.");
@@ -120,7 +120,7 @@ class DreamBoothTask final : public DiffusionTask {
     if (crops_vary || !run_.options.validation_prompts.empty()) {
       pipeline_.load_vae(fit);
     }
-    return learner_.start(adamw, fit);
+    return learner_.start(settings, fit);
   }
 
   [[nodiscard]] Tensors example(const Draw& draw) const override {

@@ -4,6 +4,7 @@ target_sources(dt_trainers PRIVATE
   foreign_flags.cpp
   loop.cpp
   lr_schedule.cpp
+  optimizer_flags.cpp
   options.cpp
   output_folder.cpp
   recovery.cpp

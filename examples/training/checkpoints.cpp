@@ -133,7 +133,7 @@ void Checkpoints::begin(Optimizer& optimizer, bool trains) {
 }
 
 void Checkpoints::restore(Optimizer& optimizer) {
-  std::vector<AdamW> settings;
+  std::vector<OptimizerOptions> settings;
   for (std::size_t group = 0; group < optimizer.group_count(); ++group) {
     settings.push_back(optimizer.options(group));
   }

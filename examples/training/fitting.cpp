@@ -48,15 +48,24 @@ MemoryChoices fit_of(const Choices& choices) {
           .decode_tile = choices.tradeoffs.at("decode_tile")};
 }
 
+/// Adafactor's statistics are left out, since their size depends on the shapes.
+std::int64_t checkpoint_bytes_per_weight(const OptimizerOptions& optimizer) {
+  if (optimizer.rule == AdamW().rule) {
+    return optimizer.state == StateType::Fp32 ? 12 : 6;
+  }
+  return optimizer.rule == Prodigy::kRule ? 20 : 4;
+}
+
 std::string precision_trades(const Engine& engine, const TrainingOptions& options) {
   std::vector<const char*> flags;
   if (engine.dtype() == at::kFloat) {
     flags.push_back("--mixed_precision bf16 (fp16 before Ampere)");
   }
-  if (options.adamw.state == StateType::Fp32) {
+  const bool is_adamw = options.optimizer.rule == AdamW().rule;
+  if (is_adamw && options.optimizer.state == StateType::Fp32) {
     flags.push_back("--optimizer_state 8bit");
   }
-  if (options.adamw.state != StateType::EightBitSr && engine.dtype() != at::kHalf) {
+  if (is_adamw && options.optimizer.state != StateType::EightBitSr && engine.dtype() != at::kHalf) {
     flags.push_back("--optimizer_state 8bit_sr");
   }
   flags.push_back("--fp8_base (for a frozen base)");
@@ -68,7 +77,7 @@ std::string precision_trades(const Engine& engine, const TrainingOptions& option
 Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
                  const std::string& earlier_plan)
     : engine_(engine), task_(task), options_(options), console_(console) {
-  if (engine.dtype() == at::kHalf && options.adamw.state == StateType::EightBitSr) {
+  if (engine.dtype() == at::kHalf && options.optimizer.state == StateType::EightBitSr) {
     throw InputError(
         "--optimizer_state 8bit_sr cannot round fp16 weights. Pass --mixed_precision bf16, or --optimizer_state 8bit.");
   }
@@ -78,7 +87,7 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
                .recompute = options.recompute ? std::optional(true) : std::nullopt,
                .tradeoffs = list_tradeoffs(images_of_one_rank(engine, task, options)),
                .earlier_plan = earlier_plan,
-               .start = [&](const Choices& choices) { return load(options.adamw, fit_of(choices)); },
+               .start = [&](const Choices& choices) { return load(options.optimizer, fit_of(choices)); },
                .loss =
                    [&](const Choices& choices) {
                      return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1);
@@ -112,7 +121,7 @@ void Fitting::check_output_room(std::int64_t checkpoints) const {
   const auto available = static_cast<double>(std::filesystem::space(options_.output_dir, error).available);
   const double least = -engine_.all_reduce({error ? -0x1p62 : -available}, Reduction::Max)[0];
   const auto room = static_cast<std::int64_t>(least);
-  const std::int64_t checkpoint = trained_elements_ * (options_.adamw.state == StateType::Fp32 ? 12 : 6);
+  const std::int64_t checkpoint = trained_elements_ * checkpoint_bytes_per_weight(options_.optimizer);
   const std::int64_t result = task_.result_bytes(trained_elements_);
   if (result + (checkpoints * checkpoint) <= room) {
     return;
@@ -127,14 +136,14 @@ void Fitting::check_output_room(std::int64_t checkpoints) const {
   console_.say("warning: " + facts);
 }
 
-Optimizer Fitting::load(const AdamW& adamw, const MemoryChoices& fit) {
+Optimizer Fitting::load(const OptimizerOptions& settings, const MemoryChoices& fit) {
   // A rehearsal does one batch of each, which says nothing of their time.
   enter_phase(engine_, kGenerating, 0);
   task_.generate(fit);
   enter_phase(engine_, kEncoding, 0);
   task_.encode(fit);
   enter_phase(engine_, "loading", 0);
-  return task_.start(adamw, fit);
+  return task_.start(settings, fit);
 }
 
 Tensors Fitting::largest_batch(const MemoryChoices& fit) const {
@@ -159,8 +168,8 @@ Tensors Fitting::largest_batch(const MemoryChoices& fit) const {
   return stack(std::vector(fit.micro_batch, largest));
 }
 
-Optimizer Fitting::start(const AdamW& adamw) {
-  Optimizer optimizer = load(adamw, fit_);
+Optimizer Fitting::start(const OptimizerOptions& settings) {
+  Optimizer optimizer = load(settings, fit_);
   if (engine_.device().is_cpu()) {
     return optimizer;
   }

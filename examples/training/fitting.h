@@ -27,10 +27,10 @@ class Fitting {
   void check_output_room(std::int64_t checkpoints) const;
 
   /// Collective. Takes the task up to step 1. On a GPU it then tries each later phase once, and changes nothing.
-  [[nodiscard]] Optimizer start(const AdamW& adamw);
+  [[nodiscard]] Optimizer start(const OptimizerOptions& settings);
 
  private:
-  [[nodiscard]] Optimizer load(const AdamW& adamw, const MemoryChoices& fit);
+  [[nodiscard]] Optimizer load(const OptimizerOptions& settings, const MemoryChoices& fit);
   [[nodiscard]] Tensors largest_batch(const MemoryChoices& fit) const;
 
   Engine& engine_;

@@ -15,7 +15,6 @@ struct ForeignFlag {
 };
 
 constexpr ForeignFlags kDreamBooth = ForeignFlags::DreamBooth;
-constexpr const char* kNoProdigy = "only Prodigy reads it, and the optimizer is AdamW";
 
 constexpr auto kUnneeded = std::to_array<ForeignFlag>({
     {"enable_model_cpu_offload", Takes::Nothing, "--offload_param_device decides where weights live"},
@@ -28,15 +27,10 @@ constexpr auto kUnneeded = std::to_array<ForeignFlag>({
     {"local_rank", Takes::Integer, "each rank learns its number from MPI", kDreamBooth},
     {"pre_compute_text_embeddings", Takes::Nothing, "a frozen text encoder always runs once, before training",
      kDreamBooth},
-    {"prodigy_beta3", Takes::Text, kNoProdigy, kDreamBooth},
-    {"prodigy_decouple", Takes::Text, kNoProdigy, kDreamBooth},
-    {"prodigy_safeguard_warmup", Takes::Text, kNoProdigy, kDreamBooth},
-    {"prodigy_use_bias_correction", Takes::Text, kNoProdigy, kDreamBooth},
     {"sample_batch_size", Takes::Integer, "the planner draws as many class images at once as fit", kDreamBooth},
 });
 
 constexpr auto kRefused = std::to_array<ForeignFlag>({
-    {"use_adafactor", Takes::Nothing, "the optimizer is AdamW, whose state --use_8bit_adam shrinks"},
     {"class_labels_conditioning", Takes::Text,
      "only DeepFloyd IF takes class labels, and FLUX, SD and SDXL train without", kDreamBooth},
     {"do_edm_style_training", Takes::Nothing, "there is no EDM objective, and --snr_gamma is the nearest weighting",

@@ -51,9 +51,9 @@ class Loop {
     if (options_.allow_tf32) {
       at::globalContext().setAllowTF32CuBLAS(true);
     }
-    AdamW adamw = options_.adamw;
-    adamw.lr *= options_.scale_lr ? static_cast<double>(record_.global_batch) : 1;
-    Optimizer optimizer = fitting.start(adamw);
+    OptimizerOptions settings = options_.optimizer;
+    settings.lr *= options_.scale_lr ? static_cast<double>(record_.global_batch) : 1;
+    Optimizer optimizer = fitting.start(settings);
     begin(optimizer);
 
     signals_.delay_stops();

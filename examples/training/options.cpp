@@ -1,11 +1,11 @@
 #include "examples/training/options.h"
 
 #include <ATen/Parallel.h>
-#include <boost/algorithm/string/predicate.hpp>
 
 #include <algorithm>
 
 #include "examples/training/checkpoints.h"
+#include "examples/training/optimizer_flags.h"
 
 namespace dt::examples {
 namespace {
@@ -36,38 +36,6 @@ LrSchedule read_schedule(Flags& flags) {
   return schedule;
 }
 
-StateType read_state_type(const Flags& flags) {
-  using enum StateType;
-  const auto state =
-      flags.choice<StateType>("optimizer_state", {{"fp32", Fp32}, {"8bit", EightBit}, {"8bit_sr", EightBitSr}});
-  if (!flags.given("use_8bit_adam") || state != Fp32) {
-    return state;
-  }
-  if (flags.given("optimizer_state")) {
-    Flags::refuse("use_8bit_adam", "and --optimizer_state fp32 contradict each other. Leave one out.");
-  }
-  return EightBit;
-}
-
-AdamW read_adamw(const Flags& flags) {
-  if (!boost::algorithm::iequals(flags.text("optimizer"), "AdamW")) {
-    Flags::refuse("optimizer", flags.text("optimizer") +
-                                   " is not supported. Use AdamW with a --learning_rate such as 1e-4; "
-                                   "--use_8bit_adam shrinks its state.");
-  }
-  for (const char* beta : {"adam_beta1", "adam_beta2"}) {
-    if (flags.number(beta, 0) >= 1) {
-      Flags::refuse(beta, "must be below 1.");
-    }
-  }
-  return {.lr = flags.number("learning_rate", 0),
-          .beta1 = flags.number("adam_beta1"),
-          .beta2 = flags.number("adam_beta2"),
-          .eps = flags.number("adam_epsilon", 0),
-          .weight_decay = flags.number("adam_weight_decay", 0),
-          .state = read_state_type(flags)};
-}
-
 } // namespace
 
 void describe_training_flags(boost::program_options::options_description& all) {
@@ -83,7 +51,8 @@ void describe_training_flags(boost::program_options::options_description& all) {
       .integer("dataloader_num_workers", 0, "threads that read ahead on each rank; 0 chooses")
       .add_to(all);
   FlagGroup("Optimizer")
-      .text("optimizer", "NAME", "AdamW", "only AdamW is supported")
+      .text("optimizer", "NAME", "AdamW", "AdamW, Adafactor or Prodigy")
+      .toggle("use_adafactor", "the same as --optimizer Adafactor")
       .number("learning_rate", 5e-6, "the peak learning rate")
       .toggle("scale_lr", "multiply it by ranks x batch size x accumulation steps")
       .text("lr_scheduler", "NAME", "constant",
@@ -91,13 +60,17 @@ void describe_training_flags(boost::program_options::options_description& all) {
       .integer("lr_warmup_steps", 500, "steps over which the rate rises from 0")
       .integer("lr_num_cycles", 1, "cycles of cosine_with_restarts")
       .number("lr_power", 1, "the exponent of polynomial")
-      .number("adam_beta1", 0.9, "AdamW's decay of the first moment")
-      .number("adam_beta2", 0.999, "AdamW's decay of the second moment")
-      .number("adam_epsilon", 1e-8, "AdamW's epsilon")
-      .number("adam_weight_decay", 1e-2, "AdamW's weight decay")
+      .number("adam_beta1", 0.9, "the decay of the first moment, in AdamW and Prodigy")
+      .number("adam_beta2", 0.999, "their decay of the second moment")
+      .number("adam_epsilon", 1e-8, "their epsilon")
+      .number("adam_weight_decay", 1e-2, "the weight decay of any optimizer")
       .number("max_grad_norm", 1, "clip the gradient to this norm; 0 turns clipping off")
       .text("optimizer_state", "TYPE", "fp32", "how AdamW's state is stored: fp32, 8bit or 8bit_sr")
       .toggle("use_8bit_adam", "the same as --optimizer_state 8bit")
+      .number("prodigy_beta3", {}, "the decay of Prodigy's estimate; with no value, the root of --adam_beta2")
+      .text("prodigy_decouple", "BOOL", "True", "Prodigy decays weights as AdamW does, not through the gradient")
+      .text("prodigy_use_bias_correction", "BOOL", "True", "Prodigy corrects the bias of its moments")
+      .text("prodigy_safeguard_warmup", "BOOL", "True", "a warmup does not inflate Prodigy's estimate")
       .add_to(all);
   describe_checkpoint_flags(all);
   describe_service_flags(all);
@@ -117,7 +90,7 @@ TrainingOptions read_training_options(Flags& flags) {
       .loader_threads = static_cast<int>(flags.integer("dataloader_num_workers", 0, 256)),
       .allow_tf32 = flags.given("allow_tf32"),
       .recompute = flags.given("gradient_checkpointing"),
-      .adamw = read_adamw(flags),
+      .optimizer = read_optimizer(flags),
       .scale_lr = flags.given("scale_lr"),
       .schedule = read_schedule(flags),
       .validation_steps = flags.integer("validation_steps", 1),

@@ -28,7 +28,7 @@ struct TrainingOptions {
   /// The user asked for it. Otherwise the planner decides.
   bool recompute = false;
 
-  AdamW adamw;
+  OptimizerOptions optimizer;
   bool scale_lr = false;
   std::optional<double> max_grad_norm;
   LrSchedule schedule;

@@ -66,7 +66,7 @@ class Task {
   /// Fills the cache.
   virtual void encode(const MemoryChoices& fit) = 0;
   /// Gives the engine the models that training and validation need.
-  [[nodiscard]] virtual Optimizer start(const AdamW& adamw, const MemoryChoices& fit) = 0;
+  [[nodiscard]] virtual Optimizer start(const OptimizerOptions& settings, const MemoryChoices& fit) = 0;
 
   /// Gives one row of a batch, on the CPU, with all of its random draws. Runs on several threads, ahead of its step.
   [[nodiscard]] virtual Tensors example(const Draw& draw) const = 0;

@@ -79,8 +79,8 @@ class Weights:
     def __contains__(self, name: str, /) -> bool: ...
     def __getitem__(self, name: str, /) -> torch.Tensor: ...
 
-class AdamW:
-    """The settings of torch.optim.AdamW, with its defaults, and how the state is stored."""
+class OptimizerOptions:
+    """The settings of a group of parameters, and how its state is stored. The defaults are torch.optim.AdamW's."""
 
     lr: float
     beta1: float
@@ -103,8 +103,34 @@ class AdamW:
         rule: str = "adamw",
     ) -> None: ...
 
+AdamW: TypeAlias = OptimizerOptions
+
+class Adafactor(OptimizerOptions):
+    """transformers' Adafactor with `scale_parameter=False` and `relative_step=False`."""
+
+    def __init__(self, *, lr: float = 1e-3, eps: float = 1e-30, weight_decay: float = 0) -> None: ...
+
+class Prodigy(OptimizerOptions):
+    """prodigyopt's Prodigy. Groups may differ only in `eps` and `weight_decay`, and by an `lr` of 0, which freezes."""
+
+    def __init__(
+        self,
+        *,
+        lr: float = 1,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        beta3: float | None = None,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1,
+    ) -> None: ...
+
 class ParameterGroup:
-    def __init__(self, parameters: Iterable[torch.Tensor], options: AdamW) -> None: ...
+    def __init__(self, parameters: Iterable[torch.Tensor], options: OptimizerOptions) -> None: ...
 
 class TrainedModel:
     def __init__(
@@ -135,9 +161,9 @@ class Optimizer:
     def set_max_grad_norm(self, max_norm: float | None) -> None: ...
     @property
     def group_count(self) -> int: ...
-    def options(self, group: int = 0) -> AdamW:
+    def options(self, group: int = 0) -> OptimizerOptions:
         """A copy of a group's settings."""
-    def set_options(self, options: AdamW, group: int = 0) -> None: ...
+    def set_options(self, options: OptimizerOptions, group: int = 0) -> None: ...
 
 class MemoryReport:
     """This rank's bytes, by purpose."""
@@ -194,7 +220,7 @@ class Engine:
     def prepare(
         self,
         module: _Model,
-        adamw: AdamW,
+        adamw: OptimizerOptions,
         *,
         weights: Weights | None = None,
         dtype: torch.dtype | None = None,

@@ -6,6 +6,7 @@ from dt_runtime._version import __version__
 
 # isort: split
 from dt_runtime._C import (
+    Adafactor,
     AdamW,
     BuildEmpty,
     Checkpoint,
@@ -16,8 +17,10 @@ from dt_runtime._C import (
     MemoryReport,
     NonFiniteGradient,
     Optimizer,
+    OptimizerOptions,
     ParameterGroup,
     PendingCheckpoint,
+    Prodigy,
     ResidentGuard,
     StepResult,
     TrainedModel,
@@ -41,6 +44,7 @@ else:
 
 __all__ = [
     "Accelerator",
+    "Adafactor",
     "AdamW",
     "BuildEmpty",
     "Checkpoint",
@@ -51,8 +55,10 @@ __all__ = [
     "MemoryReport",
     "NonFiniteGradient",
     "Optimizer",
+    "OptimizerOptions",
     "ParameterGroup",
     "PendingCheckpoint",
+    "Prodigy",
     "ResidentGuard",
     "StepResult",
     "TrainedModel",

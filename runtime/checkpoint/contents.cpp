@@ -32,6 +32,18 @@ HeldParameter hold(TrainedBucket& trained, const UpdateRule& rule, std::size_t i
                            .block = array.block,
                            .parameter = parameter.range});
   }
+  for (const auto& [statistic, blocks, origin] : trained.state->statistics().of(index)) {
+    if (statistic.running) {
+      const std::int64_t count = offload::round_up(parameter.range.size(), statistic.block) / statistic.block;
+      held.arrays.push_back({.key = fmt::format("state/{}/{}", name, statistic.name),
+                             .shape = {count * statistic.width},
+                             .state = trained.state.get(),
+                             .origin = origin,
+                             .block = statistic.block,
+                             .width = statistic.width,
+                             .parameter = parameter.range});
+    }
+  }
   return held;
 }
 
@@ -42,16 +54,26 @@ Range Array::entries_in(Range range) const {
   if (own.empty()) {
     return {};
   }
-  return {(own.begin - parameter.begin) / block, (own.end - parameter.begin + block - 1) / block};
+  return {(own.begin - parameter.begin) / block * width, (own.end - parameter.begin + block - 1) / block * width};
+}
+
+Range Array::entries_from(Range range) const {
+  const std::int64_t skipped = std::max<std::int64_t>(range.begin - parameter.begin, 0);
+  return entries_in({parameter.begin + offload::round_up(skipped, block), range.end});
 }
 
 at::Tensor Array::read(Range entries) const {
+  if (origin) {
+    return state->read_statistics({*origin + entries.begin, *origin + entries.end});
+  }
   const Range range = weights_of(*this, entries);
   return index ? state->read_array(*index, range) : state->read(range);
 }
 
 void Array::write(Range entries, const at::Tensor& values) const {
-  if (index) {
+  if (origin) {
+    state->write_statistics({*origin + entries.begin, *origin + entries.end}, values);
+  } else if (index) {
     state->write_array(*index, weights_of(*this, entries), values);
   } else {
     state->write(weights_of(*this, entries), values);
@@ -82,6 +104,10 @@ void Contents::add(ShardedOptimizer& sharded, std::size_t optimizer) {
     for (const auto& [name, tensor] : sharded.models()[model].buffers) {
       buffers.push_back({place + name, tensor});
     }
+  }
+  auto number = sharded.numbers().begin();
+  for (const char* name : sharded.rule().passes().numbers) {
+    numbers.emplace(fmt::format("numbers/{}/{}", optimizer, name), &*number++);
   }
   std::vector<TrainedBucket*> order;
   for (TrainedBucket& trained : sharded.buckets()) {

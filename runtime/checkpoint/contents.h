@@ -14,19 +14,25 @@
 // What of an engine a checkpoint holds, under keys that say nothing of buckets or of the ranks' shards.
 namespace dt::runtime::checkpoint {
 
-/// One parameter's masters, or one of the optimizer's arrays for it. Ranges count the bucket's elements.
+/// One parameter's masters, or one of the optimizer's arrays or running statistics for it. Ranges count the bucket's
+/// elements.
 struct Array {
   std::string key;
   at::ScalarType dtype = at::kFloat;
   std::vector<std::int64_t> shape;
   OptimizerState* state = nullptr;
-  /// This is the index among the rule's arrays. An array without one is the masters.
+  /// These are the index among the rule's arrays, and Statistics::Held::origin. An array with neither is the masters.
   std::optional<std::size_t> index;
+  std::optional<std::int64_t> origin;
+  /// There are `width` entries for each `block` weights.
   std::int64_t block = 1;
+  std::int64_t width = 1;
   Range parameter;
 
-  /// The entries that stand for the parameter's weights within `range`, which starts at a block.
+  /// The entries that stand for any of the parameter's weights within `range`.
   [[nodiscard]] Range entries_in(Range range) const;
+  /// Those of them whose block begins within `range`, so that each entry belongs to one of several ranges.
+  [[nodiscard]] Range entries_from(Range range) const;
   [[nodiscard]] at::Tensor read(Range entries) const;
   void write(Range entries, const at::Tensor& values) const;
 };
@@ -50,6 +56,8 @@ struct Contents {
   std::map<std::string, std::string> aliases;
   /// Buffers are named by their model's place and their own name.
   std::vector<NamedTensor> buffers;
+  /// These are the optimizers' numbers, by their keys in the checkpoint.
+  std::map<std::string, double*> numbers;
   /// These are this rank's default generators, by their keys in the checkpoint.
   std::map<std::string, at::Generator> generators;
 

@@ -17,7 +17,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kFormat = 1;
+/// Format 1 names no rule, since it has only AdamW.
+constexpr int kFormat = 2;
 constexpr std::size_t kMostDimensions = 64;
 /// Far above any size or count, and far enough below 2^63 that sums and byte counts do not overflow.
 constexpr std::int64_t kLargestNumber = std::int64_t{1} << 56;
@@ -69,14 +70,35 @@ Entry read_entry(const Json& json) {
   return entry;
 }
 
-Manifest::Optimizer read_optimizer(const Json& json) {
+ProdigyOptions read_prodigy(const Json& json) {
+  const Json& beta3 = json.at("beta3");
+  return {.beta3 = beta3.is_null() ? std::nullopt : std::optional(beta3.get<double>()),
+          .decouple = json.at("decouple"),
+          .use_bias_correction = json.at("use_bias_correction"),
+          .safeguard_warmup = json.at("safeguard_warmup"),
+          .d0 = json.at("d0"),
+          .d_coef = json.at("d_coef")};
+}
+
+Json json_of(const ProdigyOptions& options) {
+  return {{"beta3", options.beta3 ? Json(*options.beta3) : Json()},
+          {"decouple", options.decouple},
+          {"use_bias_correction", options.use_bias_correction},
+          {"safeguard_warmup", options.safeguard_warmup},
+          {"d0", options.d0},
+          {"d_coef", options.d_coef}};
+}
+
+Manifest::Optimizer read_optimizer(const Json& json, std::int64_t format) {
+  const std::string rule = format > 1 ? json.at("rule").get<std::string>() : OptimizerOptions().rule;
   const auto* state = std::ranges::find(kStateNames, json.at("state").get<std::string>());
   require(state != kStateNames.end(), "an optimizer's state is of no known type");
   Manifest::Optimizer optimizer{.models = static_cast<std::size_t>(number(json.at("models"))),
                                 .hopeless_steps = static_cast<int>(number(json.at("hopeless_steps"), kLargestCounter))};
   for (const Json& group : list(json, "groups")) {
     optimizer.groups.push_back({group.at("lr"), group.at("beta1"), group.at("beta2"), group.at("eps"),
-                                group.at("weight_decay"), static_cast<StateType>(state - kStateNames.begin())});
+                                group.at("weight_decay"), static_cast<StateType>(state - kStateNames.begin()), rule,
+                                rule == Prodigy::kRule ? read_prodigy(group.at("prodigy")) : ProdigyOptions()});
   }
   require(!optimizer.groups.empty(), "an optimizer has no group");
   return optimizer;
@@ -84,9 +106,10 @@ Manifest::Optimizer read_optimizer(const Json& json) {
 
 /// A tensor may still lack the pieces of other ranks.
 Manifest read_part(const Json& json) {
-  if (const std::int64_t format = number(json.at("format")); format != kFormat) {
-    throw InputError(
-        fmt::format("{} is of format {}, and this dt reads format {}. Update dt.", kManifestName, format, kFormat));
+  const std::int64_t format = number(json.at("format"));
+  if (format < 1 || format > kFormat) {
+    throw InputError(fmt::format("{} is of format {}, and this dt reads formats 1 to {}. Update dt.", kManifestName,
+                                 format, kFormat));
   }
   Manifest manifest;
   for (const Json& shard : list(json, "shards")) {
@@ -97,7 +120,7 @@ Manifest read_part(const Json& json) {
     manifest.entries[key] = read_entry(entry);
   }
   for (const Json& optimizer : list(json, "optimizers")) {
-    manifest.optimizers.push_back(read_optimizer(optimizer));
+    manifest.optimizers.push_back(read_optimizer(optimizer, format));
   }
   for (const auto& [key, steps] : members(json, "steps")) {
     manifest.steps[key] = number(steps);
@@ -211,8 +234,12 @@ std::string to_json(const Manifest& manifest) {
                         {"beta2", group.beta2},
                         {"eps", group.eps},
                         {"weight_decay", group.weight_decay}});
+      if (group.rule == Prodigy::kRule) {
+        groups.back()["prodigy"] = json_of(group.prodigy);
+      }
     }
-    json["optimizers"].push_back({{"state", name_of(optimizer.groups.front().state)},
+    json["optimizers"].push_back({{"rule", optimizer.groups.front().rule},
+                                  {"state", name_of(optimizer.groups.front().state)},
                                   {"groups", groups},
                                   {"models", optimizer.models},
                                   {"hopeless_steps", optimizer.hopeless_steps}});

@@ -1,4 +1,5 @@
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -61,6 +62,9 @@ class Restore {
     }
     const auto buffers = ask_for_buffers(peers);
     const auto generators = ask_for_generators();
+    for (const auto& [key, number] : contents_.numbers) {
+      requests_[key] = Request::to_fill(at::from_blob(number, {1}, at::kDouble));
+    }
     reader_.deliver(peers, requests_);
     for (const auto& [buffer, values] : buffers) {
       buffer.copy_(values);
@@ -133,6 +137,12 @@ class Restore {
       if (sharded.is_external()) {
         continue;
       }
+      if (const std::string& rule = sharded.groups().front().rule; groups.front().rule != rule) {
+        throw InputError(fmt::format(
+            "the checkpoint {} holds the state of the optimizer {}, and this run's is {}. Resume with {}, or start a "
+            "new run from its weights.",
+            reader_.folder().string(), groups.front().rule, rule, groups.front().rule));
+      }
       if (groups.size() != sharded.groups().size()) {
         refuse(fmt::format("an optimizer has {} groups of parameters in it, and {} here", groups.size(),
                            sharded.groups().size()));
@@ -149,6 +159,11 @@ class Restore {
   }
 
   void check_arrays() const {
+    for (const auto& [key, number] : contents_.numbers) {
+      if (!holds({.key = key, .dtype = at::kDouble, .shape = {1}})) {
+        refuse("it does not hold " + key + " as this optimizer keeps it");
+      }
+    }
     for (const HeldBucket& held : contents_.buckets) {
       for (const HeldParameter& parameter : held.parameters) {
         for (const Array& array : parameter.arrays) {
@@ -164,7 +179,7 @@ class Restore {
     const auto entry = manifest_.entries.find(array.key);
     return entry != manifest_.entries.end() && entry->second.dtype == array.dtype &&
            entry->second.shape == array.shape && std::ranges::all_of(entry->second.pieces, [&](const Piece& piece) {
-             return piece.begin * array.block % partition::kAlignment == 0;
+             return array.origin || piece.begin * array.block % partition::kAlignment == 0;
            });
   }
 

@@ -135,8 +135,10 @@ class Save {
           part_.entries[array.key] = {array.dtype, array.shape};
         }
         for (std::int64_t begin = range.begin; begin < range.end; begin += kPieceWeights) {
-          const Range entries = array.entries_in(range.intersect({begin, begin + kPieceWeights}));
-          add_piece(array.key, entries, [array, entries] { return array.read(entries); });
+          const Range entries = array.entries_from(range.intersect({begin, begin + kPieceWeights}));
+          if (!entries.empty()) {
+            add_piece(array.key, entries, [array, entries] { return array.read(entries); });
+          }
         }
       }
     }
@@ -181,6 +183,9 @@ class Save {
       for (const HeldParameter& parameter : held.parameters) {
         part_.steps[parameter.arrays.front().key] = parameter.member->steps;
       }
+    }
+    for (const auto& [key, number] : contents.numbers) {
+      add_copy(key, at::from_blob(number, {1}, at::kDouble).clone());
     }
     part_.aliases = contents.aliases;
     if (const LossScale& scale = impl.loss_scale(); scale.dynamic()) {

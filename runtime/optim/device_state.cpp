@@ -46,7 +46,13 @@ class DeviceTier final : public StateTier {
 class DeviceState final : public OptimizerState {
  public:
   DeviceState(DeviceTier& tier, Bucket& bucket)
-      : tier_(tier), bucket_(bucket), weights_(bucket.home->memory()), layout_(tier.options.rule.arrays()) {
+      : tier_(tier),
+        bucket_(bucket),
+        weights_(bucket.home->memory()),
+        layout_(tier.options.rule.arrays()),
+        statistics_(tier.options.rule, bucket, [&](std::int64_t count) {
+          return tier.rank.memory.on_device(Purpose::OptimizerState, count, at::kFloat).zero_();
+        }) {
     const auto take = [&](Purpose purpose, at::ScalarType dtype, std::int64_t block = 1) {
       return tier.rank.memory.on_device(purpose, bucket.shard.size() / block, dtype).zero_();
     };
@@ -124,6 +130,39 @@ class DeviceState final : public OptimizerState {
     mark_change();
   }
 
+  [[nodiscard]] const Statistics& statistics() const override { return statistics_; }
+
+  [[nodiscard]] at::Tensor read_statistics(Range range) const override {
+    return download(statistics_.memory().slice(0, range.begin, range.end));
+  }
+
+  void write_statistics(Range range, const at::Tensor& values) override {
+    statistics_.memory().slice(0, range.begin, range.end).copy_(values);
+    mark_change();
+  }
+
+  void measure(int pass, const Update& update) override {
+    TORCH_INTERNAL_ASSERT(!scales_gradient(), "a rule with passes has no scratch");
+    const UpdateRule& rule = tier_.options.rule;
+    const c10::Stream stream = tier_.rank.device.current();
+    const auto span = tier_.rank.timeline.span(offload::Lane::Compute, "measure " + bucket_.name, stream);
+    at::Tensor weights;
+    if (rule.passes().reads_weights) {
+      weights = masters_.defined() ? masters_ : weights_;
+      if (!masters_.defined() && bucket_.home->tier() == offload::Tier::Host) {
+        weights =
+            offload::view_as(tier_.visiting, weights.numel(), bucket_.dtype).copy_(weights, /*non_blocking=*/true);
+      }
+    }
+    statistics_.begin(pass, update.segments);
+    for (const Segment& segment : update.segments) {
+      for (const Range piece : pieces(segment.range)) {
+        rule.measure(pass, run_of(update, segment, piece, weights));
+      }
+    }
+    mark_change();
+  }
+
   void update(Update update) override {
     if (update.saved.valid()) {
       update.saved.wait();
@@ -144,8 +183,7 @@ class DeviceState final : public OptimizerState {
     }
     for (const Segment& segment : update.segments) {
       for (const Range piece : pieces(segment.range)) {
-        tier_.options.rule.step(
-            run_of(segment, piece, masters_.defined() ? masters_ : weights, update.gradient_factor));
+        tier_.options.rule.step(run_of(update, segment, piece, masters_.defined() ? masters_ : weights));
       }
     }
     if (masters_.defined() && weights.defined()) {
@@ -192,8 +230,16 @@ class DeviceState final : public OptimizerState {
     return source.to(at::kCPU, source.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
   }
 
-  [[nodiscard]] TensorRun run_of(const Segment& segment, Range piece, const at::Tensor& weights, double factor) const {
-    TensorRun run{segment.options, segment.step, entries(weights, piece), entries(gradient_, piece)};
+  [[nodiscard]] TensorRun run_of(const Update& update, const Segment& segment, Range piece,
+                                 const at::Tensor& weights) const {
+    const double factor = update.gradient_factor;
+    TensorRun run{.options = segment.options,
+                  .step = segment.step,
+                  .weights = weights.defined() ? entries(weights, piece) : weights,
+                  .gradient = entries(gradient_, piece),
+                  .numbers = update.numbers,
+                  .next_numbers = update.next_numbers};
+    statistics_.attach(run, segment.parameter, piece);
     if (!scales_gradient()) {
       run.gradient = tier_.widened.narrow(0, 0, piece.size()).copy_(run.gradient);
       run.gradient = factor == 1 ? run.gradient : run.gradient.mul_(factor);
@@ -215,6 +261,7 @@ class DeviceState final : public OptimizerState {
   /// The shard in the bucket's home. It is undefined where the masters are all there is.
   at::Tensor weights_;
   std::vector<StateArray> layout_;
+  Statistics statistics_;
   std::vector<at::Tensor> arrays_;
   at::Tensor gradient_;
   /// The masters are undefined where the weights are all there is.

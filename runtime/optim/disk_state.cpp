@@ -11,6 +11,7 @@
 #include <optional>
 #include <span>
 #include <system_error>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -154,10 +155,10 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
    public:
     Store(Pipeline& pipeline, StoredShard& stored) : pipeline_(pipeline), shard_(stored) {}
 
-    void expect_update() override { pipeline_.expect_update(shard_); }
+    void expect_visit(std::uint32_t wanted) override { pipeline_.expect_visit(shard_, wanted); }
     void visit(Range range, Use use, const Visitor& visitor, std::uint32_t wanted) override {
-      if (use == Use::Update) {
-        pipeline_.update(shard_, visitor);
+      if (use == Use::Update || use == Use::Measure) {
+        pipeline_.pass_through(shard_, use == Use::Update, visitor);
       } else {
         pipeline_.look(shard_, range, use == Use::Change, wanted, visitor);
       }
@@ -237,13 +238,13 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
     }
   }
 
-  void expect_update(const StoredShard& stored) {
+  void expect_visit(const StoredShard& stored, std::uint32_t wanted) {
     if (stored.room(window_) == 0) {
       return;
     }
     const std::scoped_lock lock(mutex_);
     for (const Range range : cut(stored.shard)) {
-      expected_.emplace_back(&stored, range);
+      expected_.emplace_back(&stored, range, wanted);
     }
     read_ahead();
   }
@@ -251,19 +252,21 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
   // A read waits only for writes that are already posted, so a failed update leaves no thread waiting.
   void read_ahead() {
     for (; !expected_.empty() && reads_ < updates_ + slots_.size(); expected_.pop_front()) {
-      const auto [stored, range] = expected_.front();
+      const auto [stored, range, wanted] = expected_.front();
       Slot& slot = slots_.at(reads_++ % slots_.size());
-      slot.window = window_of(*stored, range, kAllArrays, slot.buffer);
+      slot.window = window_of(*stored, range, wanted, slot.buffer);
       slot.read = reader_.post([this, name = stored->name, extents = slot.window.extents,
                                 written = std::max(slot.written, stored->last_write.load())] {
         writer_.finish(written);
         const auto span = rank_.timeline.span(offload::Lane::DiskRead, "state " + name);
-        file_->read(extents);
+        if (!extents.empty()) {
+          file_->read(extents);
+        }
       });
     }
   }
 
-  void update(StoredShard& stored, const StateStore::Visitor& visitor) {
+  void pass_through(StoredShard& stored, bool changes, const StateStore::Visitor& visitor) {
     if (stored.room(window_) == 0) {
       visitor(window_of(stored, stored.shard, kAllArrays, {}).shown);
       return;
@@ -271,17 +274,19 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
     for (const Range range : cut(stored.shard)) {
       std::unique_lock lock(mutex_);
       Slot& slot = slots_.at(updates_ % slots_.size());
-      TORCH_INTERNAL_ASSERT(updates_ < reads_ && slot.window.shown.range == range, "an update was not announced");
+      TORCH_INTERNAL_ASSERT(updates_ < reads_ && slot.window.shown.range == range, "a visit was not announced");
       lock.unlock();
       reader_.finish(slot.read);
       visitor(slot.window.shown);
 
       lock.lock();
-      slot.written = writer_.post([this, name = stored.name, extents = slot.window.extents] {
-        const auto span = rank_.timeline.span(offload::Lane::DiskWrite, "state " + name);
-        file_->write(extents);
-      });
-      stored.last_write = slot.written;
+      if (changes) {
+        slot.written = writer_.post([this, name = stored.name, extents = slot.window.extents] {
+          const auto span = rank_.timeline.span(offload::Lane::DiskWrite, "state " + name);
+          file_->write(extents);
+        });
+        stored.last_write = slot.written;
+      }
       ++updates_;
       read_ahead();
     }
@@ -298,7 +303,7 @@ class DiskState::Pipeline : public std::enable_shared_from_this<Pipeline> {
   std::mutex mutex_;
   /// One slot each is read, updated and written, and the fourth keeps any from waiting for another's slower turn.
   std::array<Slot, 4> slots_;
-  std::deque<std::pair<const StoredShard*, Range>> expected_;
+  std::deque<std::tuple<const StoredShard*, Range, std::uint32_t>> expected_;
   std::size_t reads_ = 0;
   std::size_t updates_ = 0;
 

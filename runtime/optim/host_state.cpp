@@ -1,4 +1,5 @@
 #include <ATen/Parallel.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/StreamGuard.h>
@@ -16,6 +17,9 @@ namespace {
 
 using offload::Pinned;
 using Use = StateStore::Use;
+
+/// A rule without a fused kernel takes this many elements at a time, which stay in the caches between its operators.
+constexpr std::int64_t kHostPiece = std::int64_t{1} << 19;
 
 offload::Element element_of(const at::Tensor& tensor) {
   return offload::element_of(tensor.scalar_type());
@@ -86,6 +90,14 @@ class HostTier final : public StateTier {
     }
   }
 
+  void reserve_scratch() {
+    const std::size_t count = options.rule.has_host_kernel() ? 0 : 2 + options.rule.scratch_count(at::kFloat);
+    while (scratch.size() < count) {
+      scratch.push_back(rank.memory.on_host(Purpose::TransferBuffers, std::min(kHostPiece, options.largest_shard),
+                                            at::kFloat, Pinned::No));
+    }
+  }
+
   Landing& next_landing() {
     Landing& landing = landings_.at(landings_used_++ % landings_.size());
     rank.worker.finish(landing.last_reader);
@@ -96,6 +108,8 @@ class HostTier final : public StateTier {
   StateOptions options;
   StoreMaker make_store;
   offload::HostKernels kernels; // The worker calls them, or another thread while the worker is idle.
+  /// These hold a piece each, in fp32: the masters, the gradient, and what the rule asks for.
+  std::vector<at::Tensor> scratch;
 
  private:
   std::array<Landing, 4> landings_;
@@ -110,7 +124,10 @@ class HostState final : public OptimizerState {
         weights_(tier.options.stores_weights ? at::Tensor() : bucket.home->memory()),
         has_rest_(tier.options.rule.keeps_masters(bucket.dtype)),
         rule_arrays_(tier.options.rule.arrays().size()),
-        layout_(stored_arrays(bucket, tier.options)) {
+        layout_(stored_arrays(bucket, tier.options)),
+        statistics_(tier.options.rule, bucket, [&](std::int64_t count) {
+          return tier.rank.memory.on_host(Purpose::OptimizerState, count, at::kFloat, Pinned::No);
+        }) {
     const at::ScalarType gradient_type = tier.options.accumulates ? at::kFloat : bucket.dtype;
     gradient_ = tier.rank.memory.on_host(Purpose::Gradients, bucket.shard.size(), gradient_type,
                                          gradient_type == bucket.dtype ? Pinned::Yes : Pinned::No);
@@ -211,8 +228,49 @@ class HostState final : public OptimizerState {
     });
   }
 
+  [[nodiscard]] const Statistics& statistics() const override { return statistics_; }
+
+  [[nodiscard]] at::Tensor read_statistics(Range range) const override {
+    at::Tensor values = at::empty({range.size()}, at::kFloat);
+    tier_.rank.memory.access([&] { values.copy_(statistics_.memory().slice(0, range.begin, range.end)); });
+    return values;
+  }
+
+  void write_statistics(Range range, const at::Tensor& values) override {
+    tier_.rank.memory.access([&] { statistics_.memory().slice(0, range.begin, range.end).copy_(values); });
+  }
+
+  void measure(int pass, const Update& update) override {
+    const Passes passes = tier_.options.rule.passes();
+    const std::uint32_t wanted = passes.reads_arrays | (passes.reads_weights ? master_arrays() : 0);
+    tier_.reserve_scratch();
+    if (wanted != 0) {
+      store_->expect_visit(wanted);
+    }
+    tier_.rank.worker.post([this, pass, update, passes, wanted] {
+      const auto look = [&](const StateWindow& window) {
+        const auto working = work("measure ", window.range.size() * offload::kHostUpdateBytes);
+        tier_.rank.memory.access([&] {
+          for_each_piece(window, update, [&](const TensorRun& run, Range piece) {
+            if (passes.reads_weights) {
+              offload::load_masters(masters(window, piece), run.weights.data_ptr<float>());
+            }
+            tier_.options.rule.measure(pass, run);
+          });
+        });
+      };
+      tier_.rank.memory.access([&] { statistics_.begin(pass, update.segments); });
+      if (wanted != 0) {
+        store_->visit(bucket_.shard, Use::Measure, look, wanted);
+      } else {
+        look({bucket_.shard, std::vector<at::Tensor>(layout_.size())});
+      }
+    });
+  }
+
   void update(Update update) override {
-    store_->expect_update();
+    tier_.reserve_scratch();
+    store_->expect_visit(~0U);
     tier_.rank.worker.post([this, job = std::move(update)] {
       for (const offload::Fence& reader : job.readers) {
         reader.await();
@@ -229,7 +287,7 @@ class HostState final : public OptimizerState {
         // Smaller state is no faster to update, since decoding and rounding it take what its traffic saves.
         const auto working =
             work("update ", std::max<std::size_t>(bytes, window.range.size() * offload::kHostUpdateBytes));
-        tier_.rank.memory.access([&] { tier_.options.rule.step_on_host(tier_.kernels, runs(window, job)); });
+        tier_.rank.memory.access([&] { step(window, job); });
       };
       store_->visit(bucket_.shard, Use::Update, pass, ~0U);
       job.change->done_at = tier_.rank.device.clock().now();
@@ -269,14 +327,14 @@ class HostState final : public OptimizerState {
   /// Each parameter gets runs of its own, since stochastic rounding counts the elements within it.
   [[nodiscard]] std::vector<HostRun> runs(const StateWindow& window, const Update& update) const {
     std::vector<HostRun> result;
-    for (const auto& [range, options, step] : update.segments) {
+    for (const Segment& segment : update.segments) {
       for (const Parameter& parameter : bucket_.parameters) {
-        const Range part = parameter.range.intersect(range).intersect(window.range);
+        const Range part = parameter.range.intersect(segment.range).intersect(window.range);
         if (part.empty()) {
           continue;
         }
-        result.push_back({.options = options,
-                          .step = step,
+        result.push_back({.options = segment.options,
+                          .step = segment.step,
                           .first = part.begin - parameter.range.begin,
                           .master = masters(window, part),
                           .gradient = address(gradient_, part.begin - bucket_.shard.begin),
@@ -291,6 +349,60 @@ class HostState final : public OptimizerState {
     return result;
   }
 
+  /// Calls `action` with runs of one parameter each, and their ranges. It is for the action to load their weights.
+  void for_each_piece(const StateWindow& window, const Update& update,
+                      const std::function<void(const TensorRun&, Range)>& action) const {
+    for (const Segment& segment : update.segments) {
+      for (std::size_t index = segment.parameter; index < bucket_.parameters.size(); ++index) {
+        const Range part = bucket_.parameters[index].range.intersect(segment.range).intersect(window.range);
+        for (std::int64_t begin = part.begin; begin < part.end; begin += kHostPiece) {
+          const Range piece{begin, std::min(begin + kHostPiece, offload::round_up(part.end, offload::kAlignment))};
+          action(run_of(window, update, segment, index, piece), piece);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] TensorRun run_of(const StateWindow& window, const Update& update, const Segment& segment,
+                                 std::size_t parameter, Range piece) const {
+    const auto scratch = [&](std::size_t index) { return tier_.scratch[index].narrow(0, 0, piece.size()); };
+    TensorRun run{.options = segment.options,
+                  .step = segment.step,
+                  .weights = scratch(0),
+                  .gradient = scratch(1).copy_(entries(gradient_, bucket_.shard, piece, 1)),
+                  .numbers = update.numbers,
+                  .next_numbers = update.next_numbers};
+    if (update.gradient_factor != 1) {
+      run.gradient.mul_(update.gradient_factor);
+    }
+    for (std::size_t array = 0; array < rule_arrays_; ++array) {
+      const at::Tensor& stored = window.arrays[array];
+      run.arrays.push_back(stored.defined() ? entries(stored, window.range, piece, layout_[array].block) : stored);
+      if (layout_[array].block > 1) {
+        const Range own = piece.within(bucket_.parameters[parameter].range);
+        run.block_indices = at::arange(own.begin / offload::kAlignment, own.end / offload::kAlignment, at::kInt);
+      }
+    }
+    for (std::size_t index = 2; index < tier_.scratch.size(); ++index) {
+      run.scratch.push_back(scratch(index));
+    }
+    statistics_.attach(run, parameter, piece);
+    return run;
+  }
+
+  void step(const StateWindow& window, const Update& update) const {
+    const UpdateRule& rule = tier_.options.rule;
+    if (rule.has_host_kernel()) {
+      rule.step_on_host(tier_.kernels, runs(window, update));
+      return;
+    }
+    for_each_piece(window, update, [&](const TensorRun& run, Range piece) {
+      offload::load_masters(masters(window, piece), run.weights.data_ptr<float>());
+      rule.step(run);
+      offload::store_masters(masters(window, piece), run.weights.const_data_ptr<float>());
+    });
+  }
+
   HostTier& tier_;
   Bucket& bucket_;
   /// The shard in the bucket's home. It is undefined if the weights are the store's last array.
@@ -299,6 +411,7 @@ class HostState final : public OptimizerState {
   /// How many of the stored arrays are the rule's.
   std::size_t rule_arrays_;
   std::vector<StateArray> layout_;
+  Statistics statistics_;
   std::unique_ptr<StateStore> store_;
   at::Tensor gradient_;
   std::atomic<offload::HostWorker::Job> last_addition_ = 0;

@@ -8,17 +8,11 @@
 #include <vector>
 
 #include "partition/reduction.h"
+#include "runtime/optim/statistics.h"
 #include "runtime/optim/update_rule.h"
 #include "runtime/vocabulary.h"
 
 namespace dt::runtime {
-
-/// Elements of a rank's shard that step with the same settings.
-struct Segment {
-  Range range;
-  OptimizerOptions options;
-  std::int64_t step = 1;
-};
 
 struct Update {
   std::vector<Segment> segments;
@@ -29,6 +23,9 @@ struct Update {
   std::shared_ptr<Gate::Change> change;
   /// If this is valid, a checkpoint is reading the state, and nothing may change it before this is ready.
   std::shared_future<void> saved;
+  /// See TensorRun::numbers.
+  std::vector<double> numbers;
+  std::vector<double> next_numbers;
 };
 
 /// One bucket's gradient, moments and masters, for this rank's shard, on the tier where its update runs.
@@ -41,6 +38,8 @@ class OptimizerState : public partition::Masters, public partition::GradientSink
 
   /// The sum of squares of the gradient that was received, as one double on the state's tier.
   [[nodiscard]] virtual at::Tensor sum_of_squares() = 0;
+  /// Starts one of the rule's passes. On the host it has ended once the worker is idle.
+  virtual void measure(int pass, const Update& update) = 0;
   /// Starts the update, and may return before it ends.
   virtual void update(Update update) = 0;
   /// Whether an update leaves the gradient multiplied by its factor.
@@ -60,6 +59,11 @@ class OptimizerState : public partition::Masters, public partition::GradientSink
   [[nodiscard]] virtual at::Tensor read_array(std::size_t array, Range range) const = 0;
   /// Like write(), it has ended on the device when it returns.
   virtual void write_array(std::size_t array, Range range, const at::Tensor& values) = 0;
+
+  [[nodiscard]] virtual const Statistics& statistics() const = 0;
+  /// These two are like read_array() and write_array(), for entries of Statistics::memory().
+  [[nodiscard]] virtual at::Tensor read_statistics(Range range) const = 0;
+  virtual void write_statistics(Range range, const at::Tensor& values) = 0;
 };
 
 /// Makes the states of one optimizer, and owns the buffers that they share.

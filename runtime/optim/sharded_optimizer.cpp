@@ -11,6 +11,7 @@
 
 #include "dt/errors.h"
 #include "dt/interop.h"
+#include "runtime/optim/passes.h"
 
 namespace dt::runtime {
 namespace {
@@ -41,6 +42,7 @@ ShardedOptimizer::ShardedOptimizer(const RankContext& rank, Pager& pager, partit
       groups_(std::move(groups)),
       rule_(rule_for(groups_)),
       rule_name_(rule_name(groups_.front())),
+      numbers_(rule_.passes().numbers.size()),
       tier_(std::move(tier)) {}
 
 bool ShardedOptimizer::is_external() const {
@@ -126,29 +128,51 @@ StepResult ShardedOptimizer::step(bool keeps_gradients) {
   std::array<double, 1> totals{own_sum_of_squares(summed)};
   // The next forward waits only for the bucket that it needs, so the update takes them in that order.
   std::ranges::stable_sort(stepping, std::greater{}, &TrainedBucket::last_submitted);
-  // The gates close inside the joint task: every gather before it is of the old weights, and every later one of the
-  // new.
+  // The gates close inside the step's last joint task: every gather before it is of the old weights, and every later
+  // one of the new. A gather that waited at a gate would hold up a joint task behind it for ever.
   std::vector<std::shared_ptr<Gate::Change>> changes;
   offload::Fences readers;
-  rank_.sequencer.together("the optimizer's step", [&] {
-    rank_.world.all_reduce(totals, comm::Combine::Sum);
+  const auto close_gates = [&] {
     for (TrainedBucket* trained : stepping) {
-      if (std::isfinite(totals.front())) {
-        changes.push_back(trained->bucket.gate.close());
-      }
+      changes.push_back(trained->bucket.gate.close());
     }
     readers = {offload::Fence(rank_.device.upload()), offload::Fence(rank_.device.conversion()),
                offload::Fence(rank_.device.collective())};
+  };
+  const Passes passes = rule_.passes();
+  rank_.sequencer.together("the optimizer's step", [&] {
+    rank_.world.all_reduce(totals, comm::Combine::Sum);
+    if (!std::isfinite(totals.front())) {
+      stepping.clear();
+    }
+    if (passes.count == 0) {
+      close_gates();
+    }
   });
 
   waiting.reset();
   const double norm = std::sqrt(totals.front()) / window_.loss_scale;
   const double clip = max_grad_norm_ ? clip_factor(norm, *max_grad_norm_) : 1.0;
-  for (std::size_t index = 0; index < changes.size(); ++index) {
-    TrainedBucket& trained = *stepping[index];
-    trained.state->update({advance(trained), clip * trained.clip / window_.loss_scale, readers,
-                           std::move(changes[index]), trained.bucket.saved});
-    trained.clip = trained.state->scales_gradient() ? window_.loss_scale : clip * trained.clip;
+  std::vector<BucketUpdate> updates;
+  updates.reserve(stepping.size());
+  for (TrainedBucket* trained : stepping) {
+    updates.push_back({trained,
+                       {.segments = advance(*trained),
+                        .gradient_factor = clip * trained->clip / window_.loss_scale,
+                        .saved = trained->bucket.saved,
+                        .numbers = numbers_}});
+  }
+  if (passes.count > 0) {
+    rule_.conclude(groups_, run_passes(rank_, passes, updates), numbers_);
+    rank_.sequencer.together("the optimizer's update", close_gates);
+  }
+  for (std::size_t index = 0; index < updates.size(); ++index) {
+    auto& [trained, update] = updates[index];
+    update.readers = readers;
+    update.change = std::move(changes[index]);
+    update.next_numbers = numbers_;
+    trained->state->update(std::move(update));
+    trained->clip = trained->state->scales_gradient() ? window_.loss_scale : clip * trained->clip;
   }
   if (!keeps_gradients) {
     zero_grad();
@@ -161,7 +185,7 @@ std::vector<Segment> ShardedOptimizer::advance(TrainedBucket& trained) const {
   const TrainedBucket::Member* previous = nullptr;
   for (std::size_t index = 0; index < trained.members.size(); ++index) {
     TrainedBucket::Member& member = trained.members[index];
-    member.steps += member.touched && member.group ? 1 : 0;
+    member.steps += member.is_stepping() ? 1 : 0;
     const Range range = trained.bucket.parameters[index].range.intersect(trained.bucket.shard);
     if (!member.touched || !member.group || range.empty()) {
       previous = nullptr;
@@ -170,9 +194,9 @@ std::vector<Segment> ShardedOptimizer::advance(TrainedBucket& trained) const {
     if (previous != nullptr && previous->group == member.group && previous->steps == member.steps) {
       segments.back().range.end = range.end; // The padding between them is zeros, and stays so.
     } else {
-      segments.push_back({range, groups_[*member.group], member.steps});
+      segments.push_back({range, groups_[*member.group], member.steps, index});
     }
-    previous = &member;
+    previous = trained.state->statistics().is_per_parameter() ? nullptr : &member;
   }
   return segments;
 }

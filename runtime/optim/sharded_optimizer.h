@@ -56,6 +56,8 @@ class ShardedOptimizer {
   [[nodiscard]] std::deque<TrainedBucket>& buckets() { return buckets_; }
   [[nodiscard]] std::vector<OptimizerOptions>& groups() { return groups_; }
   [[nodiscard]] const UpdateRule& rule() const { return rule_; }
+  /// The rule's state that belongs to no parameter, in the order of Passes::numbers.
+  [[nodiscard]] std::vector<double>& numbers() { return numbers_; }
   /// Throws InputError if the program has given a group settings that the rule cannot work with.
   void check_groups() const;
   /// Whether the program steps it with code of its own.
@@ -72,6 +74,7 @@ class ShardedOptimizer {
   std::vector<OptimizerOptions> groups_;
   const UpdateRule& rule_;
   std::string rule_name_;
+  std::vector<double> numbers_;
   std::vector<NamedModel> models_;
   std::optional<double> max_grad_norm_;
   std::shared_future<void> saving_;

@@ -27,7 +27,9 @@ class StateStore {
     Read,
     /// The visitor reads and writes.
     Change,
-    /// The visitor does the update that expect_update() announced.
+    /// The visitor reads, in a visit that expect_visit() announced.
+    Measure,
+    /// The visitor reads and writes, in such a visit.
     Update
   };
   using Visitor = std::function<void(const StateWindow&)>;
@@ -39,7 +41,7 @@ class StateStore {
 
   /// Called on the training thread. The host worker will visit the whole shard once, and the stores in this order.
   /// Until then the arrays may be read by others, but do not change.
-  virtual void expect_update() {}
+  virtual void expect_visit(std::uint32_t /*wanted*/) {}
 
   /// Shows windows that do not overlap and together cover `range`, which they may exceed. Any thread may call it.
   /// Array i may be undefined unless bit i of `wanted` is set.

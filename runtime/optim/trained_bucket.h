@@ -19,6 +19,8 @@ struct TrainedBucket : partition::GradientBucket {
     std::int64_t steps = 0;
     /// The parameter has a gradient. Once backward has ended, that is so on all ranks if it was on any.
     bool touched = false;
+
+    [[nodiscard]] bool is_stepping() const { return touched && group.has_value(); }
   };
 
   /// The state is the gradient's sink too.

@@ -189,7 +189,7 @@ TEST(Manifest, RefusesWhatNoSaveWrites) {
   }
   // A later format is no damage: passing over it would lose the steps that it holds.
   try {
-    static_cast<void>(parse_manifest(changed("\"format\":1", "\"format\":2")));
+    static_cast<void>(parse_manifest(changed("\"format\":1", "\"format\":3")));
     ADD_FAILURE() << "a later format was accepted";
   } catch (const InputError& error) {
     EXPECT_EQ(dynamic_cast<const DamagedCheckpoint*>(&error), nullptr);

@@ -39,7 +39,7 @@ json rates(const json& request) {
   const std::int64_t steps = options.steps.value_or(0);
   json result = json::array();
   for (std::int64_t done = 0; done < steps; ++done) {
-    result.push_back(options.schedule.rate(options.adamw.lr, done, steps));
+    result.push_back(options.schedule.rate(options.optimizer.lr, done, steps));
   }
   return result;
 }

@@ -9,11 +9,13 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import peft
+import prodigyopt
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3, compute_snr
 from PIL import Image, ImageOps
 from reference_trainer import derive, shuffled
 from rows import read_rows
+from transformers.optimization import Adafactor
 
 # The defaults in which the scripts differ.
 _SMALL_DECAY = {"adam_weight_decay": 1e-4, "adam_weight_decay_text_encoder": 1e-3, "text_encoder_lr": 5e-6}
@@ -110,12 +112,26 @@ class Reference:
         self.square = (flags["resolution"],) * 2
         self.groups = []
 
+    def make_optimizer(self):
+        flags = self.flags
+        rate, decay, eps = flags["learning_rate"], flags["adam_weight_decay"], flags["adam_epsilon"]
+        if flags.get("use_adafactor"):
+            return Adafactor(self.groups, rate, weight_decay=decay, scale_parameter=False, relative_step=False)
+        if flags.get("optimizer") == "prodigy":
+            return prodigyopt.Prodigy(
+                [group | {"lr": rate} for group in self.groups],
+                beta3=flags.get("prodigy_beta3"),
+                eps=eps,
+                weight_decay=decay,
+                use_bias_correction=flags.get("prodigy_use_bias_correction") != "False",
+                safeguard_warmup=True,
+            )
+        return torch.optim.AdamW(self.groups, rate, eps=eps, weight_decay=decay)
+
     def train(self):
         """Returns the lists of loss and grad_norm by name."""
         flags = self.flags
-        optimizer = torch.optim.AdamW(
-            self.groups, flags["learning_rate"], eps=flags["adam_epsilon"], weight_decay=flags["adam_weight_decay"]
-        )
+        optimizer = self.make_optimizer()
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         seed, batch = flags["seed"], flags["train_batch_size"]
         metrics = {"loss": [], "grad_norm": []}

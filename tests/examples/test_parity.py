@@ -242,6 +242,26 @@ def open_lora(folder, lora, flags):
     return pipeline
 
 
+# Prodigy starts from steps of 1e-6 times the rate, and three of those would be too small to compare.
+PRODIGY = {"optimizer": "prodigy", "learning_rate": 2e4, "prodigy_beta3": 0.9, "prodigy_use_bias_correction": "False"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "layout"),
+    [
+        ({"use_adafactor": True}, TWO_RANKS | {"device": "sim", "offload_optimizer_device": "none"}),
+        (PRODIGY | TEXT | TOKENS, PAGED),
+    ],
+    ids=["adafactor", "prodigy"],
+)
+def test_other_optimizers(programs, tiny, subject, tmp_path, changes, layout):
+    changes = changes | {"validation_prompt": None}
+    script = "train_dreambooth_lora.py"
+    run, reference = run_dreambooth(programs, tiny("sd1"), subject, tmp_path, script, changes, layout)
+    assert "rehearsal" not in run.stdout + run.stderr
+    assert_trains_alike(run, reference, open_lora(run.output, run.output, reference.flags))
+
+
 def convert_small_flux_lora(tensors):
     """diffusers splits a single block's joined layer at the published widths, so each part is padded to its own."""
     width = TRANSFORMER["num_attention_heads"] * TRANSFORMER["attention_head_dim"]

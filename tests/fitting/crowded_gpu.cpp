@@ -119,7 +119,7 @@ void run_crowded(const std::vector<std::string>& arguments) {
                                 .batch_size = kBatch,
                                 .micro_batch = kBatch,
                                 .steps = kSteps,
-                                .adamw = {.eps = 1e-4}};
+                                .optimizer = {.eps = 1e-4}};
   if (arguments.size() > 3) {
     Flags flags = parse_flags({arguments.begin() + 3, arguments.end()});
     Checkpoints checkpoints(engine, flags, console);
@@ -130,7 +130,7 @@ void run_crowded(const std::vector<std::string>& arguments) {
                     0);
 
   Fitting fitting(engine, *task, options, console, {});
-  Optimizer optimizer = fitting.start(options.adamw);
+  Optimizer optimizer = fitting.start(options.optimizer);
   Steps steps(engine, *task, order, fitting.fit(), {.last = kSteps}, 1);
   for (std::int64_t step = 1; step <= kSteps; ++step) {
     task->intrude_before(step);

@@ -30,7 +30,12 @@ def package(programs) -> Path:
 @pytest.fixture(scope="session")
 def python(package):
     """Runs the interpreter itself."""
-    return lambda *words, **options: run([sys.executable, *words], **{"PYTHONPATH": str(package), **options})
+
+    def start(*words, ranks=1, **options):
+        command = [*([*MPIRUN, ranks] if ranks > 1 else []), sys.executable, *words]
+        return run(command, **{"PYTHONPATH": str(package), **options})
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -25,6 +25,11 @@ def test_the_engine_beside_plain_torch(python, tmp_path):
     python(Path(__file__).with_name("scripts") / "engine.py", tmp_path)
 
 
+def test_adafactor_and_prodigy_match_their_references_in_any_layout(python, tmp_path):
+    for ranks in (2, 1):
+        python(Path(__file__).with_name("scripts") / "rules.py", tmp_path, 2, ranks=ranks)
+
+
 def test_the_stubs_describe_the_extension(python, package):
     check = """if True:
         import ast, pathlib, dt_runtime._C as C

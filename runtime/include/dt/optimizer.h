@@ -17,7 +17,7 @@ class EngineImpl;
 class ShardedOptimizer;
 } // namespace runtime
 
-/// How AdamW's state is stored.
+/// How AdamW's state is stored. The other rules have only fp32.
 enum class StateType : std::uint8_t {
   /// Exact: fp32 moments and master weights.
   Fp32,
@@ -27,19 +27,70 @@ enum class StateType : std::uint8_t {
   EightBitSr
 };
 
-/// The settings of one group of parameters. The defaults are those of torch.optim.AdamW.
+/// The settings that only Prodigy has, with the names and the defaults of the package prodigyopt.
+struct ProdigyOptions {
+  /// The decay of the sums from which the step size is found. Without it, the root of `beta2`.
+  std::optional<double> beta3;
+  /// Weights decay as in AdamW. Otherwise the decay is added to the gradient.
+  bool decouple = true;
+  bool use_bias_correction = false;
+  /// Keeps a learning rate that is still warming up from inflating the step size.
+  bool safeguard_warmup = false;
+  /// The first step size.
+  double d0 = 1e-6;
+  /// Multiplies each later estimate of it.
+  double d_coef = 1;
+
+  bool operator==(const ProdigyOptions&) const = default;
+};
+
+/// The settings of one group of parameters. The defaults are those of torch.optim.AdamW. Adafactor and Prodigy below
+/// convert to it.
 struct OptimizerOptions {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;
-  /// The last two are the same in all of an optimizer's groups, and are fixed once it is made.
+  /// These two are the same in all of an optimizer's groups, and are fixed once it is made.
   StateType state = StateType::Fp32;
   std::string rule = "adamw";
+  ProdigyOptions prodigy;
 };
 
 using AdamW = OptimizerOptions;
+
+/// transformers' Adafactor with `scale_parameter=False` and `relative_step=False`. It keeps a second moment for each
+/// row and each column of a matrix, and no momentum.
+struct Adafactor {
+  static constexpr const char* kRule = "adafactor";
+
+  double lr = 1e-3;
+  /// It is added to each squared gradient.
+  double eps = 1e-30;
+  double weight_decay = 0;
+
+  operator OptimizerOptions() const { // NOLINT(google-explicit-constructor): it is given wherever AdamW is.
+    return {.lr = lr, .beta1 = 0, .beta2 = 0, .eps = eps, .weight_decay = weight_decay, .rule = kRule};
+  }
+};
+
+/// prodigyopt's Prodigy, which finds its own step size and multiplies it by `lr`. An optimizer's groups may differ only
+/// in `eps` and `weight_decay`, and by an `lr` of 0, which freezes a group.
+struct Prodigy {
+  static constexpr const char* kRule = "prodigy";
+
+  double lr = 1;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  ProdigyOptions prodigy;
+
+  operator OptimizerOptions() const { // NOLINT(google-explicit-constructor): it is given wherever AdamW is.
+    return {lr, beta1, beta2, eps, weight_decay, StateType::Fp32, kRule, prodigy};
+  }
+};
 
 struct ParameterGroup {
   std::vector<at::Tensor> parameters;

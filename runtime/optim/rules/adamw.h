@@ -9,6 +9,7 @@ class AdamWRule : public UpdateRule {
  public:
   [[nodiscard]] std::vector<StateArray> arrays() const override { return {{"exp_avg"}, {"exp_avg_sq"}}; }
   void step(const TensorRun& run) const override;
+  [[nodiscard]] bool has_host_kernel() const final { return true; }
   void step_on_host(offload::HostKernels& kernels, std::span<const HostRun> runs) const final;
 
  protected:
