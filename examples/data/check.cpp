@@ -1,9 +1,11 @@
 #include "examples/data/check.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <sstream>
 #include <unordered_map>
 
@@ -17,32 +19,43 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kMostPairsNoted = 10;
+constexpr std::size_t kMostNoted = 10;
 
-struct Facts {
-  Digest digest;
-  Size size;
+struct Facts : ImageFacts {
   /// This is empty if the image decodes.
   std::string fault;
 };
 
-/// Holds the sizes of the contents that are known to decode, as lines of "DIGEST WIDTH HEIGHT". Losing it only costs
-/// time.
-class SizeCache {
+std::string line_of(const ImageFacts& facts) {
+  return fmt::format("{} {} {} {} {:d}", facts.digest, facts.size.width, facts.size.height, facts.decoding_bytes,
+                     facts.flat);
+}
+
+std::istream& operator>>(std::istream& lines, ImageFacts& facts) {
+  return lines >> facts.digest >> facts.size.width >> facts.size.height >> facts.decoding_bytes >> facts.flat;
+}
+
+/// Holds the facts of the contents that are known to decode, and stores them a line each. Losing it only costs time.
+class FactCache {
  public:
-  explicit SizeCache(fs::path file) : file_(std::move(file)), stored_(is_file(file_) ? read_file(file_) : "") {
+  explicit FactCache(fs::path file) : file_(std::move(file)), stored_(is_file(file_) ? read_file(file_) : "") {
     // A checksum leads, so that no damaged size is believed.
     const std::size_t head = std::min(stored_.find('\n'), stored_.size());
     std::istringstream lines(stored_.substr(0, head) == digest_of(stored_.substr(head)) ? stored_.substr(head) : "");
-    Digest digest;
-    for (Size size; lines >> digest >> size.width >> size.height;) {
-      sizes_[digest] = size;
+    for (ImageFacts facts; lines >> facts;) {
+      add(facts);
     }
   }
 
-  [[nodiscard]] std::optional<Size> find(const Digest& digest) const {
-    const auto found = sizes_.find(digest);
-    return found == sizes_.end() ? std::nullopt : std::optional(found->second);
+  [[nodiscard]] std::optional<ImageFacts> find(const Digest& digest) const {
+    const std::scoped_lock lock(mutex_);
+    const auto found = known_.find(digest);
+    return found == known_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  void add(const ImageFacts& facts) {
+    const std::scoped_lock lock(mutex_);
+    known_[facts.digest] = facts;
   }
 
   void replace(std::string text) const {
@@ -58,20 +71,27 @@ class SizeCache {
  private:
   fs::path file_;
   std::string stored_;
-  std::unordered_map<Digest, Size> sizes_;
+  mutable std::mutex mutex_;
+  std::unordered_map<Digest, ImageFacts> known_;
 };
 
-Facts examine(const ImageRef& image, const SizeCache& size_cache) {
+Facts examine(const ImageRef& image, Colour background, FactCache& cache) {
   try {
     Facts facts;
     image.with_contents([&](std::string_view bytes) {
-      facts.digest = digest_of(bytes);
-      const std::optional<Size> known = size_cache.find(facts.digest);
-      facts.size = known ? *known : decode_image(bytes, image.name()).size();
+      const Digest digest = digest_of(bytes);
+      if (const std::optional<ImageFacts> known = cache.find(digest)) {
+        facts = {*known};
+        image.require_room(std::ssize(bytes) + facts.decoding_bytes);
+      } else {
+        facts = {image.examine(bytes, background)};
+        facts.digest = digest;
+        cache.add(facts);
+      }
     });
     return facts;
   } catch (const InputError& error) {
-    return {.digest = "none", .fault = error.what()};
+    return {{.digest = "none"}, error.what()};
   }
 }
 
@@ -87,12 +107,30 @@ bool ranks_list_the_same(Engine& engine, const std::vector<const Record*>& recor
   return same_everywhere(engine, outline);
 }
 
+/// Says which images show nothing. A mask may well be of one colour.
+void note_flat_images(Console& console, const std::vector<ImageRef*>& images, const std::vector<Facts>& facts,
+                      const fs::path& list, bool writes) {
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < images.size(); ++i) {
+    if (facts[i].flat && images[i]->content() == Content::Colour) {
+      names.push_back(images[i]->name());
+    }
+  }
+  if (!names.empty()) {
+    console.say(
+        fmt::format("note: {} of the images are one flat colour. If their content is in their transparency, "
+                    "choose another --background_color:{}",
+                    names.size(), indented_list(names, kMostNoted, list, writes)));
+  }
+}
+
 /// Collective.
 void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>& images, Problems& problems,
                  const CheckOptions& options) {
-  // Each data set has a size cache of its own, so that a cache which many share does not slow any of them down.
-  const Digest name = digest_of(fs::absolute(images[0]->name()).parent_path().string());
-  const SizeCache size_cache(options.cache_dir / kCacheVersion / "checked" / name);
+  // Each data set has a file of its own, so that a cache which many share does not slow any of them down.
+  const Digest name =
+      digest_of(fmt::format("{} {}", fs::absolute(images[0]->name()).parent_path().string(), options.background));
+  FactCache cache(options.cache_dir / kCacheVersion / "checked" / name);
   const WorkShard share = share_of_machine(engine);
   ImageRef::limit_memory(*engine.config().host_memory / static_cast<std::int64_t>(share.count));
   std::vector<std::size_t> own;
@@ -102,14 +140,14 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
     }
   }
 
-  std::string found; // It has a line of "PLACE DIGEST WIDTH HEIGHT" for each image, with a size of 0 for a bad one.
+  std::string found; // It has a line for each image, with its place and its facts.
   ReadAhead<Facts> reader(
-      own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], size_cache); }, options.threads,
-      std::size_t{16} * options.threads);
+      own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], options.background, cache); },
+      options.threads, std::size_t{16} * options.threads);
   Progress progress(console, "Checking images", std::ssize(images), "image");
   for (const std::size_t place : own) {
     const Facts facts = reader.next();
-    found += fmt::format("{} {} {} {}\n", place, facts.digest, facts.size.width, facts.size.height);
+    found += fmt::format("{} {}\n", place, line_of(facts));
     if (!facts.fault.empty()) {
       problems.push_back(facts.fault);
     }
@@ -121,7 +159,7 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
   for (const std::string& report : gather_bytes(engine, std::move(found))) {
     std::istringstream lines(report);
     Facts facts;
-    for (std::size_t place = 0; lines >> place >> facts.digest >> facts.size.width >> facts.size.height;) {
+    for (std::size_t place = 0; lines >> place >> facts;) {
       if (all[place].digest.empty() || facts.size == Size{}) {
         all[place] = facts;
       } else if (all[place].size != Size{} && all[place].digest != facts.digest) {
@@ -132,17 +170,17 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
   }
   std::string sound;
   for (std::size_t i = 0; i < images.size(); ++i) {
-    const auto& [digest, size, fault] = all[i];
-    if (!fault.empty()) {
-      problems.push_back(fault);
-    } else if (size != Size{}) {
-      images[i]->set_checked(digest, size);
-      sound += fmt::format("\n{} {} {}", digest, size.width, size.height);
+    if (!all[i].fault.empty()) {
+      problems.push_back(all[i].fault);
+    } else if (all[i].size != Size{}) {
+      images[i]->set_checked(all[i].digest, all[i].size, options.background);
+      sound += "\n" + line_of(all[i]);
     }
   }
   if (engine.local_rank() == 0) {
-    size_cache.replace(sound);
+    cache.replace(sound);
   }
+  note_flat_images(console, images, all, options.output_dir / "flat_images.txt", engine.local_rank() == 0);
 }
 
 /// Each image of a pair is framed by itself, so they line up unless their proportions differ by more than rounding.
@@ -199,9 +237,9 @@ void check_records(Engine& engine, Console& console, const std::vector<std::span
   }
   const bool writes = engine.local_rank() == 0;
   if (const auto pairs = mismatched_pairs(records); !pairs.empty()) {
-    console.say(fmt::format(
-        "note: in {} of the pairs the images' proportions differ, so they will not line up:{}", pairs.size(),
-        indented_list(pairs, kMostPairsNoted, options.output_dir / "mismatched_pairs.txt", writes)));
+    console.say(fmt::format("note: in {} of the pairs the images' proportions differ, so they will not line up:{}",
+                            pairs.size(),
+                            indented_list(pairs, kMostNoted, options.output_dir / "mismatched_pairs.txt", writes)));
   }
 
   problems = merge_lines(engine, problems);

@@ -20,10 +20,12 @@ struct CheckOptions {
   /// This says whether tensors' shapes follow the images' sizes, as with buckets. If not, a rehearsal opens no image,
   /// and gives each a made-up size.
   bool sizes_shape_tensors = false;
+  /// Transparent pixels show this colour.
+  Colour background = kWhite;
 };
 
 /// Collective. Decodes every image, and leaves its size and digest in it. Throws one InputError, on every rank, that
-/// lists all that do not decode and all of `problems`. Notes pairs whose proportions differ.
+/// lists all that do not decode and all of `problems`. Notes pairs whose proportions differ, and images of one colour.
 ///
 /// Each machine checks its own copy, shared among its ranks. A rehearsal reads headers at most.
 void check_records(Engine& engine, Console& console, const std::vector<std::span<Record>>& lists, Problems problems,

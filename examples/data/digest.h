@@ -15,7 +15,7 @@ using Digest = std::string;
 
 /// Names the part of --cache_dir that this release uses. It goes up with any change to a layout there, or to how an
 /// input is decoded, tokenized or encoded.
-constexpr std::string_view kCacheVersion = "v2";
+constexpr std::string_view kCacheVersion = "v3";
 
 /// Gives a file's size and times, which any write changes.
 [[nodiscard]] std::string stamp_of(const std::filesystem::path& path);

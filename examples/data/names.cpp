@@ -35,9 +35,9 @@ std::string extension_of(const fs::path& path) {
 }
 
 bool has_image_extension(const fs::path& path) {
-  constexpr auto kExtensions =
-      std::to_array<std::string_view>({".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif",
-                                       ".tiff", ".heic", ".heif", ".avif", ".jxl", ".jp2"});
+  constexpr auto kExtensions = std::to_array<std::string_view>(
+      {".png",  ".jpg",  ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic",
+       ".heif", ".avif", ".jxl",  ".jp2", ".j2k",  ".hif",  ".mpo", ".ppm", ".pgm", ".pbm",  ".dng"});
   return std::ranges::find(kExtensions, extension_of(path)) != kExtensions.end();
 }
 

@@ -1,7 +1,9 @@
 #include "examples/data/record.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include <algorithm>
 #include <atomic>
 #include <limits>
 #include <stdexcept>
@@ -44,15 +46,16 @@ void ImageRef::limit_memory(std::int64_t bytes) {
   host_memory = bytes;
 }
 
+void ImageRef::require_room(std::int64_t bytes) const {
+  if (bytes > host_memory / kLargestShare) {
+    throw InputError(
+        fmt::format("decoding the image {} takes {}, and one image may take a quarter of a rank's {} of host memory. "
+                    "Scale it down, leave it out, or raise --host_memory.",
+                    name(), format_bytes(bytes), format_bytes(host_memory)));
+  }
+}
+
 void ImageRef::with_contents(const std::function<void(std::string_view)>& use) const {
-  const auto require_room = [&](std::int64_t bytes) {
-    if (bytes > host_memory / kLargestShare) {
-      throw InputError(
-          fmt::format("decoding the image {} takes {}, and one image may take a quarter of a rank's {} of host memory. "
-                      "Scale it down, leave it out, or raise --host_memory.",
-                      name(), format_bytes(bytes), format_bytes(host_memory)));
-    }
-  };
   const InputFile file(file_);
   const auto [offset, file_bytes] = extent_in(file);
   if (file_bytes > kLargestFile) {
@@ -60,18 +63,24 @@ void ImageRef::with_contents(const std::function<void(std::string_view)>& use) c
   }
   require_room(file_bytes);
   const ByteLimit::Hold reading(files_in_flight, file_bytes, host_memory / kUsualShare);
-  const std::string contents = file.read(offset, file_bytes);
-  const std::int64_t pixel_bytes = decoding_bytes(contents, name(), content_);
-  require_room(file_bytes + pixel_bytes);
-  const ByteLimit::Hold decoding(pixels_in_flight, pixel_bytes, host_memory / kUsualShare);
-  use(contents);
+  use(file.read(offset, file_bytes));
+}
+
+ImageFacts ImageRef::examine(std::string_view contents, Colour background) const {
+  ImageFile file(contents, name());
+  ImageFacts facts{.size = file.size(), .decoding_bytes = file.decoding_bytes()};
+  require_room(std::ssize(contents) + facts.decoding_bytes);
+  const ByteLimit::Hold decoding(pixels_in_flight, facts.decoding_bytes, host_memory / kUsualShare);
+  const std::vector<std::uint8_t> pixels = std::move(file).decode(Content::Colour, background).pixels;
+  facts.flat = std::equal(pixels.begin() + Image::kChannels, pixels.end(), pixels.begin());
+  return facts;
 }
 
 Size ImageRef::read_size() const {
   const InputFile file(file_);
   const auto [offset, size] = extent_in(file);
   const std::shared_ptr<void> mapping = file.map(offset, size, /*sparse=*/true);
-  return image_size(std::string_view(static_cast<const char*>(mapping.get()), size), name());
+  return ImageFile(std::string_view(static_cast<const char*>(mapping.get()), size), name()).size();
 }
 
 Digest ImageRef::key(const Framing& framing, Filter filter) const {
@@ -79,8 +88,9 @@ Digest ImageRef::key(const Framing& framing, Filter filter) const {
     throw std::logic_error(name() + " has not been through check_records");
   }
   const auto& [scaled, size, left, top, flipped] = framing;
-  return digest_of(fmt::format("{} {} {}x{} {}x{}+{}+{} {} {}", digest_, static_cast<int>(content_), scaled.width,
-                               scaled.height, size.width, size.height, left, top, flipped, static_cast<int>(filter)));
+  return digest_of(fmt::format("{} {} {} {}x{} {}x{}+{}+{} {} {}", digest_, static_cast<int>(content_),
+                               fmt::join(background_, ","), scaled.width, scaled.height, size.width, size.height, left,
+                               top, flipped, static_cast<int>(filter)));
 }
 
 Image ImageRef::load(const Framing& framing, Filter filter) const {
@@ -93,12 +103,15 @@ Image ImageRef::load(const Framing& framing, Filter filter) const {
       throw InputError(name() +
                        " has changed since the run began. Start again, or resume, once it is as it should be.");
     }
-    framed = frame(decode_image(contents, name(), content_), framing, filter);
+    ImageFile file(contents, name());
+    const ByteLimit::Hold decoding(pixels_in_flight, file.decoding_bytes(), host_memory / kUsualShare);
+    framed = frame(std::move(file).decode(content_, background_), framing, filter);
   });
   return framed;
 }
 
-void ImageRef::set_checked(Digest digest, Size size) {
+void ImageRef::set_checked(Digest digest, Size size, Colour background) {
+  background_ = background;
   digest_ = std::move(digest);
   size_ = size;
 }

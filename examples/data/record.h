@@ -20,6 +20,16 @@ struct Extent {
   std::int64_t size = 0;
 };
 
+/// Holds what check_records learns of an image by decoding it.
+struct ImageFacts {
+  Digest digest;
+  /// It is 0 x 0 for an image that does not decode.
+  Size size;
+  std::int64_t decoding_bytes = 0;
+  /// All its pixels have one colour.
+  bool flat = false;
+};
+
 /// This says where an image is: a file, or a cell of a table. It holds no pixels, and may be read from several threads.
 class ImageRef {
  public:
@@ -33,20 +43,24 @@ class ImageRef {
 
   /// Says how a person finds it.
   [[nodiscard]] std::string name() const;
+  [[nodiscard]] Content content() const { return content_; }
   /// Reads the headers alone.
   [[nodiscard]] Size read_size() const;
 
   /// Gives the upright size. check_records sets it, and the digest that the calls below need.
   [[nodiscard]] Size size() const { return size_; }
-  /// Names what load() gives: it changes with the file, the framing and the filter.
+  /// Names what load() gives: it changes with the file, the background, the framing and the filter.
   [[nodiscard]] Digest key(const Framing& framing, Filter filter) const;
   /// Reads, decodes and frames it, or in a rehearsal gives a blank. Throws InputError if the file has changed.
   [[nodiscard]] Image load(const Framing& framing, Filter filter) const;
 
-  /// Reads the file, and gives `use` its contents once there is memory to decode them. Throws InputError for an image
-  /// that takes more than a quarter of the memory that limit_memory() was told.
+  /// Reads the file once there is memory for it, and gives `use` its contents.
   void with_contents(const std::function<void(std::string_view)>& use) const;
-  void set_checked(Digest digest, Size size);
+  /// Throws InputError if the file and its pixels take more than a quarter of the memory that limit_memory() was told.
+  void require_room(std::int64_t bytes) const;
+  /// Decodes the file's contents once there is memory for that, and so learns all facts but the digest.
+  [[nodiscard]] ImageFacts examine(std::string_view contents, Colour background) const;
+  void set_checked(Digest digest, Size size, Colour background = kWhite);
   /// Tells all images of this process how much host memory it may use.
   static void limit_memory(std::int64_t bytes);
 
@@ -57,6 +71,7 @@ class ImageRef {
   std::optional<Extent> extent_;
   std::string name_; // It is empty for a whole file.
   Content content_;
+  Colour background_ = kWhite;
   Size size_;
   Digest digest_;
 };

@@ -1,6 +1,11 @@
 #include "examples/diffusion/options.h"
 
+#include <boost/algorithm/string/split.hpp>
+
+#include <charconv>
+
 #include "base/files.h"
+#include "base/text.h"
 
 namespace dt::examples {
 namespace {
@@ -44,6 +49,31 @@ ObjectiveOptions read_objective(Flags& flags) {
   return objective;
 }
 
+Colour read_background(const Flags& flags) {
+  const std::map<std::string, std::string> named = {{"white", "ffffff"}, {"black", "000000"}, {"gray", "808080"},
+                                                    {"grey", "808080"},  {"red", "ff0000"},   {"green", "008000"},
+                                                    {"blue", "0000ff"}};
+  const std::string given = lower_case(flags.text("background_color"));
+  const std::string text = named.contains(given) ? named.at(given) : given.substr(given.starts_with('#') ? 1 : 0);
+  const bool decimal = text.find(',') != std::string::npos;
+  std::vector<std::string> levels;
+  boost::algorithm::split(levels, text, [](char letter) { return letter == ','; });
+  if (!decimal && text.size() == 6) {
+    levels = {text.substr(0, 2), text.substr(2, 2), text.substr(4)};
+  }
+  Colour colour{};
+  for (std::size_t i = 0; i < colour.size(); ++i) {
+    const std::string_view level = levels.size() == colour.size() ? trimmed(levels[i]) : "";
+    const auto [end, error] =
+        std::from_chars(level.data(), level.data() + level.size(), colour.at(i), decimal ? 10 : 16);
+    if (error != std::errc() || end != level.data() + level.size()) {
+      Flags::refuse("background_color", "cannot be \"" + flags.text("background_color") +
+                                            R"(". Give white, black or gray, or levels as in "#ff8000" or 255,128,0.)");
+    }
+  }
+  return colour;
+}
+
 } // namespace
 
 FlagGroup model_flags() {
@@ -67,6 +97,7 @@ FlagGroup image_flags(FlagGroup group) {
       .integer("resolution", {}, "the side of the square that images are scaled and cropped to")
       .text("image_interpolation_mode", "NAME", nullptr,
             "lanczos, bicubic, hamming, bilinear, box, nearest or nearest_exact")
+      .text("background_color", "COLOR", "white", "what transparent pixels show: a name, #RRGGBB or R,G,B")
       .integer("max_sequence_length", 512, "FLUX: T5 tokens of a caption, padding included");
 }
 
@@ -127,6 +158,7 @@ DiffusionOptions read_diffusion_options(Flags& flags) {
   DiffusionOptions options{.training = read_training_options(flags),
                            .resolution = static_cast<int>(flags.integer("resolution", 1, 16384)),
                            .filter = flags.choice("image_interpolation_mode", filters_by_name()),
+                           .background = read_background(flags),
                            .text = {.t5_length = flags.integer("max_sequence_length", 1, 512)},
                            .objective = read_objective(flags),
                            .fp8_base = flags.given("fp8_base"),

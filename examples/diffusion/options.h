@@ -37,6 +37,7 @@ struct DiffusionOptions {
   TrainingOptions training;
   int resolution = 0;
   Filter filter = Filter::Lanczos;
+  Colour background = kWhite;
   TextOptions text;
   ObjectiveOptions objective;
   /// Stores the frozen denoiser as fp8.

@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <set>
 
+#include "dt/rehearsal.h"
+
 namespace dt::examples {
 namespace {
 
@@ -46,7 +48,33 @@ std::vector<std::int64_t> Pipeline::latent_shape(Size size) const {
 
 CheckOptions Pipeline::check_options() const {
   const TrainingOptions& training = run_.options.training;
-  return {.threads = training.loader_threads, .cache_dir = training.cache_dir, .output_dir = training.output_dir};
+  return {.threads = training.loader_threads,
+          .cache_dir = training.cache_dir,
+          .output_dir = training.output_dir,
+          .background = run_.options.background};
+}
+
+void Pipeline::note_poor_framings(const std::vector<FramedImage>& images) const {
+  constexpr std::size_t kMostNoted = 10;
+  std::set<std::string> lines;
+  for (const auto& [image, framing] : images) {
+    const Size size = image->size();
+    const double zoom = 1.0 * framing.scaled.width / size.width;
+    const double kept = 1.0 * framing.size.width / framing.scaled.width * framing.size.height / framing.scaled.height;
+    if (zoom > 2 || kept < 0.5) {
+      lines.insert(fmt::format("{}, of {} x {}{}{}", image->name(), size.width, size.height,
+                               zoom > 2 ? fmt::format(", is enlarged {:.1f} times", zoom) : "",
+                               kept < 0.5 ? fmt::format(", keeps {:.2g}% of its area", 100 * kept) : ""));
+    }
+  }
+  if (!lines.empty() && !rehearsing()) {
+    run_.console.say(fmt::format(
+        "note: {} of the images are much enlarged, which teaches blur, or much cropped. Replace them, lower "
+        "--resolution, or keep their proportions with --enable_bucket:{}",
+        lines.size(),
+        indented_list({lines.begin(), lines.end()}, kMostNoted,
+                      run_.options.training.output_dir / "enlarged_or_cropped.txt", run_.engine.local_rank() == 0)));
+  }
 }
 
 std::size_t Pipeline::add_captions(const std::vector<std::string>& captions) {

@@ -46,6 +46,8 @@ class Pipeline {
   /// Gives [channels, height, width] for an image of this size.
   [[nodiscard]] std::vector<std::int64_t> latent_shape(Size size) const;
   [[nodiscard]] CheckOptions check_options() const;
+  /// Names the images that are enlarged more than twice, or of which a crop keeps less than half.
+  void note_poor_framings(const std::vector<FramedImage>& images) const;
 
   /// Returns its number.
   std::size_t add_caption(const std::string& caption) { return add_captions({caption}); }

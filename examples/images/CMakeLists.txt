@@ -1,7 +1,7 @@
-pkg_check_modules(DT_CODECS REQUIRED IMPORTED_TARGET libpng libjpeg libwebp libwebpdemux)
+pkg_check_modules(DT_CODECS REQUIRED IMPORTED_TARGET GLOBAL vips>=8.14 lcms2)
 
-# Apart from the rest, since its loops over pixels are worth optimising in full.
+# It is a library of its own, since its loops over pixels are worth optimising in full.
 add_library(dt_images STATIC
-  bmp.cpp image.cpp jpeg.cpp png.cpp resize.cpp sheet.cpp webp.cpp)
+  bmp.cpp formats.cpp image.cpp profile.cpp resize.cpp sheet.cpp vips.cpp)
 target_link_libraries(dt_images PRIVATE dt_system PkgConfig::DT_CODECS)
 dt_target(dt_images)

@@ -1,11 +1,13 @@
+// libvips reads BMP only through ImageMagick, which dt keeps away from its users' files.
+
 #include <array>
 #include <bit>
 #include <cstdlib>
 
 #include "dt/errors.h"
-#include "examples/images/codecs.h"
+#include "examples/images/stored.h"
 
-namespace dt::examples::codecs {
+namespace dt::examples {
 namespace {
 
 constexpr std::uint64_t kFileHeaderBytes = 14;
@@ -27,7 +29,7 @@ struct Layout {
   Masks masks{0xff0000, 0xff00, 0xff, 0};
 };
 
-Layout layout_of(const Numbers& numbers) {
+Layout layout_of(const HeaderNumbers& numbers) {
   const std::uint64_t header = numbers.at(kFileHeaderBytes, 4);
   const bool old = header == kOldHeaderBytes;
   if (header < kOldHeaderBytes || (!old && header < 40) || numbers.bytes.size() < kFileHeaderBytes + header) {
@@ -59,7 +61,7 @@ Layout layout_of(const Numbers& numbers) {
   return layout;
 }
 
-std::uint64_t pixel_at(const Numbers& numbers, const Layout& layout, std::uint64_t row, std::uint64_t x) {
+std::uint64_t pixel_at(const HeaderNumbers& numbers, const Layout& layout, std::uint64_t row, std::uint64_t x) {
   const std::uint64_t bit = x * layout.bits;
   if (layout.bits > 8) {
     return numbers.at(row + (bit / 8), layout.bits / 8);
@@ -71,26 +73,22 @@ std::uint64_t pixel_at(const Numbers& numbers, const Layout& layout, std::uint64
 
 } // namespace
 
-Decoded decode_bmp(std::string_view bytes, Want want) {
-  const Numbers numbers{bytes};
+StoredImage open_bmp(std::string_view bytes) {
+  const HeaderNumbers numbers{bytes};
   const Layout layout = layout_of(numbers);
-  Decoded result{.size = layout.size};
-  if (want == Want::Header) {
-    return result;
-  }
-  result.allocate(want == Want::ColourAndAlpha && layout.masks[3] != 0);
-  std::vector<std::uint8_t> rgba(std::size_t{4} * layout.size.width);
-  for (int y = 0; y < layout.size.height; ++y) {
+  const auto row = [=, rgba = std::vector<std::uint8_t>(std::size_t{4} * layout.size.width)](int y) mutable {
+    const std::uint64_t start = layout.pixels + ((layout.top_down ? y : layout.size.height - 1 - y) * layout.row_bytes);
     auto* level = rgba.data();
     for (int x = 0; x < layout.size.width; ++x) {
-      const std::uint64_t pixel = pixel_at(numbers, layout, layout.pixels + (y * layout.row_bytes), x);
-      for (const std::uint64_t mask : layout.masks) {
-        *level++ = static_cast<std::uint8_t>(mask == 0 ? 0 : (pixel & mask) * 255 / mask);
+      const std::uint64_t pixel = pixel_at(numbers, layout, start, x);
+      for (const std::uint64_t& mask : layout.masks) {
+        const int absent = &mask == &layout.masks.back() ? 255 : 0;
+        *level++ = static_cast<std::uint8_t>(mask == 0 ? absent : (pixel & mask) * 255 / mask);
       }
     }
-    result.set_row(layout.top_down ? y : layout.size.height - 1 - y, rgba.data());
-  }
-  return result;
+    return rgba.data();
+  };
+  return {.size = layout.size, .samples = 4, .row = row};
 }
 
-} // namespace dt::examples::codecs
+} // namespace dt::examples

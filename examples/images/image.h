@@ -1,9 +1,10 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,7 +42,7 @@ struct Image {
 
 /// This says what is taken from a file. All but Colour give a grey image.
 enum class Content : std::uint8_t {
-  /// Alpha is dropped, not blended, and colour profiles are not applied, both as in Pillow.
+  /// This is what a viewer shows: the colours in sRGB, blended onto a background where they are transparent.
   Colour,
   /// This is Pillow's mode "L", times the opacity: white counts, and black or transparent does not.
   Mask,
@@ -49,16 +50,29 @@ enum class Content : std::uint8_t {
   Alpha,
 };
 
-/// Decodes PNG, JPEG, WebP or BMP, told apart by content, and turns the image upright as its EXIF data says. Throws
-/// InputError naming `origin`.
-[[nodiscard]] Image decode_image(std::string_view bytes, const std::filesystem::path& origin,
-                                 Content content = Content::Colour);
+/// Holds red, green and blue.
+using Colour = std::array<std::uint8_t, Image::kChannels>;
+inline constexpr Colour kWhite = {255, 255, 255};
 
-/// Gives the size that decode_image gives, from the headers alone.
-[[nodiscard]] Size image_size(std::string_view bytes, const std::filesystem::path& origin);
+struct StoredImage;
 
-/// Gives the most memory that decode_image takes, from the headers alone.
-[[nodiscard]] std::int64_t decoding_bytes(std::string_view bytes, const std::filesystem::path& origin, Content content);
+/// Reads an image of any format, which its content tells. Everything throws InputError with the file's name.
+class ImageFile {
+ public:
+  /// Reads the headers alone. `bytes` must outlive it.
+  ImageFile(std::string_view bytes, std::string name);
+
+  /// Gives the size of the upright image.
+  [[nodiscard]] Size size() const;
+  /// Gives the most memory that decode() takes.
+  [[nodiscard]] std::int64_t decoding_bytes() const;
+  /// Gives the upright image, or an animation's first frame.
+  [[nodiscard]] Image decode(Content content = Content::Colour, Colour background = kWhite) &&;
+
+ private:
+  std::string name_;
+  std::shared_ptr<const StoredImage> stored_;
+};
 
 /// Says whether a file's first kSignatureBytes are those of an image, in a format that is decoded or in another.
 [[nodiscard]] bool starts_like_an_image(std::string_view bytes);

@@ -96,15 +96,16 @@ std::vector<Taps> window_taps(int source_size, int scaled_size, int first, int c
 
 enum class Axis : std::uint8_t { Across, Down };
 
-Image resample(const Image& source, Axis axis, const std::vector<Taps>& all_taps) {
+/// Resamples `lines` rows or columns, from `first_line` on.
+Image resample(const Image& source, Axis axis, const std::vector<Taps>& all_taps, int first_line, int lines) {
   const bool down = axis == Axis::Down;
   const int size = static_cast<int>(all_taps.size());
   const std::size_t stride = std::size_t{Image::kChannels} * (down ? source.width : 1);
-  Image result = down ? Image(source.width, size) : Image(size, source.height);
+  Image result = down ? Image(lines, size) : Image(size, lines);
   for (int y = 0; y < result.height; ++y) {
     for (int x = 0; x < result.width; ++x) {
       const Taps& taps = all_taps[down ? y : x];
-      const std::uint8_t* input = down ? source.at(x, taps.first) : source.at(taps.first, y);
+      const std::uint8_t* input = down ? source.at(first_line + x, taps.first) : source.at(taps.first, first_line + y);
       std::array<std::int32_t, Image::kChannels> sums{};
       for (std::size_t i = 0; i < taps.weights.size(); ++i) {
         for (std::size_t channel = 0; channel < sums.size(); ++channel) {
@@ -117,6 +118,18 @@ Image resample(const Image& source, Axis axis, const std::vector<Taps>& all_taps
     }
   }
   return result;
+}
+
+/// The first pass covers only the lines that the second reads, which in a long, thin image are few.
+Image resample_both(const Image& source, Axis first_axis, const std::vector<Taps>& first, std::vector<Taps> second) {
+  const int begin = std::min(second.front().first, second.back().first);
+  int end = begin;
+  for (Taps& taps : second) {
+    end = std::max(end, taps.first + static_cast<int>(taps.weights.size()));
+    taps.first -= begin;
+  }
+  return resample(resample(source, first_axis, first, begin, end - begin),
+                  first_axis == Axis::Down ? Axis::Across : Axis::Down, second, 0, static_cast<int>(first.size()));
 }
 
 } // namespace
@@ -154,9 +167,9 @@ Image frame(const Image& image, const Framing& framing, Filter filter) {
   // The order shows in the rounding. Pillow 13 starts downwards where that sheds over twice as many lines.
   const std::int64_t shed_rows = image.height - scaled.height;
   if (shed_rows > 0 && shed_rows > std::int64_t{2} * (image.width - scaled.width)) {
-    return resample(resample(image, Axis::Down, rows), Axis::Across, columns);
+    return resample_both(image, Axis::Down, rows, columns);
   }
-  return resample(resample(image, Axis::Across, columns), Axis::Down, rows);
+  return resample_both(image, Axis::Across, columns, rows);
 }
 
 } // namespace dt::examples

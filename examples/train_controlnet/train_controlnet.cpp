@@ -28,6 +28,7 @@ class ControlNetTask final : public DiffusionTask {
     for (const Record& record : records_) {
       samples_.push_back(add(record));
     }
+    pipeline_.note_poor_framings(encoded_);
     for (const Record& record : validation_records_) {
       validation_.push_back(add(record));
       const ImageRef& image = record.images.back();

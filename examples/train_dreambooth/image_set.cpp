@@ -103,12 +103,15 @@ ImageSet::ImageSet(std::vector<Record> records, const CropOptions& crop, const D
     : records_(std::move(records)), filter_(shared.filter), pipeline_(pipeline), flips_(crop.flips) {
   const std::vector<Size> sizes = crop.buckets ? bucket_sizes(*crop.buckets, shared.resolution)
                                                : std::vector<Size>{{shared.resolution, shared.resolution}};
+  std::vector<FramedImage> framed;
   for (const Record& record : records_) {
     const Size original = record.images[0].size();
     const Framing framing = centred(original, nearest(sizes, original));
     items_.push_back({.framing = framing, .first_caption = pipeline.add_captions(record.captions)});
     crops_vary_ = crops_vary_ || (!crop.centred && framing.scaled != framing.size);
+    framed.push_back({&record.images.front(), framing});
   }
+  pipeline.note_poor_framings(framed);
 }
 
 void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {

@@ -113,7 +113,7 @@ std::filesystem::path validate(Engine& engine, const Task& task, const TrainingO
     for (std::size_t i = 0; i < files.size(); ++i) {
       const auto file = folder / fmt::format("{}-{}.png", i / per_prompt, i % per_prompt);
       write_file(file, files[i]);
-      groups[i / per_prompt].push_back(decode_image(files[i], file));
+      groups[i / per_prompt].push_back(ImageFile(files[i], file).decode());
     }
     write_file(folder / "sheet.png", encode_png(contact_sheet(groups)));
   };

@@ -127,7 +127,7 @@ def pack(build: Path, python: Python, output: Path) -> int:
         libraries.add_open_mpi(programs)
         libraries.add_needed(programs, Path(str(python.torch)))
         copy(SOURCES, ROOT, bundle)
-        with tarfile.open(bundle / ARCHIVE, "w:gz", compresslevel=6) as archive:
+        with tarfile.open(bundle / ARCHIVE, "w:xz", preset=1) as archive:
             archive.add(programs, ".")
         manifest = {
             "commit": machine.commit(),

@@ -59,9 +59,16 @@ def add_needed(programs: Path, torch: Path) -> None:
     """Copies the libraries that anything in the folder loads, but for those that come with torch."""
     with_torch = {file.name for folder in (torch, *torch.parent.glob("nvidia/*")) for file in folder.glob("lib/*")}
     own = {file.name for file in binaries_in(programs)}
+    launcher = programs / "bin/dt_launch"
+    shared = loaded_by([file for file in binaries_in(programs) if file != launcher])
+    # libvips brings OpenSSL, expat and more. On LD_LIBRARY_PATH they would displace the ones that Python needs.
+    (programs / "lib/dt_launch").mkdir()
     for name, library in loaded_by(binaries_in(programs)).items():
         if name not in with_torch | own and not EVERYWHERE.fullmatch(name):
-            shutil.copy(library, programs / "lib" / name)
+            shutil.copy(library, programs / ("lib" if name in shared else "lib/dt_launch") / name)
+    succeeded, said = machine.ask("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN/../lib/dt_launch", launcher)
+    if not succeeded:
+        raise UnfitError(f"patchelf cannot change {launcher}: {said}")
 
 
 def least_glibc(programs: Path) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import machine
 from machine import UnfitError
 
-ARCHIVE = "programs.tar.gz"
+ARCHIVE = "programs.tar.xz"
 
 
 def find_torch(manifest: dict[str, str]) -> Path:
@@ -63,6 +63,7 @@ def unpack(build: Path) -> dict[str, str]:
     # As under an installed dt_launch, the rest of CUDA is left to LibTorch's own run paths.
     cuda = [file.parent for name in ("cudart", "nccl") for file in torch.parent.glob(f"nvidia/*/lib/lib{name}.so.*")]
     return open_mpi_variables(build) | {
+        "VIPSHOME": str(build),  # The checks read no HEIC, and the machine's own plug-ins would be for another libvips.
         "PATH": machine.in_front("PATH", build / "bin"),
         "LD_LIBRARY_PATH": machine.in_front("LD_LIBRARY_PATH", torch / "lib", *cuda, build / "lib"),
     }

@@ -34,7 +34,9 @@ json image(const json& request) {
   const std::map<std::string, Content> contents = {
       {"", Content::Colour}, {"mask", Content::Mask}, {"alpha", Content::Alpha}};
   const ImageRef file(path);
-  Image result = decode_image(bytes_in(file), path, contents.at(text_at(request, "content")));
+  const std::string bytes = bytes_in(file);
+  Image result =
+      ImageFile(bytes, path).decode(contents.at(text_at(request, "content")), request.value("background", kWhite));
   const Size header = file.read_size();
   if (request.contains("size")) {
     Framing framing = centred(result.size(), size_from(request["size"]));

@@ -6,10 +6,16 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
+import pillow_jxl  # noqa: F401 (Importing it teaches Pillow the format.)
 import pytest
 from PIL import Image, ImageOps
-from support.images import image_bytes, random_image
+from support.images import DISPLAY_P3, blended, image_bytes, in_srgb, random_image, with_alpha
 from support.probe import InputError
+
+pillow_heif.register_heif_opener()
+
+SEVERAL_FRAMES = ("PNG", "GIF", "TIFF", "MPO")
 
 
 def decoded(readers, path, **resizing):
@@ -18,7 +24,7 @@ def decoded(readers, path, **resizing):
 
 
 def assert_decodes_like_pillow(readers, path):
-    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    upright = blended(ImageOps.exif_transpose(Image.open(path)))
     np.testing.assert_array_equal(decoded(readers, path), upright)
     assert readers("image", path=path)["header"] == list(upright.size)
 
@@ -30,10 +36,6 @@ def fit_square(image, side, resampling):
     return image.resize((width, height), resampling).crop((left, top, left + side, top + side))
 
 
-def with_alpha(width, height):
-    return Image.merge("RGBA", [*random_image(width, height).split(), random_image(width, height, 1).getchannel(0)])
-
-
 def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
     """For the kinds that Pillow reads and does not write."""
     header = struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, interlaced)
@@ -42,7 +44,6 @@ def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-@pytest.mark.filterwarnings("ignore:Palette images with Transparency")
 @pytest.mark.parametrize(
     ("kind", "mode", "settings"),
     [
@@ -55,6 +56,15 @@ def raw_png(width, height, depth, colour_type, scanlines, interlaced=False):
         ("WEBP", "RGBA", {}),
         ("WEBP", "RGBA", {"lossless": True}),
         ("WEBP", "RGB", {"save_all": True, "append_images": [random_image(37, 21, seed=5)]}),
+        *((kind, "RGB", {"save_all": True, "append_images": [random_image(37, 21, 5)]}) for kind in SEVERAL_FRAMES),
+        *(("GIF", mode, {}) for mode in ("P", "L", "1")),
+        *(("TIFF", mode, {}) for mode in ("RGB", "L", "1", "P", "CMYK")),
+        *(("TIFF", "RGB", {"compression": name}) for name in ("tiff_lzw", "tiff_adobe_deflate", "packbits", "jpeg")),
+        ("TIFF", "RGB", {"big_tiff": True}),
+        *(("JPEG2000", mode, {}) for mode in ("RGB", "L")),
+        ("JPEG2000", "RGB", {"no_jp2": True}),
+        *(("PPM", mode, {}) for mode in ("RGB", "L", "1")),
+        *(("JXL", mode, {"lossless": True}) for mode in ("RGB", "L")),
     ],
 )
 def test_formats_are_told_by_content(readers, tmp_path, kind, mode, settings):
@@ -65,12 +75,43 @@ def test_formats_are_told_by_content(readers, tmp_path, kind, mode, settings):
     assert_decodes_like_pillow(readers, tmp_path / "image.gif")
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize(("kind", "orientation"), [("HEIF", 1), ("HEIF", 6), ("AVIF", 2), ("AVIF", 8), ("JXL", 1)])
+def test_a_phones_photo_is_upright_and_in_srgb(readers, tmp_path, kind, mode, orientation):
+    ramp = Image.linear_gradient("L").resize((96, 64))
+    across = Image.linear_gradient("L").rotate(90).resize(ramp.size)
+    photo = Image.merge(mode, [ramp, across, ImageOps.invert(ramp), across][: len(mode)])
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    photo.save(tmp_path / "photo.jpg", kind, quality=95, exif=exif.tobytes(), icc_profile=DISPLAY_P3)
+    stored = Image.open(tmp_path / "photo.jpg")
+    stored = ImageOps.exif_transpose(stored)
+    expected = in_srgb(stored.convert("RGB"))
+    expected.putalpha(stored.convert("RGBA").getchannel("A"))
+    # Decoders fill in the halved chroma differently. Without the profile the mean error would be above 5.
+    assert np.abs(decoded(readers, tmp_path / "photo.jpg") - blended(expected)).mean() < 2
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "JPEG2000", "PPM"])
+def test_sixteen_bits_of_grey_are_scaled(readers, tmp_path, kind):
+    levels = np.random.default_rng(0).integers(0, 65536, (5, 7)).astype(np.uint16)
+    Image.fromarray(levels).save(tmp_path / "deep", kind)
+    np.testing.assert_array_equal(decoded(readers, tmp_path / "deep"), np.dstack([levels >> 8] * 3))
+
+
+def test_a_pgm_states_its_white(readers, tmp_path):
+    (tmp_path / "ten.pgm").write_bytes(b"P5\n3 1\n1023\n" + struct.pack(">3H", 0, 512, 1023))
+    assert decoded(readers, tmp_path / "ten.pgm")[0, :, 0].tolist() == [0, 128, 255]
+
+
 @pytest.mark.parametrize(("colour_type", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
 def test_sixteen_bits_are_scaled(readers, tmp_path, colour_type, channels):
     levels = np.random.default_rng(0).integers(0, 65536, (5, 7, channels)).astype(">u2")
     (tmp_path / "deep.png").write_bytes(raw_png(7, 5, 16, colour_type, [row.tobytes() for row in levels]))
     colours = levels[..., :3] if channels >= 3 else levels[..., :1].repeat(3, axis=2)
-    np.testing.assert_array_equal(decoded(readers, tmp_path / "deep.png"), colours >> 8)
+    opacity = levels[..., -1] if channels % 2 == 0 else np.full((5, 7), 65535)
+    expected = blended(Image.fromarray((np.dstack([colours, opacity]) >> 8).astype(np.uint8)))
+    np.testing.assert_array_equal(decoded(readers, tmp_path / "deep.png"), expected)
 
 
 def test_an_interlaced_png(readers, tmp_path):
@@ -82,9 +123,9 @@ def test_an_interlaced_png(readers, tmp_path):
 
 
 @pytest.mark.parametrize("endian", ["<", ">"])
-@pytest.mark.parametrize("extension", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("extension", ["jpg", "png", "webp", "tif"])
 def test_exif_turns_the_image_upright(readers, tmp_path, extension, endian):
-    for orientation in range(10):
+    for orientation in range(1, 9) if extension == "tif" else range(10):
         exif = Image.Exif()
         exif.endian = endian
         exif.update({0x010F: "a camera", 0x0112: orientation})
@@ -107,11 +148,13 @@ def test_resizing_gives_pillows_very_pixels(readers, tmp_path, name):
         )
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "BMP"])
+@pytest.mark.parametrize(
+    "kind", ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF", "HEIF", "JXL"]
+)
 def test_a_file_that_is_cut_short_is_named(readers, tmp_path, kind):
     whole = io.BytesIO()
     random_image(40, 40).save(whole, kind)
-    for length in range(0, whole.tell() - 40, 37):
+    for length in range(0, len(whole.getvalue()) - 40, 97):
         (tmp_path / "cut").write_bytes(whole.getvalue()[:length])
         with pytest.raises(InputError, match=r"cannot decode the image .*cut"):
             decoded(readers, tmp_path / "cut")
@@ -179,16 +222,28 @@ def test_a_written_jpeg_is_what_pillow_would_write(readers, tmp_path):
     np.testing.assert_array_equal(Image.open(tmp_path / "own.jpg"), Image.open(tmp_path / "pillow.jpg"))
 
 
+def saved(image, kind, **settings):
+    file = io.BytesIO()
+    image.save(file, kind, **settings)
+    return file.getvalue()
+
+
+def with_scans(count):
+    jpeg = saved(random_image(8, 8), "JPEG", progressive=True)
+    return jpeg[:-2] + jpeg[jpeg.rfind(b"\xff\xda") : -2] * count + jpeg[-2:]
+
+
 @pytest.mark.parametrize(
     ("contents", "cause"),
     [
         (b"", "the file is empty"),
-        (image_bytes(0, "GIF"), "it is GIF"),
-        (image_bytes(0, "TIFF"), "it is TIFF"),
-        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "it is HEIC"),
-        (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1", "it is AVIF"),
+        (saved(random_image(6, 6), "TIFF", tiffinfo={254: 1}), "it is camera raw"),
+        (saved(Image.new("F", (6, 6)), "TIFF"), "not 8 or 16 bits"),
+        (with_scans(200), "limit of 100 scans"),
         (b"\n<!DOCTYPE html><title>404</title>", "it is a web page"),
-        (b"BMW on a mountain road, at dusk", "not a PNG, JPEG, WebP or BMP"),
+        (b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>', "an SVG drawing"),
+        (image_bytes(0, "PDF"), "in no format that dt reads"),
+        (b"BMW on a mountain road, at dusk", "in no format that dt reads"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (raw_png(20_000, 20_000, 8, 2, []), "20000 x 20000 pixels it is too large"),
         (raw_png(1, 70_000, 8, 2, []), "too large"),

@@ -104,7 +104,7 @@ def test_one_report_names_every_bad_file(prepare, folder, tmp_path):
     assert f"and 8 more. All are listed in {tmp_path}/out/bad_inputs.txt" in message
     assert re.search(r"will not line up:\s+\S+0.png is 8 x 8, and \S+1.png is 16 x 4", message)
     lines = (tmp_path / "out" / "bad_inputs.txt").read_text().splitlines()
-    for name in ["absent.png", "cut.jpg", "phone.png: it is HEIC", *empty]:
+    for name in ["absent.png", "cut.jpg", "phone.png: its HEIC data is damaged", *empty]:
         assert sum(name in line for line in lines) == 1
 
 

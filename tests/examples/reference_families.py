@@ -15,6 +15,7 @@ from diffusers.training_utils import compute_density_for_timestep_sampling, comp
 from PIL import Image, ImageOps
 from reference_trainer import derive, shuffled
 from rows import read_rows
+from support.images import blended
 from transformers.optimization import Adafactor
 
 # The defaults in which the scripts differ.
@@ -322,7 +323,7 @@ class DreamBoothReference(Reference):
             mask = crop(image.getchannel("A"))
         elif flags.get("masked_loss"):
             mask = crop(Image.open(flags["conditioning_data_dir"] / file.name))
-        return self.denoising_loss(crop(image.convert("RGB")), caption, seed, mask, time_ids=crop.time_ids())
+        return self.denoising_loss(crop(blended(image)), caption, seed, mask, time_ids=crop.time_ids())
 
     def sample_loss(self, sample, seed):
         flags = self.flags

@@ -19,7 +19,7 @@ def rename_column(data, old, new):
     ("spoil", "message"),
     [
         (lambda base, data: (data / "edges 3.png").unlink(), 'line 4: the image "edges 3.png"'),
-        (lambda base, data: (data / "edges 3.png").write_text("<html>"), "edges 3.png: it is .*not a PNG"),
+        (lambda base, data: (data / "edges 3.png").write_text("<html>"), "edges 3.png: it is a web page"),
         (lambda base, data: rename_column(data, "text", "caption"), 'no column "text".*"caption".*--caption_column'),
         (lambda base, data: edit_json(base / "model_index.json", _class_name="SanaPipeline"), "SanaPipeline"),
         (
@@ -48,6 +48,7 @@ def test_bad_input_stops_every_rank_with_one_message(train, tiny_flux, data, tmp
         ({"resolution": 40}, "multiple of 16 for this model, such as 48"),
         ({"num_double_layers": 6}, "--num_double_layers 6 .* it has 5 and 4"),
         ({"validation_prompt": ["a", "b", "c"]}, "have 3 and 2 values"),
+        ({"background_color": "0,0,256"}, '--background_color cannot be "0,0,256"'),
         ({"train_batch_size": 0}, "--train_batch_size must be at least 1"),
     ],
 )

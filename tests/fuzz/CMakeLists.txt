@@ -36,11 +36,11 @@ function(dt_fuzz name)
 endfunction()
 
 find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS program_options)
-pkg_check_modules(DT_FUZZED REQUIRED IMPORTED_TARGET icu-i18n icu-uc libjpeg libpng libwebp libwebpdemux libxxhash yaml-cpp)
+pkg_check_modules(DT_FUZZED REQUIRED IMPORTED_TARGET icu-i18n icu-uc libxxhash yaml-cpp)
 
 dt_fuzz(images LIBRARIES dt_images
         PARSERS examples/images/*.cpp
-        NEEDS dt_system PkgConfig::DT_FUZZED)
+        NEEDS dt_system PkgConfig::DT_CODECS)
 dt_fuzz(lists LIBRARIES dt_trainers
         PARSERS base/text*.cpp base/json.cpp examples/data/*_rows.cpp examples/data/names.cpp examples/data/split.cpp
                 base/files.cpp

@@ -62,7 +62,7 @@ def test_two_ranks_rehearse_over_nccl_with_the_bundles_own_libraries(bundle, tmp
     loaded = {Path(path) for log in logs if "libopen-pal" in log for path in re.findall("calling init: (.+)", log)}
     assert bundle / "build-gpu/lib/openmpi/mca_btl_vader.so" in loaded
     foreign = {path.name for path in loaded if bundle not in path.parents and "site-packages" not in path.parts}
-    basic = r"ld-linux.*|lib(c|m|dl|rt|pthread|util|stdc\+\+|gcc_s|nss_\w+)\.so.*"
+    basic = r"ld-linux.*|lib(c|m|dl|rt|pthread|util|resolv|stdc\+\+|gcc_s|nss_\w+)\.so.*"
     assert {name for name in foreign if not re.fullmatch(basic, name)} == set()
 
 
