@@ -40,6 +40,13 @@ constexpr const char* kUnboundByLauncher = "DT_LAUNCH_BINDS";
 /// Tells them that mpirun's own output is a terminal. Theirs always seems to be one.
 constexpr const char* kOnTerminal = "DT_LAUNCH_TERMINAL";
 
+/// SIGUSR1 asks a trainer for a checkpoint, and must not end it before it listens. This runs ahead of LibTorch's
+/// initialisers, which take most of the time before main().
+void ignore_requests_to_save(int /*argc*/, char** /*argv*/, char** /*environment*/) {
+  std::signal(SIGUSR1, SIG_IGN);
+}
+[[gnu::used, gnu::section(".preinit_array")]] constexpr auto kAtFirst = &ignore_requests_to_save;
+
 bool is_relayed(const Words& arguments) {
   return !arguments.empty() && arguments.front() == kRelayed;
 }
@@ -133,6 +140,7 @@ void settle(const Job& job, const CommandLine& line, const Words& arguments) {
 
 [[noreturn]] void hand_over(const CommandLine& line) {
   restore_library_path();
+  std::signal(SIGUSR1, SIG_DFL); // A shell cannot trap a signal that was ignored when it started.
   Words command = line.python ? prepare_python() : Words();
   command.insert(command.end(), line.command.begin(), line.command.end());
   if (line.python) {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -137,6 +138,7 @@ std::string find_libtorch() {
 } // namespace dt::launcher
 
 int main(int /*argc*/, char** argv) {
+  std::signal(SIGUSR1, SIG_IGN); // It asks a trainer for a checkpoint, and must not end one that is starting.
   try {
     dt::launcher::start(argv);
   } catch (const std::exception& error) {

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
@@ -61,6 +62,10 @@ std::string status_field(const fs::path& process, std::string_view key) {
   return {};
 }
 
+bool is_in_mask(const fs::path& process, std::string_view key, int signal) {
+  return ((std::strtoull(status_field(process, key).c_str(), nullptr, 16) >> (signal - 1)) & 1) != 0;
+}
+
 /// mpirun's other children are the agents that reach other machines.
 bool is_rank(const fs::path& process) {
   std::ifstream environment(process / "environ");
@@ -80,7 +85,7 @@ class Supervisor {
     while (!mpirun_.poll()) {
       const int signal = next_signal();
       if (signal == SIGUSR1 || signal == SIGUSR2) {
-        ::kill(mpirun_.id(), signal); // It passes these on.
+        pass_on(signal);
       } else if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP) {
         stop(signal);
       } else if (ended_by_ != 0 && !signal_ranks(SIGKILL)) {
@@ -93,6 +98,18 @@ class Supervisor {
   }
 
  private:
+  /// mpirun, or a rank that is still the launcher and has no handler yet, might die of the signal. It is dropped then.
+  void pass_on(int signal) const {
+    const auto is_ready = [&](pid_t rank) {
+      const fs::path process = "/proc/" + std::to_string(rank);
+      std::error_code ignored;
+      return is_in_mask(process, "SigCgt:", signal) || !fs::equivalent(process / "exe", "/proc/self/exe", ignored);
+    };
+    if (std::ranges::any_of(find_ranks(), is_ready)) {
+      ::kill(mpirun_.id(), signal);
+    }
+  }
+
   void stop(int signal) {
     if (!asked_at_) {
       asked_at_ = Clock::now();
@@ -108,18 +125,15 @@ class Supervisor {
 
   /// Returns a signal that was sent to mpirun itself and that it cannot see, or 0.
   [[nodiscard]] int held_by_mpirun() const {
-    const std::string mask = status_field("/proc/" + std::to_string(mpirun_.id()), "ShdPnd:");
-    const auto pending = std::strtoull(mask.c_str(), nullptr, 16);
     for (const int signal : {SIGTERM, SIGINT}) {
-      if (((pending >> (signal - 1)) & 1) != 0) {
+      if (is_in_mask("/proc/" + std::to_string(mpirun_.id()), "ShdPnd:", signal)) {
         return signal;
       }
     }
     return 0;
   }
 
-  /// Each rank leads a process group, which includes what a wrapper script has started. Returns whether there was any.
-  [[nodiscard]] bool signal_ranks(int signal) const {
+  [[nodiscard]] std::vector<pid_t> find_ranks() const {
     std::vector<pid_t> ranks;
     std::error_code ignored;
     for (const fs::directory_entry& entry : fs::directory_iterator("/proc", ignored)) {
@@ -128,6 +142,12 @@ class Supervisor {
         ranks.push_back(process);
       }
     }
+    return ranks;
+  }
+
+  /// Each rank leads a process group, which includes what a wrapper script has started. Returns whether there was any.
+  [[nodiscard]] bool signal_ranks(int signal) const {
+    const std::vector<pid_t> ranks = find_ranks();
     for (const pid_t rank : ranks) {
       ::kill(::getpgid(rank) == rank ? -rank : rank, signal);
     }
