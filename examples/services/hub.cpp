@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <iostream>
 #include <optional>
+#include <system_error>
+#include <utility>
 
 #include "base/descriptor.h"
 #include "base/environment.h"
@@ -91,7 +93,8 @@ class Repository {
       return snapshot;
     }
     try {
-      return download();
+      const fs::path unlisted = request_.kind == HubKind::Model ? cached(Proof::None) : fs::path();
+      return !unlisted.empty() && prove(unlisted) ? unlisted : download();
     } catch (const ServiceError& error) {
       const char* unproven =
           cached(Proof::None).empty() ? "" : ". If you know the cached copy to be whole, set HF_HUB_OFFLINE=1";
@@ -100,7 +103,7 @@ class Repository {
   }
 
  private:
-  /// This says what shows that a data set is whole.
+  /// This says what shows that a snapshot is whole.
   enum class Proof : std::uint8_t { Listing, None };
 
   /// Older clients leave no listing, and their caches are all that a user who has turned the Hub off has.
@@ -109,9 +112,8 @@ class Repository {
     if (snapshot.empty()) {
       refuse(cause);
     }
-    std::cerr << fmt::format(
-        "warning: nothing shows whether the cache holds all of {}, and {}. Check the number of samples.\n", request_.id,
-        cause);
+    std::cerr << fmt::format("warning: nothing shows whether the cache holds all of {}, and {}.{}\n", request_.id,
+                             cause, request_.kind == HubKind::Dataset ? " Check the number of samples." : "");
     return snapshot;
   }
 
@@ -161,13 +163,23 @@ class Repository {
     return std::nullopt;
   }
 
+  void note_listing(const fs::path& cache, const std::string& commit, const HubFiles& listed) const {
+    write_file(listing_of(cache, commit), json{{"version", kListingVersion}, {"files", listed}}.dump());
+  }
+
+  [[nodiscard]] bool matches(const fs::path& snapshot, const HubFiles& listed) const {
+    if (request_.matches) {
+      return request_.matches(snapshot, listed);
+    }
+    const HubFiles files = request_.choose(listed);
+    return !files.empty() &&
+           std::ranges::all_of(files, [&](const std::string& name) { return is_file(snapshot / name); });
+  }
+
   [[nodiscard]] bool suffices(const fs::path& snapshot, const fs::path& cache, Proof proof) const {
-    // A model's files show what is missing from them. Half of a data set looks like a whole one.
-    if (request_.kind == HubKind::Dataset) {
+    if (request_.needs_listing) {
       if (const auto listed = listed_for(snapshot, cache)) {
-        const HubFiles files = request_.choose(*listed);
-        return !files.empty() &&
-               std::ranges::all_of(files, [&](const std::string& name) { return is_file(snapshot / name); });
+        return matches(snapshot, *listed);
       }
       if (proof == Proof::Listing) {
         return false;
@@ -176,12 +188,32 @@ class Repository {
     return request_.suffices ? request_.suffices(snapshot) : !request_.choose(files_under(snapshot)).empty();
   }
 
-  [[nodiscard]] fs::path download() const {
-    json message = {{"command", "list"},     {"id", request_.id},       {"kind", kind_},
-                    {"revision", revision_}, {"token", options_.token}, {"cache", caches_.front().string()}};
-    const json listing = Helper("huggingface_hub", message).wait(5 * service_timeout());
+  [[nodiscard]] json command(const char* name, const std::string& revision) const {
+    return {{"command", name},      {"id", request_.id},       {"kind", kind_},
+            {"revision", revision}, {"token", options_.token}, {"cache", caches_.front().string()}};
+  }
+
+  /// Asks the Hub for a revision's commit and its files.
+  [[nodiscard]] std::pair<std::string, HubFiles> list(const std::string& revision) const {
+    const json listing = Helper("huggingface_hub", command("list", revision)).wait(5 * service_timeout());
     auto listed = listing.value("files", HubFiles());
     std::ranges::sort(listed);
+    return {fs::path(listing.value("commit", "")).filename(), listed};
+  }
+
+  /// Compares a snapshot with its own commit, so that a model which is whole is not downloaded again for a newer one.
+  [[nodiscard]] bool prove(const fs::path& snapshot) const {
+    const HubFiles listed = list(snapshot.filename()).second;
+    try {
+      note_listing(snapshot.parent_path().parent_path().parent_path(), snapshot.filename(), listed);
+    } catch (const std::system_error& error) { // A cache that many share may be read-only.
+      std::cerr << fmt::format("note: each start will ask the Hub about {}: {}\n", request_.id, error.what());
+    }
+    return matches(snapshot, listed);
+  }
+
+  [[nodiscard]] fs::path download() const {
+    const auto [commit, listed] = list(revision_);
     const HubFiles files = request_.choose(listed);
     if (files.empty()) {
       throw InputError(fmt::format(
@@ -192,13 +224,10 @@ class Repository {
     }
     std::cerr << fmt::format("Downloading {} file{} of {} into {}\n", files.size(), files.size() == 1 ? "" : "s",
                              request_.id, caches_.front().string());
-    message["command"] = "download";
+    json message = command("download", revision_);
     message["files"] = files;
     make_writable_folder(caches_.front() / name_, "--cache_dir");
-    if (request_.kind == HubKind::Dataset) {
-      write_file(listing_of(caches_.front(), fs::path(listing.value("commit", "")).filename()),
-                 json{{"version", kListingVersion}, {"files", listed}}.dump());
-    }
+    note_listing(caches_.front(), commit, listed);
     return Helper("huggingface_hub", message, /*shows_progress=*/true).wait_for_transfer().value("folder", "");
   }
 

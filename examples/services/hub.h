@@ -30,8 +30,13 @@ struct HubRequest {
   std::string flag;
   /// Picks the files to download from the repository's.
   std::function<HubFiles(const HubFiles& listed)> choose;
-  /// This says whether a snapshot in the cache will do. If unset, any will that holds a file which `choose` takes.
+  /// This says whether a cached snapshot will do, where nothing lists the repository's files. If unset, any will that
+  /// holds a file which `choose` takes.
   std::function<bool(const std::filesystem::path& snapshot)> suffices;
+  /// This says the same where they are listed. If unset, the snapshot must hold all that `choose` takes.
+  std::function<bool(const std::filesystem::path& snapshot, const HubFiles& listed)> matches;
+  /// Half of a download may look like a whole one, so a listing is asked for unless a single file is wanted.
+  bool needs_listing = true;
 };
 
 /// Says whether it is a letter or a digit of ASCII, or an underscore.

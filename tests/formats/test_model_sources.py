@@ -157,6 +157,33 @@ def test_only_what_is_needed_is_downloaded_and_once(formats, hub, programs, mode
     assert len(hub.downloads) == len(set(hub.downloads))
 
 
+def test_half_a_model_is_never_taken_for_the_whole(formats, hub, tiny_sd1, tmp_path):
+    hub.publish("owner/name", tiny_sd1)
+    request = {"model": "owner/name", "token": hub.token}
+    formats("open", **request)
+    cached = tmp_path / "hub/models--owner--name"
+    (config,) = cached.glob("snapshots/*/tokenizer/tokenizer_config.json")
+    for has_listing in (True, False):
+        config.unlink()
+        for listing in [] if has_listing else [*cached.glob(".dt-files-*"), *cached.glob("trees/*")]:
+            listing.unlink()
+        formats("environment", variables={"HF_HUB_OFFLINE": "1"})
+        assert "lacks some files" in faults(formats, **request)
+        formats("environment", variables={"HF_HUB_OFFLINE": ""})
+        formats("open", **request)
+        assert config.exists()
+
+
+def test_a_model_without_a_listing_is_compared_with_the_hub_once(formats, hub, tiny_sd1, tmp_path):
+    lay_out(tmp_path / "hub", "owner/name", tiny_sd1)
+    assert "set HF_HUB_OFFLINE=1" in faults(formats, model="owner/name")
+    hub.publish("owner/name", tiny_sd1)
+    formats("open", model="owner/name", token=hub.token)
+    hub.repositories.clear()
+    formats("open", model="owner/name")
+    assert not hub.downloads
+
+
 def test_half_a_data_set_is_never_taken_for_the_whole(formats, hub, tmp_path):
     hub.repositories["owner/data"] = {"a [1].txt": b"a", "b.txt": b"b"}
     hub.withheld = {"b.txt"}

@@ -26,6 +26,8 @@ struct Selection {
   bool complete = true;
   bool has_variant = false;
   bool has_weights = false;
+  /// Every published tokenizer has a config, and would work without it, but with another pad token.
+  bool has_tokenizer_configs = true;
   /// Stands where a part's safetensors files should.
   fs::path only_pickle;
 
@@ -40,6 +42,7 @@ struct Selection {
         }
       }
       complete = complete && (has_vocabulary(names) || !named.weights);
+      has_tokenizer_configs = has_tokenizer_configs && (contains(names, "tokenizer_config.json") || !named.weights);
       return;
     }
     if (contains(names, config_name(part))) {
@@ -76,12 +79,22 @@ fs::path fetch(const ModelName& named, const std::string& id, const HubOptions& 
     refuse_pickle(selection.only_pickle); // Before the other parts' gigabytes are downloaded.
     return std::move(selection.files);
   };
-  const auto suffices = [&](const fs::path& snapshot) {
-    const Selection selection = select(files_under(snapshot));
-    return selection.complete && !selection.files.empty() &&
-           (!needs_variant || named.variant.empty() || !selection.has_weights || selection.has_variant);
+  const auto is_usable = [&](const Selection& held) {
+    return held.complete && !held.files.empty() &&
+           (!needs_variant || named.variant.empty() || !held.has_weights || held.has_variant);
   };
-  return hub_snapshot({.id = id, .flag = named.flag, .choose = choose, .suffices = suffices}, hub);
+  const auto suffices = [&](const fs::path& snapshot) {
+    const Selection held = select(files_under(snapshot));
+    return is_usable(held) && held.has_tokenizer_configs;
+  };
+  // Weights show what is missing from them, and any variant will do. Only the listing tells of the other files.
+  const auto matches = [&](const fs::path& snapshot, const HubFiles& listed) {
+    return is_usable(select(files_under(snapshot))) &&
+           std::ranges::all_of(select(listed).files, [&](const std::string& name) {
+             return name.find(".safetensors") != std::string::npos || is_file(snapshot / name);
+           });
+  };
+  return hub_snapshot({.id = id, .flag = named.flag, .choose = choose, .suffices = suffices, .matches = matches}, hub);
 }
 
 /// Holds a repository, and perhaps a file in it.
@@ -137,7 +150,9 @@ fs::path fetch_file(const ModelName& named, const Address& address, const HubOpt
     return HubFiles{address.file};
   };
   const auto suffices = [&](const fs::path& snapshot) { return is_file(snapshot / address.file); };
-  return hub_snapshot({.id = address.id, .flag = named.flag, .choose = choose, .suffices = suffices}, hub) /
+  return hub_snapshot(
+             {.id = address.id, .flag = named.flag, .choose = choose, .suffices = suffices, .needs_listing = false},
+             hub) /
          address.file;
 }
 
