@@ -5,6 +5,7 @@ that carries one JSON object a line each way. The first is the request; a reply 
 the result.
 """
 
+import fnmatch
 import glob
 import importlib.util
 import json
@@ -131,17 +132,6 @@ def download(request: Message) -> None:
         reply(folder=folder)
 
 
-def make_repository(api: Any, request: Message) -> Any:
-    """Returns its address. Nothing becomes public unless that was asked for."""
-    address = api.create_repo(request["id"], private=not request["public"], exist_ok=True)
-    private = api.repo_info(address.repo_id, revision="main").private
-    if private is False and not request["public"]:
-        raise ValueError(f"{address.repo_id} is public; pass --hub_public, or name another with --hub_model_id")
-    if private and request["public"]:
-        raise ValueError(f"{address.repo_id} is private; leave out --hub_public, or make it public on its page")
-    return address
-
-
 def has_own_readme(api: Any, repository: str, signature: str) -> bool:
     if "README.md" not in api.list_repo_files(repository):
         return False
@@ -151,23 +141,43 @@ def has_own_readme(api: Any, repository: str, signature: str) -> bool:
         )
 
 
+def open_repository(api: Any, request: Message) -> tuple[Any, Message]:
+    """Returns its address, and the reply that describes it. Nothing becomes public unless that was asked for."""
+    address = api.create_repo(request["id"], private=not request["public"], exist_ok=True)
+    name = address.repo_id
+    private = api.repo_info(name, revision="main").private
+    if private is False and not request["public"]:
+        return address, {"refusal": f"{name} is public; pass --hub_public, or name another with --hub_model_id"}
+    if private and request["public"]:
+        return address, {"refusal": f"{name} is private; leave out --hub_public, or make it public on its page"}
+    return address, {"id": name, "keeps_readme": has_own_readme(api, name, request["signature"])}
+
+
 def create(request: Message) -> None:
-    reply(id=make_repository(hub(request), request).repo_id)
+    reply(**open_repository(hub(request), request)[1])
 
 
 def upload(request: Message) -> None:
     api = hub(request)
-    repository = make_repository(api, request)
-    keeps_readme = has_own_readme(api, repository.repo_id, request["signature"])
-    reply(id=repository.repo_id, keeps_readme=keeps_readme)
+    repository, facts = open_repository(api, request)
+    reply(**facts)
+    if "refusal" in facts:
+        return
     sys.stdin.buffer.read()  # The program now writes that id into the card.
+    files = [name for name in request["files"] if name != "README.md" or not facts["keeps_readme"]]
+    stale = [
+        name
+        for name in api.list_repo_files(repository.repo_id)
+        if name not in files and any(fnmatch.fnmatchcase(name, pattern) for pattern in request["replaces"])
+    ]
     api.upload_folder(
         repo_id=repository.repo_id,
         folder_path=request["folder"],
-        allow_patterns=[glob.escape(name) for name in request["files"] if name != "README.md" or not keeps_readme],
+        allow_patterns=[glob.escape(name) for name in files],
+        delete_patterns=[glob.escape(name) for name in stale] or None,
         commit_message="Add the result of training",
     )
-    reply(address=str(repository))
+    reply(address=str(repository), removed=stale)
 
 
 def run_id(request: Message) -> str:

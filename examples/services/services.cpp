@@ -131,10 +131,17 @@ bool Services::finish(const std::vector<std::string>& result) {
   close_wandb(service_timeout());
   bool uploaded = !options_.push_to_hub;
   if (upload_) {
-    guard("The upload", upload_, [&] { uploaded = upload_->finish(result, images_); });
+    guard("The upload", upload_, [&] { uploaded = upload_->finish(result, images_, /*hindrance=*/""); });
     upload_.reset();
   }
   return uploaded;
+}
+
+void Services::skip_upload(const std::vector<std::string>& result) {
+  if (upload_) {
+    guard("The upload", upload_, [&] { static_cast<void>(upload_->finish(result, images_, "the run ends first")); });
+    upload_.reset();
+  }
 }
 
 void Services::start_events(const fs::path& folder, std::int64_t steps_done) {

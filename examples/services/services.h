@@ -32,6 +32,8 @@ class Services {
   /// Closes the trackers, and uploads the last images with `result`, which names files within the output folder. It
   /// may take long, so no rank should be waiting for this one. Returns false if an upload was asked for and failed.
   [[nodiscard]] bool finish(const std::vector<std::string>& result);
+  /// Says that an upload which was asked for is left out, and how to do it later.
+  void skip_upload(const std::vector<std::string>& result);
 
  private:
   template <typename Service, typename Body>

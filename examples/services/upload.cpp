@@ -1,6 +1,7 @@
 #include "examples/services/upload.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -105,6 +106,23 @@ std::string id_from(const fs::path& folder) {
   return is_hub_id(id) ? id : "trained-model";
 }
 
+/// Gives patterns for what an earlier upload may have left that would be loaded in place of the result, or beside it.
+std::set<std::string> replaced_by(const std::vector<std::string>& result) {
+  std::set<std::string> patterns;
+  for (const std::string& file : result) {
+    if (const std::size_t slash = file.find('/'); slash != std::string::npos) {
+      patterns.insert(file.substr(0, slash) + "/*");
+    } else if (file.ends_with(".safetensors")) {
+      const std::string stem = file.substr(0, file.find_first_of(".-"));
+      patterns.insert({stem + "*.safetensors*", stem + "*.bin"});
+    }
+    if (file.ends_with(".safetensors")) {
+      patterns.insert({"learned_embeds*.safetensors*", "single_file*.safetensors*"});
+    }
+  }
+  return patterns;
+}
+
 void require_online() {
   if (hub_is_offline()) {
     throw ServiceError("HF_HUB_OFFLINE is set");
@@ -139,7 +157,8 @@ Upload::Upload(const ServiceOptions& options, fs::path folder, Say say)
   try {
     require_online();
     creating_ = std::make_unique<Helper>(
-        "huggingface_hub", json{{"command", "create"}, {"id", id_}, {"public", public_}, {"token", token_}});
+        "huggingface_hub",
+        json{{"command", "create"}, {"id", id_}, {"public", public_}, {"token", token_}, {"signature", kSignature}});
   } catch (const std::exception& error) {
     warn(error.what());
   }
@@ -151,13 +170,43 @@ void Upload::warn(const std::string& cause) {
                    id_, cause));
 }
 
+void Upload::learn(const json& reply) {
+  if (reply.contains("refusal")) {
+    repository_ = Repository::Refused;
+    throw ServiceError(printable(reply.value("refusal", "")));
+  }
+  id_ = reply.value("id", id_);
+  repository_ = reply.value("keeps_readme", false) ? Repository::ReadyWithOwnReadme : Repository::Ready;
+}
+
+// `hf upload --private` writes to a repository that exists even if it is public. So unless dt has seen the repository,
+// the upload follows a command that fails if there is one.
+std::string Upload::advice(const std::vector<std::string>& files, const std::set<std::string>& replaces) const {
+  const std::string id = repository_ == Repository::Refused ? "NEW_NAME" : id_;
+  const char* visibility = public_ ? "" : " --private";
+  std::string upload = fmt::format("hf upload {} {} .{}", id, as_shell_word(fs::absolute(folder_)), visibility);
+  for (const std::string& file : files) {
+    if (file != "README.md" || repository_ != Repository::ReadyWithOwnReadme) {
+      upload += " --include " + as_shell_word(file);
+    }
+  }
+  if (repository_ == Repository::Unknown || repository_ == Repository::Refused) {
+    return fmt::format("To upload it later, under a name that is still free, run: hf repos create {}{} && {}", id,
+                       visibility, upload);
+  }
+  for (const std::string& pattern : replaces) {
+    upload += " --delete " + as_shell_word(pattern);
+  }
+  return "To upload it later, run: " + upload;
+}
+
 void Upload::poll() {
   if (!creating_) {
     return;
   }
   try {
     if (const json reply = creating_->poll(); !reply.is_null()) {
-      id_ = reply.value("id", id_);
+      learn(reply);
       creating_.reset();
     } else if (std::chrono::steady_clock::now() - started_ > service_timeout()) {
       warn("the Hub does not answer");
@@ -167,9 +216,11 @@ void Upload::poll() {
   }
 }
 
-bool Upload::finish(std::vector<std::string> result, const std::vector<ValidationImage>& images) {
+bool Upload::finish(std::vector<std::string> result, const std::vector<ValidationImage>& images,
+                    const std::string& hindrance) {
   poll();
   creating_.reset();
+  const std::set<std::string> replaces = replaced_by(result);
   for (const ValidationImage& image : images) {
     result.push_back(image.file.lexically_relative(folder_));
   }
@@ -187,6 +238,9 @@ bool Upload::finish(std::vector<std::string> result, const std::vector<Validatio
   };
   try {
     write_card();
+    if (!hindrance.empty()) {
+      throw ServiceError(hindrance);
+    }
     require_online();
     say_("Uploading the result to " + id_);
     Helper helper("huggingface_hub",
@@ -196,26 +250,26 @@ bool Upload::finish(std::vector<std::string> result, const std::vector<Validatio
                    {"token", token_},
                    {"folder", fs::absolute(folder_).string()},
                    {"files", result},
+                   {"replaces", replaces},
                    {"signature", kSignature}},
                   /*shows_progress=*/true);
     // Only the Hub knows the account that a bare name belongs to, and the card should say it.
-    const json repository = helper.wait(service_timeout());
-    id_ = repository.value("id", id_);
-    if (repository.value("keeps_readme", false)) {
+    learn(helper.wait(service_timeout()));
+    if (repository_ == Repository::ReadyWithOwnReadme) {
       say_(fmt::format("note: {} has a README.md of its own, which stays.", id_));
     }
     write_card();
     helper.close_input();
-    say_("Uploaded the result to " + printable(helper.wait_for_transfer().value("address", id_)));
+    const json done = helper.wait_for_transfer();
+    if (const auto removed = done.value("removed", HubFiles()); !removed.empty()) {
+      say_(printable(fmt::format("note: the result replaces these files of {}, which stay in its history: {}.", id_,
+                                 fmt::join(removed, ", "))));
+    }
+    say_("Uploaded the result to " + printable(done.value("address", id_)));
     return true;
   } catch (const std::exception& error) {
-    std::string command =
-        fmt::format("hf upload {} {} .{}", id_, as_shell_word(fs::absolute(folder_)), public_ ? "" : " --private");
-    for (const std::string& file : result) {
-      command += " --include " + as_shell_word(file);
-    }
-    say_(fmt::format("note: the result is saved, but was not uploaded: {}. To upload it later, run: {}", error.what(),
-                     command));
+    say_(
+        fmt::format("note: the result is saved, but was not uploaded: {}. {}", error.what(), advice(result, replaces)));
     return false;
   }
 }

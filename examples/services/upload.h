@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,15 +36,24 @@ class Upload {
   /// Says what has come of that, if anything has. Never waits.
   void poll();
   /// Writes the model card, and uploads it with the images and `result`, which names files within the folder. Returns
-  /// whether that worked.
-  [[nodiscard]] bool finish(std::vector<std::string> result, const std::vector<ValidationImage>& images);
+  /// whether that worked. With a `hindrance` it uploads nothing, and gives that as the cause.
+  [[nodiscard]] bool finish(std::vector<std::string> result, const std::vector<ValidationImage>& images,
+                            const std::string& hindrance);
 
  private:
+  /// This is what the Hub has last said of the repository. It is refused if it is public and should not be, or the
+  /// reverse.
+  enum class Repository : std::uint8_t { Unknown, Refused, Ready, ReadyWithOwnReadme };
+
   void warn(const std::string& cause);
+  /// Takes in the client's description of the repository. Throws ServiceError for a refusal.
+  void learn(const nlohmann::json& reply);
+  [[nodiscard]] std::string advice(const std::vector<std::string>& files, const std::set<std::string>& replaces) const;
 
   ModelCard card_;
   std::string id_;
   bool public_;
+  Repository repository_ = Repository::Unknown;
   std::string token_;
   std::filesystem::path folder_;
   Say say_;

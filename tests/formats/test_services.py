@@ -2,8 +2,10 @@
 
 import html
 import json
+import os
 import shlex
 import struct
+import subprocess
 import sys
 from pathlib import Path
 
@@ -103,7 +105,7 @@ def test_a_client_that_fails_costs_a_line(formats, hub, tmp_path, script, cause)
     assert sum("TensorBoard's log is given up" in line for line in said) == 1
     assert sum("wandb is given up" in line and cause in line for line in said) == 1
     assert cause in said[-1]
-    assert "run: hf upload " in said[-1]
+    assert "&& hf upload " in said[-1]
     for process in (tmp_path / "python.ids").read_text().split() if "sleep" in script else []:
         assert not Path("/proc", process).exists()
 
@@ -132,7 +134,7 @@ def test_the_result_alone_is_uploaded_and_prompts_stay_text(formats, hub, images
     said = formats("run", token="hf_wrong", **request)
     assert "hf auth login" in said[-1]
     assert not hub.repositories
-    command = shlex.split(said[-1].split("run: ")[1])
+    command = shlex.split(said[-1].split("&& ")[1])
     assert command[:6] == ["hf", "upload", "out", str(folder), ".", "--private"]
     later = {str(path.relative_to(folder)) for pattern in command[7::2] for path in folder.glob(pattern)}
 
@@ -157,7 +159,7 @@ def test_offline_the_command_is_given_and_a_readme_kept(formats, tmp_path):
     assert "HF_HUB_OFFLINE" in first
     assert "neither replaced nor uploaded" in kept
     assert "README.md" not in last
-    assert shlex.split(last.split("run: ")[1])[2:4] == ["it-s-here", str(folder)]
+    assert shlex.split(last.split("&& ")[1])[2:4] == ["it-s-here", str(folder)]
     assert (folder / "README.md").read_text() == "mine"
 
 
@@ -170,6 +172,43 @@ def test_a_public_repository_needs_its_flag_and_keeps_its_own_readme(formats, hu
 
     formats("run", result=["weights"], hub_public=True, **request)
     assert hub.repositories["someone/open"] == {"README.md": b"theirs", "weights": b"new"}
+
+
+def follow_advice(hub, line, home):
+    """Runs the command that a line ends with, and returns its status."""
+    variables = {"HF_ENDPOINT": hub.address, "HF_TOKEN": hub.token, "HF_HUB_OFFLINE": "0", "no_proxy": "127.0.0.1"}
+    variables |= {f"HF_HUB_DISABLE_{name}": "1" for name in ("XET", "TELEMETRY", "UPDATE_CHECK")}
+    variables |= {"HF_HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.run(["sh", "-c", line.split("run: ")[1]], env=os.environ | variables, check=False).returncode
+
+
+@pytest.mark.parametrize("token", ["hf_local", "hf_wrong"])
+def test_the_advice_after_a_failed_upload_publishes_nothing(formats, hub, tmp_path, token):
+    (tmp_path / "weights").write_text("new")
+    hub.repositories["someone/open"] = {"README.md": b"theirs"}
+    request = {"folder": tmp_path, "last": 1, "push_to_hub": True, "hub_model_id": "someone/open", "token": token}
+    status = follow_advice(hub, formats("run", result=["weights"], **request)[-1], tmp_path / "hf")
+    assert hub.repositories.pop("someone/open") == {"README.md": b"theirs"}
+    assert (status == 0) == (token == hub.token)
+    assert set(hub.repositories) == hub.private == ({"someone/NEW_NAME"} if status == 0 else set())
+
+
+@pytest.mark.parametrize("by_advice", [False, True])
+def test_weights_of_an_earlier_upload_do_not_outlive_their_successors(formats, hub, tmp_path, by_advice):
+    new = {"diffusion_pytorch_model.fp16.safetensors": b"new", "unet/diffusion_pytorch_model.safetensors": b"new"}
+    old = ["diffusion_pytorch_model.safetensors", "unet/diffusion_pytorch_model.safetensors.index.json"]
+    others = {"README.md": b"theirs", "v1/diffusion_pytorch_model.safetensors": b"theirs"}
+    (tmp_path / "out/unet").mkdir(parents=True)
+    for name, data in new.items():
+        (tmp_path / "out" / name).write_bytes(data)
+    hub.repositories["someone/out"] = dict.fromkeys([*old, *new], b"old") | others
+    hub.private.add("someone/out")
+    hub.full = by_advice
+    said = formats("run", folder=tmp_path / "out", last=1, push_to_hub=True, token=hub.token, result=list(new))
+    hub.full = False
+    if by_advice:
+        assert follow_advice(hub, said[-1], tmp_path / "hf") == 0
+    assert hub.repositories["someone/out"] == new | others
 
 
 @pytest.mark.parametrize(("spoilt", "works"), [(" {}\r", True), ("{} x", False)])

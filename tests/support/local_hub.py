@@ -68,16 +68,22 @@ class Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             request = json.loads(body)
             repository = f"{request.get('organization') or 'someone'}/{request['name']}"
-            private = request.get("private") or request.get("visibility") == "private"
-            if repository not in self.server.repositories and private:
+            address = {"url": f"{self.server.address}/{repository}"}
+            if repository in self.server.repositories:
+                return self.answer(address | {"error": "it exists"}, 409)
+            if request.get("private") or request.get("visibility") == "private":
                 self.server.private.add(repository)
-            self.server.repositories.setdefault(repository, {})
-            return self.answer({"url": f"{self.server.address}/{repository}"})
+            self.server.repositories[repository] = {}
+            return self.answer(address)
         repository, action = re.fullmatch(r"/api/models/([^/]+/[^/]+)/(\w+)/main", path).groups()
         if action == "preupload":
             plain = {"uploadMode": "regular", "shouldIgnore": False}
             return self.answer({"files": [{"path": file["path"], **plain} for file in json.loads(body)["files"]]})
+        if self.server.full:
+            return self.answer({"error": "no room"}, 403)
         for entry in map(json.loads, body.splitlines()):
+            if entry["key"] == "deletedFile":
+                del self.server.repositories[repository][entry["value"]["path"]]
             if entry["key"] == "file":
                 self.server.repositories[repository][entry["value"]["path"]] = base64.b64decode(
                     entry["value"]["content"]
@@ -98,6 +104,7 @@ class LocalHub(ThreadingHTTPServer):
         self.private: set[str] = set()
         self.withheld: set[str] = set()
         self.stalled: set[str] = set()
+        self.full = False
 
     def publish(self, repository: str, folder: Path):
         files = filter(Path.is_file, folder.rglob("*"))
