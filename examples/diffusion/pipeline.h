@@ -116,7 +116,7 @@ class DiffusionTask : public Task {
 
   /// Makes the row of a validation prompt. What it draws from `source` comes before the image's own noise.
   [[nodiscard]] virtual Tensors prompt_row(std::size_t prompt, Noise& source) const = 0;
-  /// Gives the traits that all tasks have: the base's models, the checked `records`, and the objective's settings. The
+  /// Gives the traits that all tasks have: the base's models and settings, and the checked `records`. The
   /// denoiser binds if it is frozen, since the checkpoint then holds only what is added to it.
   [[nodiscard]] Traits shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const;
 

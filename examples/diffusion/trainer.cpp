@@ -81,6 +81,7 @@ void run_trainer(const Trainer& trainer, Invocation invocation) {
   const TaskMaker make_task = trainer.read(flags, options);
   options.training.services.card.tags.push_back(family.hub_tag);
   options.training.services.card.controlnet_class = family.controlnet.class_name;
+  options.training.recorded_flags = flags_to_record(flags);
   say_notes(flags, console);
 
   task = make_task({*source, options, engine, console});

@@ -1,9 +1,12 @@
 #include <c10/util/accumulate.h>
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <array>
 
+#include "examples/diffusion/files/layout.h"
+#include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/pipeline.h"
 
 namespace dt::examples {
@@ -40,11 +43,39 @@ std::vector<std::string> fingerprints_of(const Weights& weights) {
   return forms;
 }
 
+/// Adds the traits of the tokenizers, and of the other parts' configs.
+void add_settings(const ModelSource& source, Traits& traits) {
+  for (const PartSpec& spec : source.family().parts) {
+    const Part& part = source.part(spec.name);
+    Trait& trait = traits[fmt::format("settings in the base model's {}", part.name)];
+    if (kind_of(part.name) == PartKind::Tokenizer) {
+      trait.forms = {part.digest()};
+      continue;
+    }
+    nlohmann::json config = diffusion::read_json_object(part.config, config_name(part.name));
+    // These tell only where and how the part was saved.
+    for (const char* key : {"_name_or_path", "_diffusers_version", "transformers_version", "torch_dtype", "dtype"}) {
+      config.erase(key);
+    }
+    trait.forms = {digest_of(config.dump())};
+    if (part.name == "scheduler" && source.family().has_prediction_type) {
+      traits["--prediction_type"] = {{config["prediction_type"] == "v_prediction" ? "v_prediction" : "epsilon"},
+                                     /*binding=*/true};
+    }
+  }
+}
+
+const char* precision_name(at::ScalarType dtype) {
+  if (dtype == at::kFloat) {
+    return "no";
+  }
+  return dtype == at::kHalf ? "fp16" : "bf16";
+}
+
 } // namespace
 
 Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const {
   const Family& family = pipeline_.family();
-  const DiffusionOptions& options = run_.options;
   Traits traits;
   const auto add_model = [&](const SavedPart& part, bool binding) {
     traits[fmt::format("weights in the base model's {}", part.name)] = {fingerprints_of(part.weights), binding};
@@ -54,6 +85,8 @@ Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denois
   for (const TextEncoder& encoder : family.text_encoders) {
     add_model(encoder.part, false);
   }
+  add_settings(run_.source, traits);
+  traits["--mixed_precision"] = {{precision_name(run_.engine.dtype())}};
 
   std::string images;
   std::string captions;
@@ -68,10 +101,6 @@ Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denois
   }
   traits["images"] = {{digest_of(images)}};
   traits["captions or prompts"] = {{digest_of(captions)}};
-  traits["--resolution"] = {{fmt::to_string(options.resolution)}};
-  traits["--max_sequence_length"] = {{fmt::to_string(options.text.t5_length)}};
-  traits["--guidance_scale"] = {{fmt::to_string(options.objective.guidance)}};
-  traits["--snr_gamma"] = {{options.objective.snr_gamma ? fmt::to_string(*options.objective.snr_gamma) : "unset"}};
   return traits;
 }
 

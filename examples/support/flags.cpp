@@ -111,6 +111,15 @@ std::vector<std::pair<std::string, std::string>> Flags::settings() const {
   return all;
 }
 
+std::vector<std::pair<std::string, std::string>> Flags::effective_settings() const {
+  auto effective = settings();
+  std::erase_if(effective, [&](const auto& setting) {
+    const auto* toggle = boost::any_cast<bool>(&values_[setting.first].value());
+    return unneeded_.contains(setting.first) || (toggle != nullptr && !*toggle);
+  });
+  return effective;
+}
+
 void Flags::set_default(const std::string& name, const boost::any& value) {
   if (!given(name)) {
     values_.insert_or_assign(name, po::variable_value(value, /*xdefaulted=*/true));
@@ -118,6 +127,7 @@ void Flags::set_default(const std::string& name, const boost::any& value) {
 }
 
 void Flags::unneeded(const std::string& name, const std::string& reason) {
+  unneeded_.insert(name);
   if (given(name)) {
     note(fmt::format("--{} has no effect: {}.", name, reason));
   }

@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -75,6 +76,8 @@ class Flags {
 
   /// Gives every flag that has a value, with that value as text.
   [[nodiscard]] std::vector<std::pair<std::string, std::string>> settings() const;
+  /// Gives those, less the toggles that are off and the flags that unneeded() has been told of.
+  [[nodiscard]] std::vector<std::pair<std::string, std::string>> effective_settings() const;
 
   /// Replaces the default. `value` has the flag's own type, or is empty.
   void set_default(const std::string& name, const boost::any& value);
@@ -91,6 +94,7 @@ class Flags {
  private:
   boost::program_options::variables_map values_;
   std::vector<std::string> notes_;
+  std::set<std::string> unneeded_;
 };
 
 } // namespace dt::examples

@@ -12,6 +12,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dt/errors.h"
+
 namespace dt::examples {
 
 std::int64_t bytes_of(const Weights& weights, std::optional<at::ScalarType> dtype) {
@@ -95,7 +97,13 @@ at::Tensor to_tensor(const Image& image) {
 }
 
 Image to_image(const at::Tensor& pixels) {
-  const at::Tensor levels = pixels.cpu().to(at::kFloat).div(2).add_(0.5).nan_to_num_().clamp_(0, 1).mul_(255).round_();
+  const at::Tensor values = pixels.cpu().to(at::kFloat);
+  if (!values.isfinite().all().item<bool>()) {
+    throw InputError(
+        "the model drew an image whose pixels are not finite. Look for NaN in its weights, those of the VAE's decoder "
+        "among them. If it computes in fp16, try bf16.");
+  }
+  const at::Tensor levels = values.div(2).add_(0.5).clamp_(0, 1).mul_(255).round_();
   const at::Tensor bytes = levels.to(at::kByte).permute({1, 2, 0}).contiguous();
   Image image(static_cast<int>(pixels.size(2)), static_cast<int>(pixels.size(1)));
   std::copy_n(bytes.data_ptr<std::uint8_t>(), image.pixels.size(), image.pixels.begin());

@@ -58,6 +58,7 @@ class Noise {
 /// Gives [3, height, width] in fp32, from -1 to 1.
 [[nodiscard]] at::Tensor to_tensor(const Image& image);
 /// Undoes to_tensor, for a tensor of any type on any device.
+/// Throws InputError for a value that is not finite, which would pass for black.
 [[nodiscard]] Image to_image(const at::Tensor& pixels);
 
 } // namespace dt::examples

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <map>
 
+#include "dt/errors.h"
+#include "dt/rehearsal.h"
 #include "examples/support/random.h"
 
 namespace dt::examples {
@@ -112,6 +114,23 @@ ImageSet::ImageSet(std::vector<Record> records, const CropOptions& crop, const D
     framed.push_back({&record.images.front(), framing});
   }
   pipeline.note_poor_framings(framed);
+}
+
+void ImageSet::require_unmasked_pixels() const {
+  for (std::size_t i = 0; i < items_.size(); ++i) {
+    if (records_[i].images.size() == 1 || rehearsing()) {
+      return;
+    }
+    const Framing& middle = items_[i].framing;
+    const Image mask =
+        records_[i].images[1].load(crops_vary_ ? Framing{middle.scaled, middle.scaled} : middle, filter_);
+    if (std::ranges::any_of(mask.pixels, [](std::uint8_t level) { return level != 0; })) {
+      return;
+    }
+  }
+  throw InputError(
+      "every mask is black or transparent all over its crop, so nothing would be learnt from the images. Paint white "
+      "what should count, or train without masks.");
 }
 
 void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {

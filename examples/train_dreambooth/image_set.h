@@ -27,6 +27,8 @@ class ImageSet {
   [[nodiscard]] Size size(std::size_t image) const { return items_[image].framing.size; }
   [[nodiscard]] bool crops_vary() const { return crops_vary_; }
 
+  /// Throws InputError if the masks leave nothing of any image.
+  void require_unmasked_pixels() const;
   /// Appends those that belong in the cache.
   void list_for_encoding(std::vector<FramedImage>& images);
 

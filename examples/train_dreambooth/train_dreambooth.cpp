@@ -58,6 +58,7 @@ class DreamBoothTask final : public DiffusionTask {
       make_writable_folder(options_.exports->folder, "--Session_dir");
     }
     read_images();
+    instances_->require_unmasked_pixels();
     first_prompt_ = pipeline_.add_captions(run_.options.validation_prompts);
     pipeline_.note_long_captions();
     note_unused_tokens();
@@ -87,8 +88,6 @@ class DreamBoothTask final : public DiffusionTask {
     if (options_.lora) {
       traits["--lora_alpha"] = {{fmt::to_string(options_.lora->alpha)}, /*binding=*/true};
     }
-    traits["class prompts"] = {{digest_of(options_.prior ? options_.prior->prompt : "")}};
-    traits["--prior_loss_weight"] = {{options_.prior ? fmt::to_string(options_.prior->weight) : "unused"}};
     return traits;
   }
 
@@ -97,6 +96,14 @@ class DreamBoothTask final : public DiffusionTask {
       class_images_->generate(fit);
       priors_.emplace(class_images_->records(), CropOptions{.centred = options_.crop.centred}, run_.options, pipeline_);
     }
+  }
+
+  [[nodiscard]] Traits generated_traits() const override {
+    std::string images;
+    for (std::size_t i = 0; priors_ && i < priors_->count(); ++i) {
+      images += priors_->record(i).images[0].key({}, Filter::Lanczos);
+    }
+    return {{"class images", {{digest_of(images)}}}};
   }
 
   void encode(const MemoryChoices& fit) override {

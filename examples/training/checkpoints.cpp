@@ -119,9 +119,13 @@ void Checkpoints::begin(Optimizer& optimizer, bool trains) {
     opened_.reset(); // Its open files would keep their space on the disk after it is removed.
   }
   folder_.sweep();
-  const bool only_exports = resumed_ && !trains;
+  std::error_code ignored;
+  const bool continues =
+      anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(last_).parent_path(), folder_.path(), ignored));
+  // An export of one of the folder's own checkpoints leaves the rest of that run where it is.
+  const bool only_exports = continues && !trains;
   if (!only_exports) {
-    supersede(metrics);
+    supersede(metrics, continues);
   }
   if (engine_.rank() == 0) {
     const bool takes_over = !only_exports || !is_file(folder_.metrics());
@@ -145,10 +149,7 @@ void Checkpoints::restore(Optimizer& optimizer) {
 }
 
 // Checkpoints that this run does not descend from must not be overwritten, nor count as its latest.
-void Checkpoints::supersede(const std::string& own_metrics) {
-  std::error_code ignored;
-  const bool continues =
-      anywhere(engine_, resumed_ && fs::equivalent(fs::absolute(last_).parent_path(), folder_.path(), ignored));
+void Checkpoints::supersede(const std::string& own_metrics, bool continues) {
   std::vector<std::int64_t> steps = folder_.checkpoint_steps();
   std::erase_if(steps, [&](std::int64_t step) { return continues && step <= resumed_->step; });
   // A run that is continued may have gone on past its checkpoint.

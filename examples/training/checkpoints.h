@@ -55,7 +55,7 @@ class Checkpoints {
   void open_named(const std::filesystem::path& given);
   void open(const std::filesystem::path& path);
   void restore(Optimizer& optimizer);
-  void supersede(const std::string& own_metrics);
+  void supersede(const std::string& own_metrics, bool continues);
   [[nodiscard]] std::string export_advice(std::int64_t step) const;
 
   Engine& engine_;

@@ -78,7 +78,7 @@ class Loop {
           "the model.");
     }
     const std::vector<std::string> result = save_result();
-    const auto sheet = validates_ ? std::optional(draw_images()) : std::nullopt;
+    const auto sheet = validate_result(result);
     reports_->finish(result);
     return sheet;
   }
@@ -103,10 +103,23 @@ class Loop {
             "the ranks do not all have the same {}. Give every machine the same files, and start again.", name));
       }
     }
+    record_.flags = options_.recorded_flags;
     if (const std::optional<RunRecord>& saved = checkpoints_.resumed()) {
-      for (const std::string& change : record_.other_inputs_than(*saved)) {
-        console_.say("note: " + change);
-      }
+      name_changes(record_.other_inputs_than(*saved), saved->step);
+    }
+  }
+
+  /// With no step left, a change could not reach the weights, so only an export may go on.
+  void name_changes(const std::vector<std::string>& changes, std::int64_t done) {
+    for (const std::string& change : changes) {
+      console_.say("note: " + change);
+    }
+    if (!changes.empty() && steps_ > 0 && done >= steps_ && !checkpoints_.resumed()->traits.empty()) {
+      throw InputError(fmt::format(
+          "--resume_from_checkpoint: {} has taken all {} steps with other inputs, so the result would show nothing of "
+          "the new ones. For a new run, choose another --output_dir or leave the flag out. To train on, raise "
+          "--max_train_steps, and to save the old weights, set it to 0.",
+          checkpoints_.last().string(), steps_));
     }
   }
 
@@ -121,7 +134,10 @@ class Loop {
     }
     record_.data_digest = digest_of_samples(task_);
     const std::optional<RunRecord>& saved = checkpoints_.resumed();
+    const Traits generated = task_.generated_traits();
+    record_.traits.insert(generated.begin(), generated.end());
     if (saved) {
+      name_changes(other_traits(generated, saved->traits), saved->step);
       record_.step = saved->step;
       record_.updates = saved->updates;
     }
@@ -138,6 +154,7 @@ class Loop {
 
   void run_steps(Optimizer& optimizer) {
     if (record_.step >= steps_) {
+      require_updates();
       return;
     }
     Steps steps(engine_, task_, order_, fit_, {.first = record_.step + 1, .last = steps_}, options_.loader_threads);
@@ -150,6 +167,9 @@ class Loop {
       reports_->step(take_step(steps, optimizer), progress);
       task_.after_step(record_.step, checkpoints_.folder());
       const Signals::Request request = signals_.agree(engine_);
+      if (record_.step == steps_) {
+        require_updates(); // A checkpoint of this step would make the next start look like a finished run.
+      }
       if (request.save || checkpoints_.due(record_.step)) {
         save_checkpoint();
       }
@@ -162,13 +182,6 @@ class Loop {
         checkpoints_.finish(); // Nothing that goes wrong in validation may cost the checkpoint.
         show_images();
       }
-    }
-    if (record_.updates == 0) {
-      give_up(fmt::format(
-          "the gradient was not finite on any step, so nothing was learnt. {} for NaN or infinity in the model and the "
-          "data.",
-          engine_.dtype() == at::kHalf ? "fp16 may need 16 steps to find its loss scale: train for longer, or look"
-                                       : "Look"));
     }
   }
 
@@ -224,6 +237,20 @@ class Loop {
     }
   }
 
+  /// Ends a run whose steps were all skipped, counted from its first step or from the checkpoint that it resumed.
+  void require_updates() {
+    const std::optional<RunRecord>& saved = checkpoints_.resumed();
+    const bool never = record_.step > 0 && record_.updates == 0;
+    if (never || (saved && record_.step > saved->step && record_.updates == saved->updates)) {
+      give_up(fmt::format(
+          "the gradient was not finite on any step{}, so nothing was learnt. {} for NaN or infinity in the model and "
+          "the data.",
+          never ? "" : " since the checkpoint",
+          engine_.dtype() == at::kHalf ? "fp16 may need 16 steps to find its loss scale: train for longer, or look"
+                                       : "Look"));
+    }
+  }
+
   [[noreturn]] void give_up(const std::string& cause) {
     checkpoints_.finish();
     const std::int64_t first = std::max<std::int64_t>(record_.step - kHopelessSteps + 1, 1);
@@ -257,12 +284,23 @@ class Loop {
     };
     fail_together(engine_, engine_.rank() == 0 ? failure_of(publish) : nullptr);
     console_.say("Saved the result in " + options_.output_dir.string());
-    checkpoints_.finish();
-    signals_.allow_stops();
-    if (const int signal = signals_.agree(engine_).stop; signal != 0) {
-      throw Interrupted(signal, "stopped by a signal, after the result was saved.");
-    }
     return files;
+  }
+
+  /// Does what lies between saving the result and uploading it. Returns the sheet of the last validation, if any.
+  std::optional<std::filesystem::path> validate_result(const std::vector<std::string>& result) {
+    try {
+      checkpoints_.finish();
+      const auto sheet = validates_ ? std::optional(draw_images()) : std::nullopt;
+      signals_.allow_stops();
+      if (const int signal = signals_.agree(engine_).stop; signal != 0) {
+        throw Interrupted(signal, "stopped by a signal, after the result was saved.");
+      }
+      return sheet;
+    } catch (...) {
+      reports_->skip_upload(result);
+      throw;
+    }
   }
 
   /// Keeps the training of a run that has failed. The first failure is the one to report.

@@ -8,6 +8,7 @@
 #include "examples/services/options.h"
 #include "examples/support/flags.h"
 #include "examples/training/lr_schedule.h"
+#include "examples/training/run_record.h"
 
 namespace dt::examples {
 
@@ -40,6 +41,7 @@ struct TrainingOptions {
   bool validate_untrained = false;
 
   ServiceOptions services;
+  FlagValues recorded_flags;
 };
 
 void describe_training_flags(boost::program_options::options_description& all);

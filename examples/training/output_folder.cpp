@@ -234,6 +234,9 @@ std::set<fs::path> OutputFolder::earlier_result(const fs::path& input) const {
 std::vector<std::string> OutputFolder::publish_result(const std::function<void(const fs::path&)>& save,
                                                       const fs::path& input) {
   const fs::path staging = path_ / kStagingName;
+  if (is_folder(staging) && !fs::is_empty(staging)) { // It may hold a whole result that could not be moved in.
+    make_way(path_, {kStagingName});
+  }
   fs::remove_all(staging);
   fs::create_directory(staging);
   auto discard = c10::make_scope_exit([&] {

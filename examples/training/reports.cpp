@@ -76,6 +76,12 @@ void Reports::finish(const std::vector<std::string>& result) {
   }
 }
 
+void Reports::skip_upload(const std::vector<std::string>& result) {
+  if (services_) {
+    services_->skip_upload(result);
+  }
+}
+
 std::string describe_engine(const Engine& engine) {
   const Config& config = engine.config();
   const auto place = [](Offload offload) {

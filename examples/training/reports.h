@@ -26,6 +26,8 @@ class Reports {
   void images(std::int64_t step, const std::filesystem::path& sheet);
   /// Collective. Closes the trackers, and uploads the result's files, which rank 0 names. Throws Failure if that fails.
   void finish(const std::vector<std::string>& result);
+  /// A run that ends between its result and finish() calls it, and may do so on one rank alone.
+  void skip_upload(const std::vector<std::string>& result);
 
  private:
   Engine& engine_;

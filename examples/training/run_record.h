@@ -7,6 +7,8 @@
 
 namespace dt::examples {
 
+class Flags;
+
 /// This is one input of a run, known by its content.
 struct Trait {
   /// Its value, in one form or several. It is unchanged if any form is.
@@ -17,6 +19,15 @@ struct Trait {
 
 /// The keys are what messages call the traits. The value of a flag is shown, and any other is a digest.
 using Traits = std::map<std::string, Trait>;
+
+/// Gives a line for each trait that differs from the saved run's. Throws InputError for one that is binding.
+[[nodiscard]] std::vector<std::string> other_traits(const Traits& traits, const Traits& saved);
+
+/// Holds the values of flags as text, by the flags' names. A flag that is unset or off has no entry.
+using FlagValues = std::map<std::string, std::string>;
+
+/// Gives every flag that may change what a step does. A new flag counts until it is listed as one that does not.
+[[nodiscard]] FlagValues flags_to_record(const Flags& flags);
 
 /// Holds where a run stands, and what decided its course. With the engine's state, it is all that resuming needs: the
 /// samples and the noise of a step follow from the seed, the step, the global batch and the data set.
@@ -35,12 +46,14 @@ struct RunRecord {
   std::string plan;
   /// It is empty in format 1.
   Traits traits;
+  /// It is empty before format 3.
+  FlagValues flags;
 
   [[nodiscard]] std::string to_json() const;
   /// Throws InputError, which starts with `origin`.
   [[nodiscard]] static RunRecord from_json(const std::string& text, const std::string& origin);
 
-  /// Gives a line for each trait that differs from the saved run's. Throws InputError for one that is binding.
+  /// Does what other_traits() does, for the traits and the flags.
   [[nodiscard]] std::vector<std::string> other_inputs_than(const RunRecord& saved) const;
   /// Gives a line for each thing that makes the coming steps differ from those of the run that they continue.
   [[nodiscard]] std::vector<std::string> changes_from(const RunRecord& saved) const;

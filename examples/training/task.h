@@ -63,6 +63,8 @@ class Task {
 
   /// Makes the data that is missing, such as class images. In a rehearsal it makes one batch in two sampling steps.
   virtual void generate(const MemoryChoices& /*fit*/) {}
+  /// Gives the traits of that data, which are known only after generate().
+  [[nodiscard]] virtual Traits generated_traits() const { return {}; }
   /// Fills the cache.
   virtual void encode(const MemoryChoices& fit) = 0;
   /// Gives the engine the models that training and validation need.

@@ -34,3 +34,20 @@ def test_images_are_kept_from_a_run_that_takes_no_step(lora):
     first = (lora.output / "validation/step-0/0-0.png").read_bytes()
     lora.run(seed=2, **flags)
     assert kept(lora.output, "validation/step-0/0-0.png") == [first]
+
+
+def test_a_result_that_could_not_move_in_is_kept(lora):
+    (lora.output / ".result.partial").mkdir(parents=True)
+    (lora.output / ".result.partial/weights").write_bytes(b"whole")
+    assert ".result.partial" in lora.run(max_train_steps=1)
+    assert kept(lora.output, ".result.partial/weights") == [b"whole"]
+
+
+def test_an_export_into_the_folder_of_another_run_sets_that_run_aside(demo, tmp_path):
+    demo.run(output_dir=tmp_path / "other", max_train_steps=1, checkpointing_steps=1)
+    demo.run(seed=2, max_train_steps=2, checkpointing_steps=2)
+    metrics = (demo.output / "metrics.jsonl").read_bytes()
+    demo.run(max_train_steps=0, resume_from_checkpoint=tmp_path / "other/checkpoint-1")
+    assert (demo.steps(), demo.checkpoints()) == (1, [])
+    assert kept(demo.output, "metrics.jsonl") == [metrics]
+    assert (demo.output / "superseded-1/checkpoint-2").exists()

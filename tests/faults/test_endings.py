@@ -7,6 +7,7 @@ import pytest
 import torch
 from demo_runs import changed_base
 from jobs import BIN, require_namespaces
+from PIL import Image
 from safetensors.torch import save_file
 from support.files import write_files
 
@@ -31,11 +32,41 @@ def test_a_weight_that_the_loss_does_not_read_must_be_finite_too(lora, tmp_path)
     assert not (lora.output / "model_index.json").exists()
 
 
-def test_fp16_without_one_finite_step_is_no_result(lora, tmp_path):
-    broken = changed_base(tmp_path / "base", lambda value: value * math.nan)
-    said = lora.run(status=1, max_train_steps=5, mixed_precision="fp16", pretrained_model_name_or_path=broken)
-    assert "not finite on any step" in said
+def test_fp16_without_one_finite_step_is_no_result_however_it_is_restarted(lora, tmp_path):
+    broken = changed_base(tmp_path / "base", lambda value: value * 30, "proj_out.weight")
+    flags = {"mixed_precision": "fp16", "pretrained_model_name_or_path": broken}
+    flags |= {"checkpointing_steps": 1, "resume_from_checkpoint": "latest"}
+    for steps in (2, 2, 0):
+        assert "not finite on any step" in lora.run(status=1, max_train_steps=steps, **flags)
     assert not lora.results()
+
+
+def test_a_resumed_run_without_one_finite_step_is_no_result(lora, tmp_path):
+    steep = changed_base(tmp_path / "base", lambda value: value * 30, "proj_out.weight")
+    flags = {"pretrained_model_name_or_path": steep, "checkpointing_steps": 2, "resume_from_checkpoint": "latest"}
+    lora.run(max_train_steps=2, **flags)
+    said = lora.run(status=1, max_train_steps=4, mixed_precision="fp16", **flags)
+    assert "not finite on any step since the checkpoint" in said
+    assert lora.checkpoints() == [2]
+
+
+def test_pixels_that_are_not_finite_are_neither_trained_on_nor_shown(lora, tmp_path):
+    broken = changed_base(tmp_path / "base", lambda value: value * math.nan, "decoder.conv_out.weight", "vae")
+    flags = {"pretrained_model_name_or_path": broken, "max_train_steps": 1} | lora.validation()
+    prior = {"with_prior_preservation": True, "class_prompt": "blue", "class_data_dir": tmp_path / "class"}
+    assert "pixels are not finite" in lora.run(status=2, num_class_images=1, **prior, **flags)
+    assert not list((tmp_path / "class").iterdir())
+    assert "pixels are not finite" in lora.run(status=2, **flags)
+
+
+def test_masks_must_leave_something_to_learn(lora, tmp_path):
+    (tmp_path / "masks").mkdir()
+    for image in lora.images.iterdir():
+        Image.new("L", (32, 32)).save(tmp_path / "masks" / image.name)
+    flags = {"masked_loss": True, "conditioning_data_dir": tmp_path / "masks", "max_train_steps": 4}
+    assert "every mask is black" in lora.run(status=2, **flags)
+    Image.new("L", (32, 32), 255).save(tmp_path / "masks/3.png")
+    lora.run(**flags)
 
 
 def test_the_last_sound_checkpoint_stays_and_is_named(demo):

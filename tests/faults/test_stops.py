@@ -1,5 +1,6 @@
 """The ordinary ways to stop a trainer give a checkpoint, or let it go on."""
 
+import fcntl
 import os
 import signal
 
@@ -55,3 +56,26 @@ def test_signals_are_answered_within_a_validation(demo):
         assert job.finish() == 128 + signal.SIGTERM, job.output
     assert demo.checkpoints() == [2]
     assert not list(demo.output.rglob("sheet.png"))
+
+
+def test_a_request_to_save_does_not_end_a_run_that_is_starting(demo):
+    demo.output.mkdir()
+    with (demo.output / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # The run waits for it, long before its loop.
+        with Job(*demo.command(max_train_steps=1, resume_from_checkpoint="latest")) as job:
+            if demo.ranks > 1:
+                eventually(lambda: "mpirun" in job.processes().values(), lambda: job.output)
+                job.process.send_signal(signal.SIGUSR1)
+            job.await_text("The model is")
+            job.signal_all(signal.SIGUSR1)
+            lock.close()
+            assert job.finish() == 0, job.output
+
+
+def test_a_stop_in_the_last_validation_says_that_nothing_was_uploaded(demo):
+    flags = demo.validation() | {"validation_inference_steps": 1000, "resolution": 128, "validation_steps": 9}
+    with Job(*demo.command(max_train_steps=1, push_to_hub=True, **flags), HF_HUB_OFFLINE="1") as job:
+        job.await_text("Saved the result")
+        job.process.terminate()
+        assert job.finish() == 128 + signal.SIGTERM, job.output
+        assert "was not uploaded: the run ends first" in job.output
