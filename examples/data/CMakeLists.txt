@@ -1,5 +1,7 @@
 target_sources(dt_trainers PRIVATE
+  buckets.cpp
   cache.cpp
+  captions.cpp
   check.cpp
   csv_rows.cpp
   dataset.cpp
@@ -7,12 +9,15 @@ target_sources(dt_trainers PRIVATE
   encoding.cpp
   folder.cpp
   json_rows.cpp
+  listing.cpp
   names.cpp
+  notes.cpp
   parquet.cpp
   problems.cpp
   ranks.cpp
   record.cpp
-  split.cpp)
+  split.cpp
+  unread.cpp)
 
 find_package(ICU REQUIRED COMPONENTS uc)
 pkg_check_modules(DT_DATA REQUIRED IMPORTED_TARGET GLOBAL libxxhash yaml-cpp>=0.6)

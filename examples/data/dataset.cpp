@@ -8,10 +8,14 @@
 #include "base/text.h"
 #include "base/text_encoding.h"
 #include "dt/errors.h"
+#include "dt/rehearsal.h"
+#include "examples/data/folder.h"
+#include "examples/data/listing.h"
 #include "examples/data/names.h"
 #include "examples/data/parquet.h"
 #include "examples/data/split.h"
 #include "examples/data/tables.h"
+#include "examples/data/unread.h"
 
 namespace dt::examples {
 namespace {
@@ -60,8 +64,8 @@ std::string no_column(const Column& column, const std::vector<std::string>& pres
 /// Turns the rows of tables into records.
 class TableReader {
  public:
-  TableReader(const DatasetOptions& options, Problems& problems)
-      : options_(options), problems_(problems), columns_(options.image_columns) {
+  TableReader(const DatasetOptions& options, Problems& problems, Notes& notes)
+      : options_(options), problems_(problems), notes_(notes), columns_(options.image_columns) {
     if (!options.caption_column.name.empty()) {
       columns_.push_back(options.caption_column);
     }
@@ -131,6 +135,7 @@ class TableReader {
           seen[i] = seen[i] || find_cell(row, columns_[i]) != nullptr;
         }
         first_keys = first_keys ? std::move(first_keys) : keys_of(row);
+        note_unread_columns(row);
         add_record(row);
       });
     } catch (const InputError& error) {
@@ -154,6 +159,16 @@ class TableReader {
       keys.push_back(key);
     }
     return keys;
+  }
+
+  void note_unread_columns(const TableRow& row) {
+    for (const auto& entry : row.cells) {
+      const auto takes_it = [&](const Column& column) { return find_cell(row, column) == &entry.second; };
+      if (known_keys_.insert(entry.first).second && std::ranges::none_of(columns_, takes_it)) {
+        notes_.add("these columns are not read. --caption_column chooses the one with the captions.",
+                   '"' + printable(entry.first.substr(0, 80)) + '"');
+      }
+    }
   }
 
   void add_record(const TableRow& row) {
@@ -230,8 +245,10 @@ class TableReader {
 
   const DatasetOptions& options_;
   Problems& problems_;
+  Notes& notes_;
   std::vector<Column> columns_;
   std::vector<std::string> names_; // These are all spellings of columns_.
+  std::set<std::string> known_keys_;
   FileFinder finder_;
   std::vector<Record> records_;
   bool lacks_column_ = false;
@@ -245,7 +262,7 @@ class TableReader {
 
 /// With no table, an image is a row: "image" is itself, "label" its folder's name, and "text" its caption file.
 std::vector<Record> read_bare_images(const fs::path& root, const Split& split, const DatasetOptions& options,
-                                     Problems& problems) {
+                                     Problems& problems, Notes& notes) {
   const Column& caption = options.caption_column;
   std::vector<Column> absent;
   std::ranges::copy_if(options.image_columns, std::back_inserter(absent),
@@ -263,13 +280,22 @@ std::vector<Record> read_bare_images(const fs::path& root, const Split& split, c
   }
   std::vector<Record> records;
   for (const fs::path& folder : folders) {
-    const auto source = caption.name == "text" ? CaptionSource::Files : CaptionSource::None;
-    for (Record& record : read_image_folder({.folder = folder, .flag = "the data set", .captions = source}, problems)) {
+    FolderOptions images{.folder = folder,
+                         .flag = "the data set",
+                         .may_be_empty = true,
+                         .with_subfolders = false,
+                         .why_unread = "without --caption_column text",
+                         .caption_extension = options.caption_extension};
+    if (caption.name == "text") {
+      images.captions = {CaptionSource::Files};
+    }
+    if (folder != root && as_repeated_folder(folder.filename().string())) {
+      notes.add("the numbers of these folders are not taken as repeats. Name the folder with --instance_data_dir.",
+                printable(folder.string()));
+    }
+    for (Record& record : read_image_folder(images, problems, notes)) {
       if (caption.name == "label") {
         record.captions = {printable(folder.filename().string())};
-      } else if (caption.name == "text" && record.captions.empty()) {
-        problems.push_back(record.images[0].name() + " has no caption. Write one in a .txt file of the same stem.");
-        record.captions = {""};
       }
       const ImageRef image = record.images[0];
       record.images.clear();
@@ -341,8 +367,8 @@ HubFiles without_runs(const fs::path& root, const fs::path& cache_dir) {
   return files;
 }
 
-std::vector<Record> read_source(const DatasetOptions& options, Problems& problems) {
-  TableReader reader(options, problems);
+std::vector<Record> read_source(const DatasetOptions& options, Problems& problems, Notes& notes) {
+  TableReader reader(options, problems, notes);
   if (is_file(options.source)) {
     if (!options.config_name.empty()) {
       throw InputError("--dataset_config_name chooses among a folder's files, and " +
@@ -357,21 +383,27 @@ std::vector<Record> read_source(const DatasetOptions& options, Problems& problem
                                  printable(options.source.string())));
   }
   const fs::path root = local ? options.source : fetch(options);
-  const Split split = chosen_split(without_runs(root, options.cache_dir), card_in(root), options);
-  if (split.tables.empty()) {
-    return read_bare_images(root, split, options, problems);
-  }
+  const HubFiles files = without_runs(root, options.cache_dir);
+  const Split split = chosen_split(files, card_in(root), options);
   std::vector<fs::path> tables;
   for (const std::string& table : split.tables) {
     tables.push_back(root / table);
   }
-  return reader.read(tables, {}, {root, ""});
+  std::vector<Record> records =
+      tables.empty() ? read_bare_images(root, split, options, problems, notes) : reader.read(tables, {}, {root, ""});
+  if (!tables.empty() && !options.caption_extension.empty()) {
+    notes.add("--caption_extension has no effect: the captions are in a table.", printable(tables[0].string()));
+  }
+  if (!rehearsing()) {
+    note_unread_files(root, files, split, records, notes);
+  }
+  return records;
 }
 
 } // namespace
 
-std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems) {
-  std::vector<Record> records = read_source(options, problems);
+std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems, Notes& notes) {
+  std::vector<Record> records = read_source(options, problems, notes);
   if (records.empty()) {
     throw InputError(problems.empty()
                          ? printable(options.source.string()) + " lists no samples. Give it a row for each."

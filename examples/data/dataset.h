@@ -1,11 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "examples/data/notes.h"
 #include "examples/data/problems.h"
 #include "examples/data/record.h"
 #include "examples/services/hub.h"
@@ -26,6 +25,8 @@ struct DatasetOptions {
   std::vector<Column> image_columns;
   /// With no name, records have no captions.
   Column caption_column;
+  /// A data set with no table has caption files with this ending, or else with .txt or .caption.
+  std::string caption_extension;
   /// This is --dataset_config_name, or empty for the default.
   std::string config_name;
   /// Its revision is not used, since --revision is the model's.
@@ -36,31 +37,7 @@ struct DatasetOptions {
 
 /// Gives the train split's rows, at least one. What is wrong with a row is added to `problems`, and its record then
 /// serves only to have its other images checked. What spoils all rows, such as a missing column, is thrown as an
-/// InputError. No image is opened: see check_records.
-[[nodiscard]] std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems);
-
-enum class CaptionSource : std::uint8_t {
-  None,
-  /// The caption is in STEM.txt or STEM.caption. An image with neither gets no caption.
-  Files,
-  /// The caption is the stem without digits, round brackets and hyphens, and with spaces for underscores.
-  FileNames,
-};
-
-struct FolderOptions {
-  std::filesystem::path folder;
-  /// This is the flag that names it, for messages.
-  std::string flag;
-  /// Lets the folder be empty or absent, as before class images are made.
-  bool may_be_empty = false;
-  CaptionSource captions = CaptionSource::None;
-  /// This says where caption files are, if not beside the images.
-  std::optional<std::filesystem::path> captions_folder;
-  /// Gives each record a second image, the Content::Mask of the same stem in this folder.
-  std::optional<std::filesystem::path> masks_folder;
-};
-
-/// Gives a record for each image directly in the folder, sorted by name. Hidden and stray files are passed over.
-[[nodiscard]] std::vector<Record> read_image_folder(const FolderOptions& options, Problems& problems);
+/// InputError. Columns and files that are left unread go to `notes`. No image is opened: see check_records.
+[[nodiscard]] std::vector<Record> read_dataset(const DatasetOptions& options, Problems& problems, Notes& notes);
 
 } // namespace dt::examples

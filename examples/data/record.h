@@ -76,12 +76,28 @@ class ImageRef {
   Digest digest_;
 };
 
+enum class CaptionSource : std::uint8_t {
+  /// The caption is a cell of a data set's table.
+  Column,
+  /// The caption is in a file that is named after the image, such as STEM.txt.
+  Files,
+  /// The caption is the stem without digits, round brackets and hyphens, and with spaces for underscores.
+  FileNames,
+  /// The caption is the name of the image's folder, without its repeats.
+  FolderNames,
+  /// The caption is --instance_prompt.
+  Prompt,
+};
+
 /// This is one sample of a data set.
 struct Record {
   /// Holds the image, then those that lie over it: its conditioning image, its mask.
   std::vector<ImageRef> images;
   /// A sample has no caption, one, or several to choose from.
   std::vector<std::string> captions;
+  CaptionSource caption_source = CaptionSource::Column;
+  /// An epoch shows the sample so many times.
+  std::size_t repeats = 1;
 };
 
 } // namespace dt::examples

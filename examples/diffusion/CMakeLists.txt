@@ -1,9 +1,11 @@
 target_sources(dt_trainers PRIVATE
+  data_flags.cpp
   family.cpp
   flow.cpp
   options.cpp
   pipeline.cpp
   scripts.cpp
+  task.cpp
   trainer.cpp
   traits.cpp)
 

@@ -17,6 +17,9 @@
 
 namespace dt::examples {
 
+/// CLIP reads so many tokens at once, its start and end tokens among them.
+inline constexpr std::int64_t kClipLength = 77;
+
 /// This is the ControlNet to build where the source has none to start from.
 struct NewControlNet {
   std::int64_t double_layers = 0;
@@ -33,6 +36,8 @@ struct FamilyOptions {
   std::int64_t sampling_steps = 0;
   /// A family that has several samplers draws with this one, or else with the one that the model's files name.
   std::optional<diffusion::SamplerKind> sampler;
+  /// Without it, images are steered away from the empty prompt, as the family's pipeline encodes that.
+  std::optional<std::string> negative_prompt;
 };
 
 struct TextEncoder {
@@ -42,7 +47,11 @@ struct TextEncoder {
   /// This names the tokenizer's part in the source.
   std::string tokenizer_name;
   std::unique_ptr<diffusion::Tokenizer> tokenizer;
+  /// A caption is so many chunks of `length` tokens, which the model reads one by one.
   std::int64_t length = 0;
+  std::int64_t chunks = 1;
+  /// So many of the model's last layers are left out.
+  std::int64_t skipped_layers = 0;
   /// Numbers in what `run` gives for one caption, about.
   std::int64_t output_size = 0;
   /// Maps a batch of ids, and of attention masks if those are used, to what the denoiser reads.
@@ -53,8 +62,8 @@ struct TextEncoder {
 struct SamplingInputs {
   /// The encoded prompts, and "condition" for a ControlNet, are on the device.
   Tensors batch;
-  /// This holds as many encoded empty prompts, if the family wants them.
-  Tensors empty;
+  /// This holds as many encoded negative prompts. It is empty if none is given and the family wants none.
+  Tensors negative;
   diffusion::NoiseSource noise;
   int resolution = 0;
   std::int64_t steps = 0;
@@ -81,15 +90,16 @@ class Family {
   int side_multiple = 0;
   /// A ControlNet's "condition" is latents if this is set. Otherwise it is pixels, from 0 to 1.
   bool encodes_condition = false;
-  /// Sampling reads SamplingInputs::empty if this is set.
+  /// If this is set, the negative prompt is the empty one by default.
   bool wants_empty_prompt = false;
 
   /// Applies to the denoiser and the ControlNet.
   void set_recompute(bool recompute) const;
 
   /// Draws on the CPU, for one sample with latents of `shape`, [channels, height, width]: its "noise", then its
-  /// "timestep", with the "level" of noise and the "weight" of the loss that follow from that.
-  [[nodiscard]] Tensors draw(at::IntArrayRef shape, Noise& source) const;
+  /// "timestep", with the "level" of noise and the "weight" of the loss that follow from that. A `place` from 0 to
+  /// 1 fixes the timestep, as a share of the family's schedule.
+  [[nodiscard]] Tensors draw(at::IntArrayRef shape, Noise& source, std::optional<double> place = {}) const;
 
   /// Gives each sample's loss. `batch` holds the "clean" latents, what draw() gave, the encoded captions and SDXL's
   /// "time_ids"; perhaps a "condition", and a "mask" of one channel.
@@ -108,13 +118,14 @@ class Family {
   Family(const ModelSource& source, const FamilyOptions& settings, SavedPart opened_denoiser);
 
   [[nodiscard]] virtual at::Tensor draw_noise(at::IntArrayRef shape, Noise& source) const = 0;
-  [[nodiscard]] virtual Level draw_level(Noise& source) const = 0;
+  [[nodiscard]] virtual Level draw_level(Noise& source, std::optional<double> place) const = 0;
   /// Gives the prediction for the noised latents, minus what it should be, in fp32.
   [[nodiscard]] virtual at::Tensor error(const Tensors& batch) const = 0;
 
   /// Opens the CLIP encoder `part` and its tokenizer. `select` names what the denoiser reads of its output.
   const diffusion::ClipOptions& add_clip(const ModelSource& source, const std::string& part,
-                                         const std::string& tokenizer, Tensors (*select)(const diffusion::ClipOutput&));
+                                         const std::string& tokenizer, Tensors (*select)(const diffusion::ClipOutput&),
+                                         std::int64_t skipped_layers = 0);
 
   /// Each throws InputError if parts do not fit each other.
   static void require_equal(const Part& part, const char* what, std::int64_t has, std::int64_t wanted);

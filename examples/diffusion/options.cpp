@@ -90,31 +90,25 @@ FlagGroup model_flags() {
       .toggle("gradient_checkpointing", "recompute activations, in frozen models too");
 }
 
-FlagGroup image_flags(FlagGroup group) {
-  return group.text("dataset_name", "DATA", nullptr, "a data set's folder or Hub id")
-      .text("dataset_config_name", "NAME", nullptr, "which of that data set's configurations")
-      .text("image_column", "NAME", "image", "the column of the images")
-      .integer("resolution", {}, "the side of the square that images are scaled and cropped to")
-      .text("image_interpolation_mode", "NAME", nullptr,
-            "lanczos, bicubic, hamming, bilinear, box, nearest or nearest_exact")
-      .text("background_color", "COLOR", "white", "what transparent pixels show: a name, #RRGGBB or R,G,B")
-      .integer("max_sequence_length", 512, "FLUX: T5 tokens of a caption, padding included");
-}
-
 FlagGroup result_flags() {
-  return FlagGroup("Result")
-      .text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
-      .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
-      .toggle("output_single_file", "also write the result as one file with the original's keys");
+  return export_flags(FlagGroup("Result")
+                          .text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
+                          .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
+                          .toggle("output_single_file", "also write the result as one file with the original's keys"));
 }
 
 FlagGroup validation_flags() {
   return FlagGroup("Validation")
       .texts("validation_prompt", "TEXT...", "prompts to draw images of")
+      .text("validation_negative_prompt", "TEXT", nullptr, "Stable Diffusion: what those images are steered away from")
       .integer("validation_steps", 100, "validate every so many steps, and after the last")
       .integer("validation_epochs", {}, "or after the first epoch, and every so many after it")
       .integer("num_validation_images", {}, "images for each prompt")
-      .integer("validation_inference_steps", {}, "sampling steps of an image");
+      .integer("validation_inference_steps", {}, "sampling steps of an image")
+      .number("validation_split", 0, "hold this share of the images out, and measure their loss at fixed noise")
+      .integer("validation_seed", {}, "chooses those images and their noise; with no value, --seed")
+      .integer("validate_every_n_epochs", 1, "measure that loss every so many epochs, and after the last step")
+      .integer("validate_every_n_steps", {}, "or every so many steps");
 }
 
 void describe_objective_flags(const char* weighting_scheme, boost::program_options::options_description& all) {
@@ -156,43 +150,38 @@ ModelRequest read_model_request(Flags& flags) {
 
 DiffusionOptions read_diffusion_options(Flags& flags) {
   DiffusionOptions options{.training = read_training_options(flags),
-                           .resolution = static_cast<int>(flags.integer("resolution", 1, 16384)),
+                           .resolution = read_resolution(flags),
                            .filter = flags.choice("image_interpolation_mode", filters_by_name()),
                            .background = read_background(flags),
-                           .text = {.t5_length = flags.integer("max_sequence_length", 1, 512)},
+                           .buckets = read_buckets(flags, read_resolution(flags)),
+                           .samples = read_sample_options(flags),
+                           .captions = read_caption_options(flags),
+                           .text = {.t5_length = flags.integer("max_sequence_length", 1, 512),
+                                    .clip_length = flags.integer_if_set("tokenizer_max_length", 2),
+                                    .skipped_clip_layers = flags.integer("clip_skip", 1) - 1},
                            .objective = read_objective(flags),
                            .fp8_base = flags.given("fp8_base"),
                            .saved_dtype = read_dtype(flags, "save_weight_dtype"),
                            .single_file = flags.given("output_single_file"),
                            .validation_prompts = flags.texts("validation_prompt"),
                            .sampling_steps = flags.integer("validation_inference_steps", 1)};
+  for (std::string& prompt : options.validation_prompts) {
+    prompt = with_trigger(prompt, options.captions);
+  }
+  if (flags.has("validation_negative_prompt") && !options.validation_prompts.empty()) {
+    options.negative_prompt = with_trigger(flags.text("validation_negative_prompt"), options.captions);
+  }
   if (options.validation_prompts.empty()) {
-    flags.unneeded({"validation_steps", "validation_epochs", "num_validation_images"},
+    flags.unneeded({"validation_steps", "validation_epochs", "num_validation_images", "validation_negative_prompt"},
                    "there is no --validation_prompt");
     if (!flags.given("with_prior_preservation")) {
       flags.unneeded("validation_inference_steps", "there is no --validation_prompt");
     }
   }
-  if (!flags.has("dataset_name")) {
-    flags.unneeded("dataset_config_name", "there is no --dataset_name");
-  }
   ModelCard& card = options.training.services.card;
   card.base_model = flags.text("pretrained_model_name_or_path");
   card.validation_prompts = options.validation_prompts;
   return options;
-}
-
-DatasetOptions read_dataset_options(const Flags& flags, const std::string& source) {
-  return {.source = flags.path(source),
-          .image_columns = {read_column(flags, "image_column")},
-          .caption_column = read_column(flags, "caption_column"),
-          .config_name = flags.text("dataset_config_name"),
-          .hub = read_hub_options(flags),
-          .cache_dir = read_cache_dir(flags)};
-}
-
-Column read_column(const Flags& flags, const std::string& name, Content content) {
-  return {flags.text(name), "--" + name, content};
 }
 
 at::ScalarType read_dtype(const Flags& flags, const std::string& name) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "examples/data/dataset.h"
+#include "examples/diffusion/data_flags.h"
 #include "examples/diffusion/files/source.h"
 #include "examples/diffusion/flow.h"
 #include "examples/images/resize.h"
@@ -26,8 +26,10 @@ struct ObjectiveOptions {
 struct TextOptions {
   /// T5 reads so many tokens.
   std::int64_t t5_length = 0;
-  /// Without it, CLIP reads as many tokens as it can.
+  /// Without it, CLIP reads as many tokens as it can at once. More than that are read in chunks.
   std::optional<std::int64_t> clip_length;
+  /// A denoiser that reads CLIP's last layer reads the one so many before it.
+  std::int64_t skipped_clip_layers = 0;
   /// Hides padding from CLIP.
   bool attention_mask = false;
 };
@@ -38,6 +40,11 @@ struct DiffusionOptions {
   int resolution = 0;
   Filter filter = Filter::Lanczos;
   Colour background = kWhite;
+  /// Without them, every image becomes a square.
+  std::optional<BucketOptions> buckets;
+  /// Each program adds the source of its samples.
+  SampleOptions samples;
+  CaptionOptions captions;
   TextOptions text;
   ObjectiveOptions objective;
   /// Stores the frozen denoiser as fp8.
@@ -45,12 +52,12 @@ struct DiffusionOptions {
   at::ScalarType saved_dtype = at::kFloat;
   bool single_file = false;
   std::vector<std::string> validation_prompts;
+  std::optional<std::string> negative_prompt;
   std::int64_t sampling_steps = 0;
 };
 
 // Each gives a group of shared flags, which a program then continues with its own.
 [[nodiscard]] FlagGroup model_flags();
-[[nodiscard]] FlagGroup image_flags(FlagGroup group);
 [[nodiscard]] FlagGroup result_flags();
 [[nodiscard]] FlagGroup validation_flags();
 
@@ -61,10 +68,6 @@ void describe_objective_flags(const char* weighting_scheme, boost::program_optio
 
 /// Opens no file. --seed must have a value.
 [[nodiscard]] DiffusionOptions read_diffusion_options(Flags& flags);
-
-/// Gives the data set that the flag `source` names, with --image_column and --caption_column.
-[[nodiscard]] DatasetOptions read_dataset_options(const Flags& flags, const std::string& source);
-[[nodiscard]] Column read_column(const Flags& flags, const std::string& name, Content content = Content::Colour);
 
 /// Reads a choice among fp32, fp16 and bf16.
 [[nodiscard]] at::ScalarType read_dtype(const Flags& flags, const std::string& name);

@@ -10,9 +10,24 @@
 #include <set>
 
 #include "dt/rehearsal.h"
+#include "examples/support/random.h"
 
 namespace dt::examples {
 namespace {
+
+// This stream of a draw's seed varies its caption.
+constexpr std::uint64_t kCaptionStream = 7;
+
+/// Gives 1 for each token of a caption's chunks, and 0 for their padding.
+at::Tensor attention_mask(const TextEncoder& encoder, const std::string& caption) {
+  const std::int64_t tokens = encoder.tokenizer->count(caption) - 2;
+  std::vector<std::int64_t> mask;
+  for (std::int64_t chunk = 0; chunk < encoder.chunks; ++chunk) {
+    mask.insert(mask.end(), std::max<std::int64_t>(tokens - (chunk * (encoder.length - 2)), 0) + 2, 1);
+    mask.resize((chunk + 1) * encoder.length);
+  }
+  return at::tensor(mask, at::kLong);
+}
 
 std::string mask_name(const TextEncoder& encoder) {
   return encoder.tokenizer_name + " mask";
@@ -28,8 +43,8 @@ Pipeline::Pipeline(const RunContext& run, const FamilyOptions& family)
   for (const std::string& note : run_.source.take_notes()) {
     run_.console.say("note: " + note);
   }
-  if (family.sampling_steps > 0 && family_->wants_empty_prompt) {
-    empty_caption_ = add_caption("");
+  if (family.sampling_steps > 0 && (family.negative_prompt || family_->wants_empty_prompt)) {
+    negative_prompt_ = add_caption(family.negative_prompt.value_or(""));
   }
 }
 
@@ -82,15 +97,46 @@ std::size_t Pipeline::add_captions(const std::vector<std::string>& captions) {
   return captions_.size() - captions.size();
 }
 
-void Pipeline::note_long_captions() const {
+std::size_t Pipeline::add_trained_captions(const std::vector<std::string>& captions) {
+  const CaptionOptions& options = run_.options.captions;
+  if (options.dropout > 0 && !empty_caption_) {
+    empty_caption_ = add_caption("");
+  }
+  for (const std::string& caption : captions) {
+    captions_vary_ = captions_vary_ || caption_varies(caption, options);
+  }
+  return add_captions(captions);
+}
+
+void Pipeline::note_captions() const {
+  if (rehearsing()) { // Nobody reads what a rehearsal says, and tokenizing every caption takes time.
+    return;
+  }
+  const CaptionOptions& options = run_.options.captions;
+  if ((options.shuffle || options.tag_dropout > 0) && !captions_vary_) {
+    run_.console.say(fmt::format("note: --{} has no effect: no caption has enough tags, with commas between them.",
+                                 options.shuffle ? "shuffle_caption" : "caption_tag_dropout_rate"));
+  }
   // FLUX reads a whole caption through T5, and only a summary through CLIP.
   const TextEncoder& last = family_->text_encoders.back();
+  const std::int64_t room = last.length - 2;
+  const std::int64_t most = (last.chunks * room) + 2;
   const std::set<std::string_view> distinct(captions_.begin(), captions_.end());
-  const auto cut = std::ranges::count_if(
-      distinct, [&](std::string_view caption) { return last.tokenizer->count(caption) > last.length; });
+  std::size_t cut = 0;
+  std::int64_t longest = 0;
+  for (const std::string_view caption : distinct) {
+    const std::int64_t count = last.tokenizer->count(caption);
+    cut += count > most ? 1 : 0;
+    longest = std::max(longest, count);
+  }
   if (cut > 0) {
-    run_.console.say(fmt::format("note: captions are cut to {}{} tokens. That shortens {} of {}.",
-                                 last.clip ? "CLIP's " : "--max_sequence_length, ", last.length, cut, distinct.size()));
+    const std::int64_t chunk = kClipLength - 2;
+    run_.console.say(fmt::format(
+        "note: captions are cut to {} tokens. That shortens {} of {}, and the longest has {}. {}", most, cut,
+        distinct.size(), longest,
+        last.clip
+            ? fmt::format("--tokenizer_max_length {} would keep them whole.", ((longest - 3) / chunk + 1) * chunk + 2)
+            : "--max_sequence_length sets the limit, which is 512 at most."));
   }
 }
 
@@ -129,7 +175,7 @@ Entries Pipeline::encode_images(const std::vector<FramedImage>& images, const Me
 void Pipeline::encode_captions(const MemoryChoices& fit) {
   const at::ScalarType dtype = encoder_dtype();
   Encoding encoding{.noun = "caption",
-                    .prepare = [this](std::size_t i) { return tokenize(i, /*cached=*/true); },
+                    .prepare = [this](std::size_t i) { return tokenize(captions_[i], /*cached=*/true); },
                     .encode = [this](const Tensors& batch) { return embed(batch, /*cached=*/true); },
                     .batch_size = static_cast<std::size_t>(fit.encoder_batch)};
   std::string recipe = fmt::format("{} {}", c10::toString(dtype), run_.options.text.attention_mask);
@@ -137,9 +183,9 @@ void Pipeline::encode_captions(const MemoryChoices& fit) {
     if (is_cached(encoder)) {
       encoding.models.push_back({encoder.part.model.module(), {.weights = encoder.part.weights, .dtype = dtype}});
       encoding.entry_bytes += bytes_of(encoder.output_size, dtype);
-      recipe += fmt::format(" {} {} {} {}", encoder.part.name,
-                            run_.source.part(encoder.part.name).digest(encoder.part.weights),
-                            run_.source.part(encoder.tokenizer_name).digest(), encoder.length);
+      recipe += fmt::format(
+          " {} {} {} {}x{}-{}", encoder.part.name, run_.source.part(encoder.part.name).digest(encoder.part.weights),
+          run_.source.part(encoder.tokenizer_name).digest(), encoder.chunks, encoder.length, encoder.skipped_layers);
     }
   }
   if (!encoding.models.empty()) {
@@ -151,17 +197,16 @@ void Pipeline::encode_captions(const MemoryChoices& fit) {
   }
 }
 
-Tensors Pipeline::tokenize(std::size_t caption, bool cached) const {
+Tensors Pipeline::tokenize(const std::string& caption, bool cached) const {
   Tensors row;
   for (const TextEncoder& encoder : family_->text_encoders) {
     if (is_cached(encoder) != cached) {
       continue;
     }
-    row[encoder.tokenizer_name] = at::tensor(encoder.tokenizer->encode(captions_[caption], encoder.length), at::kLong);
+    row[encoder.tokenizer_name] =
+        at::tensor(diffusion::encode_in_chunks(*encoder.tokenizer, caption, encoder.length, encoder.chunks), at::kLong);
     if (run_.options.text.attention_mask) {
-      std::vector<std::int64_t> mask(encoder.tokenizer->count(captions_[caption]), 1);
-      mask.resize(encoder.length);
-      row[mask_name(encoder)] = at::tensor(mask, at::kLong);
+      row[mask_name(encoder)] = attention_mask(encoder, caption);
     }
   }
   return row;
@@ -179,11 +224,22 @@ Tensors Pipeline::embed(const Tensors& batch, bool cached) const {
 }
 
 Tensors Pipeline::text(std::size_t caption) const {
-  Tensors row = tokenize(caption, /*cached=*/false);
+  Tensors row = tokenize(captions_[caption], /*cached=*/false);
   if (texts_) {
     row.merge(texts_(caption));
   }
   return row;
+}
+
+Tensors Pipeline::drawn_text(std::size_t caption, double chance, std::uint64_t seed) const {
+  const CaptionOptions& options = run_.options.captions;
+  if (chance < options.dropout) {
+    return text(*empty_caption_);
+  }
+  if (!captions_vary_) {
+    return text(caption);
+  }
+  return tokenize(vary_caption(captions_[caption], options, derive_seed(seed, kCaptionStream)), /*cached=*/false);
 }
 
 void Pipeline::finish_text(Tensors& batch) const {
@@ -193,6 +249,18 @@ void Pipeline::finish_text(Tensors& batch) const {
 void Pipeline::load_vae(const MemoryChoices& fit) {
   fit_ = fit;
   run_.engine.manage(vae_.module(), {.weights = family_->vae.weights, .dtype = encoder_dtype()});
+}
+
+void Pipeline::load_text_encoders() {
+  if (!captions_vary_) {
+    return;
+  }
+  run_.console.say("Captions vary, so each step encodes its own, and the text encoders stay loaded.");
+  for (const TextEncoder& encoder : family_->text_encoders) {
+    if (!learns(encoder)) {
+      run_.engine.manage(encoder.part.model.module(), {.weights = encoder.part.weights, .dtype = encoder_dtype()});
+    }
+  }
 }
 
 void Pipeline::release_vae() {
@@ -234,7 +302,7 @@ at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> s
   };
   return family_->sample(
       {.batch = on_device(rows),
-       .empty = empty_caption_ ? on_device(std::vector(rows.size(), text(*empty_caption_))) : Tensors(),
+       .negative = negative_prompt_ ? on_device(std::vector(rows.size(), text(*negative_prompt_))) : Tensors(),
        .noise = noise,
        .resolution = run_.options.resolution,
        .steps = steps,
@@ -243,16 +311,6 @@ at::Tensor Pipeline::sample(const std::vector<Tensors>& rows, std::span<Noise> s
 
 at::Tensor Pipeline::decode(const at::Tensor& latents) const {
   return vae_.decode(diffusion::denormalize_latents(latents, vae_.options()), fit_.decode_tile).squeeze(0);
-}
-
-at::Tensor DiffusionTask::sample(std::span<const ImageRequest> images, std::int64_t steps,
-                                 const std::function<void()>& pause) const {
-  std::vector<Tensors> rows;
-  std::vector<Noise> sources;
-  for (const auto& [prompt, seed] : images) {
-    rows.push_back(prompt_row(prompt, sources.emplace_back(seed)));
-  }
-  return pipeline_.sample(rows, sources, steps, pause);
 }
 
 } // namespace dt::examples

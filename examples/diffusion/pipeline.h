@@ -53,10 +53,13 @@ class Pipeline {
   std::size_t add_caption(const std::string& caption) { return add_captions({caption}); }
   /// Returns the number of the first; the others follow it.
   std::size_t add_captions(const std::vector<std::string>& captions);
+  /// Does the same for captions that drawn_text() will be asked for. If any of them can vary, the text encoders run in
+  /// every step from now on.
+  std::size_t add_trained_captions(const std::vector<std::string>& captions);
   /// From now on CLIP runs in every step, as it must if it learns. The caller gives it to the engine.
   void keep_clip_running() { clip_runs_ = true; }
-  /// Says so if captions are longer than the text encoders read.
-  void note_long_captions() const;
+  /// Says so if captions are longer than the text encoders read, or if none has the tags that a flag would vary.
+  void note_captions() const;
 
   /// Collective. Each gives the engine a model only for as long as it encodes. An image's entry holds "moments".
   [[nodiscard]] Entries encode_images(const std::vector<FramedImage>& images, const MemoryChoices& fit) const;
@@ -65,10 +68,15 @@ class Pipeline {
   /// Collective. moments() and decode() need the VAE loaded.
   void load_vae(const MemoryChoices& fit);
   void release_vae();
+  /// Collective. Gives the engine the frozen text encoders that must run in every step.
+  void load_text_encoders();
 
   /// Gives a caption's row of a batch, on the CPU. It is safe to call from several threads.
   [[nodiscard]] Tensors text(std::size_t caption) const;
-  /// Adds to a batch of those, on the device, what CLIP makes of it if it keeps running.
+  /// Gives the row for the draw with this seed: the caption as --shuffle_caption and its like vary it, or the empty one
+  /// if `chance`, from 0 to 1, is below --caption_dropout_rate.
+  [[nodiscard]] Tensors drawn_text(std::size_t caption, double chance, std::uint64_t seed) const;
+  /// Adds to a batch of those, on the device, what the text encoders that keep running make of it.
   void finish_text(Tensors& batch) const;
 
   /// Encodes pixels on the device, without gradients.
@@ -86,9 +94,10 @@ class Pipeline {
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const;
 
  private:
-  [[nodiscard]] bool is_cached(const TextEncoder& encoder) const { return !clip_runs_ || !encoder.clip; }
+  [[nodiscard]] bool learns(const TextEncoder& encoder) const { return clip_runs_ && encoder.clip; }
+  [[nodiscard]] bool is_cached(const TextEncoder& encoder) const { return !captions_vary_ && !learns(encoder); }
   /// Both concern either the cached text encoders or the others.
-  [[nodiscard]] Tensors tokenize(std::size_t caption, bool cached) const;
+  [[nodiscard]] Tensors tokenize(const std::string& caption, bool cached) const;
   [[nodiscard]] Tensors embed(const Tensors& batch, bool cached) const;
   [[nodiscard]] at::ScalarType encoder_dtype() const;
 
@@ -98,30 +107,11 @@ class Pipeline {
   MemoryChoices fit_;
 
   std::vector<std::string> captions_;
+  std::optional<std::size_t> negative_prompt_;
   std::optional<std::size_t> empty_caption_;
   bool clip_runs_ = false;
+  bool captions_vary_ = false;
   Entries texts_;
-};
-
-/// Implements what the tasks on a Pipeline do alike.
-class DiffusionTask : public Task {
- public:
-  [[nodiscard]] std::int64_t sampling_steps() const final { return run_.options.sampling_steps; }
-  [[nodiscard]] at::Tensor sample(std::span<const ImageRequest> images, std::int64_t steps,
-                                  const std::function<void()>& pause) const final;
-  [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const final { return pipeline_.decode(latents); }
-
- protected:
-  DiffusionTask(const RunContext& run, const FamilyOptions& family) : run_(run), pipeline_(run, family) {}
-
-  /// Makes the row of a validation prompt. What it draws from `source` comes before the image's own noise.
-  [[nodiscard]] virtual Tensors prompt_row(std::size_t prompt, Noise& source) const = 0;
-  /// Gives the traits that all tasks have: the base's models and settings, and the checked `records`. The
-  /// denoiser binds if it is frozen, since the checkpoint then holds only what is added to it.
-  [[nodiscard]] Traits shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const;
-
-  RunContext run_;
-  Pipeline pipeline_;
 };
 
 } // namespace dt::examples

@@ -28,7 +28,6 @@ constexpr auto kFileNames =
 constexpr auto kIntegers = std::to_array<Row<std::int64_t>>({
     {"num_validation_images", {"2", "4", "4", "4", "4", "4", "4"}},
     {"rank", {kNone, kNone, kNone, kNone, "4", "4", "4"}},
-    {"resolution", {"512", "512", "512", "512", "512", "1024", "512"}},
     {"validation_epochs", {kNone, kNone, kNone, kNone, "50", "50", "50"}},
     {"validation_inference_steps", {"28", "20", "20", "25", "25", "25", "28"}},
 });
@@ -46,6 +45,7 @@ constexpr auto kTexts = std::to_array<Row<std::string>>({
     {"output_dir",
      {"controlnet-model", "controlnet-model", "controlnet-model", "dreambooth-model", "lora-dreambooth-model",
       "lora-dreambooth-model", "flux-dreambooth-lora"}},
+    {"resolution", {"512", "512", "512", "512", "512", "1024", "512"}},
     {"tracker_project_name",
      {"flux_train_controlnet", "train_controlnet", "sd_xl_train_controlnet", "dreambooth", "dreambooth-lora",
       "dreambooth-lora-sd-xl", "dreambooth-flux-dev-lora"}},

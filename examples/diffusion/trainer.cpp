@@ -5,7 +5,7 @@
 #include <random>
 #include <set>
 
-#include "examples/training/foreign_flags.h"
+#include "examples/training/kohya_flags.h"
 #include "examples/training/loop.h"
 
 namespace dt::examples {
@@ -48,6 +48,7 @@ void run_trainer(const Trainer& trainer, Invocation invocation) {
     trainer.amend(invocation);
   }
   Flags& flags = invocation.flags;
+  answer_kohya_flags(trainer.foreign_flags, flags);
   answer_foreign_flags(flags);
   Script script = invocation.script.value_or(trainer.script_for(families().back(), flags));
   take_defaults(script, flags);

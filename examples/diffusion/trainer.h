@@ -7,7 +7,8 @@
 #include <vector>
 
 #include "base/program.h"
-#include "examples/diffusion/pipeline.h"
+#include "examples/diffusion/task.h"
+#include "examples/training/foreign_flags.h"
 
 namespace dt::examples {
 
@@ -33,6 +34,8 @@ struct Trainer {
   /// The program answers to these names too. Its own --help shows the defaults of the first.
   std::vector<Script> scripts;
   boost::program_options::options_description (*describe_flags)();
+  /// Says which of other trainers' flags those include.
+  ForeignFlags foreign_flags = ForeignFlags::Shared;
   /// Says whose defaults hold if the user named the program, not a script.
   Script (*script_for)(const FamilySpec& family, const Flags& flags);
   /// Reads the program's own flags, and may amend the shared options. It opens no file, and is called twice: a bad flag

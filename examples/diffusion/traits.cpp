@@ -7,7 +7,7 @@
 
 #include "examples/diffusion/files/layout.h"
 #include "examples/diffusion/models/config_file.h"
-#include "examples/diffusion/pipeline.h"
+#include "examples/diffusion/task.h"
 
 namespace dt::examples {
 namespace {
@@ -74,7 +74,7 @@ const char* precision_name(at::ScalarType dtype) {
 
 } // namespace
 
-Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denoiser_is_frozen) const {
+Traits DiffusionTask::shared_traits(bool denoiser_is_frozen) const {
   const Family& family = pipeline_.family();
   Traits traits;
   const auto add_model = [&](const SavedPart& part, bool binding) {
@@ -90,7 +90,7 @@ Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denois
 
   std::string images;
   std::string captions;
-  for (const Record& record : records) {
+  for (const Record& record : samples_.trained) {
     for (const ImageRef& image : record.images) {
       images += image.key({}, Filter::Lanczos);
     }
@@ -101,6 +101,7 @@ Traits DiffusionTask::shared_traits(std::span<const Record> records, bool denois
   }
   traits["images"] = {{digest_of(images)}};
   traits["captions or prompts"] = {{digest_of(captions)}};
+  traits["--resolution"] = {{fmt::to_string(run_.options.resolution)}}; // The flag may spell it in several ways.
   return traits;
 }
 

@@ -126,6 +126,13 @@ void Flags::set_default(const std::string& name, const boost::any& value) {
   }
 }
 
+void Flags::rename(const std::string& name, const std::string& new_name) {
+  if (given(new_name)) {
+    refuse(name, fmt::format("is another name for --{}. Leave one out.", new_name));
+  }
+  values_.insert_or_assign(new_name, values_.extract(name).mapped());
+}
+
 void Flags::unneeded(const std::string& name, const std::string& reason) {
   unneeded_.insert(name);
   if (given(name)) {

@@ -82,6 +82,9 @@ class Flags {
   /// Replaces the default. `value` has the flag's own type, or is empty.
   void set_default(const std::string& name, const boost::any& value);
 
+  /// Moves the value of a flag that was given to another of the same type. Giving both is an error.
+  void rename(const std::string& name, const std::string& new_name);
+
   /// If the flag was given, notes that it has no effect, and why.
   void unneeded(const std::string& name, const std::string& reason);
   void unneeded(std::initializer_list<const char*> names, const std::string& reason);

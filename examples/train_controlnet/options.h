@@ -2,11 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "examples/data/dataset.h"
 #include "examples/diffusion/options.h"
 
 namespace dt::examples {
@@ -23,10 +21,6 @@ struct ControlNetOptions {
   /// This is the word before the extension of the saved weights, if any.
   std::string saved_variant;
 
-  /// Its image columns are the target, then the condition.
-  DatasetOptions dataset;
-  std::optional<std::int64_t> max_samples;
-  double empty_prompt_share = 0;
   /// This is what SDXL is told of every crop.
   int crop_top = 0;
   int crop_left = 0;

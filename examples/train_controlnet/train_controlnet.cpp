@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include "examples/diffusion/trainer.h"
 #include "examples/programs.h"
 #include "examples/support/random.h"
@@ -13,38 +15,49 @@ FamilyOptions family_options(const DiffusionOptions& shared, const ControlNetOpt
           .controlnet = NewControlNet{options.double_layers, options.single_layers,
                                       derive_seed(shared.training.seed, kInitialWeights)},
           .sampling_steps = options.validation.empty() ? 0 : shared.sampling_steps,
-          .sampler = diffusion::SamplerKind::UniPc};
+          .sampler = diffusion::SamplerKind::UniPc,
+          .negative_prompt = shared.negative_prompt};
 }
 
 /// Trains a ControlNet as diffusers' scripts do.
 class ControlNetTask final : public DiffusionTask {
  public:
   ControlNetTask(const RunContext& run, const ControlNetOptions& options)
-      : DiffusionTask(run, family_options(run.options, options)),
-        options_(options),
-        family_(pipeline_.family()),
-        size_{run.options.resolution, run.options.resolution} {
-    read_records();
-    for (const Record& record : records_) {
-      samples_.push_back(add(record));
+      : DiffusionTask(run, family_options(run.options, options)), options_(options), family_(pipeline_.family()) {
+    for (const auto& [prompt, file] : options_.validation) {
+      validation_records_.push_back({{ImageRef(file)}, {prompt}});
+    }
+    check_data(validation_records_, /*crops_vary=*/false);
+    for (const Record& record : samples_.trained) {
+      trained_.push_back(add(record, size_of(record), pipeline_.add_trained_captions(record.captions)));
+    }
+    for (const Record& record : samples_.held_out) {
+      held_out_.push_back(add(record, size_of(record), pipeline_.add_captions(record.captions)));
     }
     pipeline_.note_poor_framings(encoded_);
+    const Size square{run.options.resolution, run.options.resolution};
     for (const Record& record : validation_records_) {
-      validation_.push_back(add(record));
-      const ImageRef& image = record.images.back();
-      prompts_.push_back({{image.load(centred(image.size(), size_), run_.options.filter)}});
+      const auto [image, framing] =
+          validation_.emplace_back(add(record, square, pipeline_.add_captions(record.captions))).condition;
+      prompts_.push_back({{image->load(framing, run_.options.filter)}});
     }
-    if (options.empty_prompt_share > 0) {
-      empty_caption_ = pipeline_.add_caption("");
-    }
-    pipeline_.note_long_captions();
+    pipeline_.note_captions();
+    run_.console.say(run.source.has("controlnet")
+                         ? fmt::format("Training: the ControlNet in {}.", run.source.part("controlnet").path.string())
+                         : fmt::format("Training: a new ControlNet, copied from the {}.", family_.denoiser.name));
   }
 
   [[nodiscard]] std::vector<std::size_t> shape_classes() const override {
-    return std::vector<std::size_t>(samples_.size());
+    std::vector<Size> sizes;
+    for (const std::size_t pair : samples_.epoch) {
+      sizes.push_back(trained_[pair].condition.framing.size);
+    }
+    return classes_of(sizes);
   }
-  [[nodiscard]] std::string name_of(std::size_t sample) const override { return records_[sample].images[0].name(); }
-  [[nodiscard]] Traits traits() const override { return shared_traits(records_, /*denoiser_is_frozen=*/true); }
+  [[nodiscard]] std::string name_of(std::size_t sample) const override {
+    return samples_.trained[samples_.epoch[sample]].images[0].name();
+  }
+  [[nodiscard]] Traits traits() const override { return shared_traits(/*denoiser_is_frozen=*/true); }
 
   void encode(const MemoryChoices& fit) override {
     latents_ = pipeline_.encode_images(encoded_, fit);
@@ -59,26 +72,27 @@ class ControlNetTask final : public DiffusionTask {
     if (!validation_.empty()) {
       pipeline_.load_vae(fit);
     }
+    pipeline_.load_text_encoders();
     return run_.engine.prepare(family_.controlnet->model.module(), settings, {.weights = family_.controlnet->weights});
   }
 
   [[nodiscard]] Tensors example(const Draw& draw) const override {
-    const Sample& sample = samples_[draw.sample];
+    const Pair& pair = trained_[samples_.epoch[draw.sample]];
     Random random(draw.seed);
-    const std::size_t caption = sample.first_caption + random.below(records_[draw.sample].captions.size());
-    Tensors row = pipeline_.text(random.uniform() < options_.empty_prompt_share ? empty_caption_ : caption);
+    const std::size_t caption = pair.first_caption + random.below(pair.captions);
+    return with_images(pipeline_.drawn_text(caption, random.uniform(), draw.seed), pair, draw.seed, std::nullopt);
+  }
 
-    // The draws are in the order of diffusers' scripts. All of it is fp32, whatever the models compute in.
-    Noise source(draw.seed);
-    row["clean"] = pipeline_.draw_latents(latents_(sample.latents), source);
-    row["condition"] = draw_condition(sample, source);
-    row.merge(family_.draw(row["clean"].sizes(), source));
-    row["time_ids"] = time_ids(size_, options_.crop_top, options_.crop_left, size_);
-    return row;
+  [[nodiscard]] Tensors held_out_row(const HeldOutDraw& draw) const override {
+    const Pair& pair = held_out_[draw.image];
+    const std::size_t caption = pair.first_caption + Random(draw.seed).below(pair.captions);
+    return with_images(pipeline_.text(caption), pair, draw.seed, draw.level);
   }
 
   [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t /*step*/) const override {
-    return family_.losses(batch).mean();
+    Tensors finished = batch;
+    pipeline_.finish_text(finished);
+    return family_.losses(finished).mean();
   }
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return prompts_; }
@@ -99,68 +113,82 @@ class ControlNetTask final : public DiffusionTask {
   }
 
   void save(const std::filesystem::path& folder) const override {
-    const SavedPart trained{"controlnet", family_.controlnet->model, trained_weights()};
-    trained.model.save(folder, trained.weights, options_.saved_variant);
+    family_.controlnet->model.save(folder, trained_weights(), options_.saved_variant);
     if (run_.options.single_file) {
-      save_single_file(run_.source, {trained}, folder / kSingleFile);
+      export_to(folder / kSingleFile);
     }
   }
 
+  void export_to(const std::filesystem::path& file) const override {
+    save_single_file(run_.source, {{"controlnet", family_.controlnet->model, trained_weights()}}, file);
+  }
+
+  [[nodiscard]] std::string what_opens(const std::string& file) const override {
+    if (file == "config.json") {
+      return "the ControlNet's sizes, which diffusers reads with its weights";
+    }
+    if (!file.starts_with("diffusion_pytorch_model")) {
+      return "the ControlNet as one file, for ComfyUI";
+    }
+    return fmt::format(R"(the ControlNet, for diffusers' {}.from_pretrained("{}"{}))",
+                       run_.source.family().controlnet.class_name, run_.options.training.output_dir.string(),
+                       options_.saved_variant.empty() ? "" : fmt::format(R"(, variant="{}")", options_.saved_variant));
+  }
+
  private:
-  struct Sample {
+  struct Pair {
     FramedImage condition;
     /// These are places in encoded_, and among the pipeline's captions.
     std::size_t latents = 0;
     std::size_t condition_latents = 0;
     std::size_t first_caption = 0;
+    std::size_t captions = 0;
   };
 
-  void read_records() {
-    Problems problems;
-    std::vector<Record> all = read_dataset(options_.dataset, problems);
-    const std::size_t kept = options_.max_samples.value_or(all.size());
-    for (const std::size_t index : random_subset(all.size(), kept, run_.options.training.seed)) {
-      records_.push_back(std::move(all[index]));
-    }
-    for (const auto& [prompt, file] : options_.validation) {
-      validation_records_.push_back({{ImageRef(file)}, {prompt}});
-    }
-    check_records(run_.engine, run_.console, {records_, validation_records_}, std::move(problems),
-                  pipeline_.check_options());
-  }
-
   /// A validation record has only the condition.
-  Sample add(const Record& record) {
-    const auto framed = [&](const ImageRef& image) { return FramedImage{&image, centred(image.size(), size_)}; };
-    Sample sample{.condition = framed(record.images.back()), .latents = encoded_.size()};
+  Pair add(const Record& record, Size size, std::size_t first_caption) {
+    const auto framed = [&](const ImageRef& image) { return FramedImage{&image, centred(image.size(), size)}; };
+    Pair pair{.condition = framed(record.images.back()),
+              .latents = encoded_.size(),
+              .first_caption = first_caption,
+              .captions = record.captions.size()};
     if (record.images.size() > 1) {
       encoded_.push_back(framed(record.images.front()));
     }
     if (family_.encodes_condition) {
-      sample.condition_latents = encoded_.size();
-      encoded_.push_back(sample.condition);
+      pair.condition_latents = encoded_.size();
+      encoded_.push_back(pair.condition);
     }
-    sample.first_caption = pipeline_.add_captions(record.captions);
-    return sample;
+    return pair;
   }
 
-  [[nodiscard]] at::Tensor draw_condition(const Sample& sample, Noise& source) const {
+  /// The draws are in the order of diffusers' scripts. All of it is fp32, whatever the models compute in.
+  [[nodiscard]] Tensors with_images(Tensors row, const Pair& pair, std::uint64_t seed,
+                                    std::optional<double> level) const {
+    Noise source(seed);
+    const Size size = pair.condition.framing.size;
+    row["clean"] = pipeline_.draw_latents(latents_(pair.latents), source);
+    row["condition"] = draw_condition(pair, source);
+    row.merge(family_.draw(row["clean"].sizes(), source, level));
+    row["time_ids"] = time_ids(size, options_.crop_top, options_.crop_left, size);
+    return row;
+  }
+
+  [[nodiscard]] at::Tensor draw_condition(const Pair& pair, Noise& source) const {
     if (family_.encodes_condition) {
-      return pipeline_.draw_latents(latents_(sample.condition_latents), source);
+      return pipeline_.draw_latents(latents_(pair.condition_latents), source);
     }
-    return to_tensor(sample.condition.image->load(sample.condition.framing, run_.options.filter)).add_(1).div_(2);
+    return to_tensor(pair.condition.image->load(pair.condition.framing, run_.options.filter)).add_(1).div_(2);
   }
 
   ControlNetOptions options_;
   const Family& family_;
-  Size size_;
 
-  std::vector<Record> records_;
   std::vector<Record> validation_records_;
-  std::vector<Sample> samples_;
-  std::vector<Sample> validation_;
+  std::vector<Pair> trained_;
+  std::vector<Pair> held_out_;
+  std::vector<Pair> validation_;
   std::vector<ValidationPrompt> prompts_;
-  std::size_t empty_caption_ = 0;
   std::vector<FramedImage> encoded_;
   Entries latents_;
 };

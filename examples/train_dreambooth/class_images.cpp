@@ -31,9 +31,9 @@ void spread(Engine& engine, const std::filesystem::path& file, int owner) {
 
 } // namespace
 
-ClassImages::ClassImages(const RunContext& run, PriorOptions options, Problems& problems)
+ClassImages::ClassImages(const RunContext& run, PriorOptions options, Problems& problems, Notes& notes)
     : run_(run), options_(std::move(options)) {
-  list(problems);
+  list(problems, notes);
   const std::uint64_t stream = derive_seed(run.options.training.seed, kClassImages);
   // A run that was stopped may have left gaps among its numbers.
   for (std::size_t number = 0; records_.size() + missing_.size() < options_.count; ++number) {
@@ -58,12 +58,23 @@ ClassImages::ClassImages(const RunContext& run, PriorOptions options, Problems& 
   caption_ = pipeline_->add_caption(options_.prompt);
 }
 
-void ClassImages::list(Problems& problems) {
-  records_ = read_image_folder({.folder = options_.folder, .flag = "--class_data_dir", .may_be_empty = true}, problems);
-  records_.resize(std::min(records_.size(), options_.count));
-  for (Record& record : records_) {
-    record.captions = {options_.prompt};
+void ClassImages::list(Problems& problems, Notes& notes) {
+  records_ = read_image_folder({.folder = options_.folder,
+                                .flag = "--class_data_dir",
+                                .may_be_empty = true,
+                                .why_unread = "for class images, whose caption is --class_prompt"},
+                               problems, notes);
+  for (std::size_t i = 0; i < records_.size(); ++i) {
+    records_[i].captions = {options_.prompt};
+    if (i >= options_.count) {
+      notes.add("these class images are passed over, since --num_class_images counts no further.",
+                records_[i].images[0].name());
+    } else if (records_[i].repeats > 1) {
+      notes.add("these class images count once each, whatever repeats their folder's name has.",
+                records_[i].images[0].name());
+    }
   }
+  records_.resize(std::min(records_.size(), options_.count));
 }
 
 void ClassImages::generate(const MemoryChoices& fit) {
@@ -101,7 +112,8 @@ void ClassImages::generate(const MemoryChoices& fit) {
   } else {
     // They are listed anew, so that they stand in the order that a later run finds.
     Problems problems;
-    list(problems);
+    Notes said_before;
+    list(problems, said_before);
     check_records(run_.engine, run_.console, {records_}, std::move(problems), pipeline_->check_options());
   }
   missing_.clear();

@@ -15,7 +15,7 @@ namespace dt::examples {
 class ClassImages {
  public:
   /// Lists the folder. Throws InputError.
-  ClassImages(const RunContext& run, PriorOptions options, Problems& problems);
+  ClassImages(const RunContext& run, PriorOptions options, Problems& problems, Notes& notes);
 
   /// The records have their caption. Before generate(), only images that exist have one, and the caller must check
   /// those.
@@ -30,7 +30,7 @@ class ClassImages {
     std::uint64_t seed = 0;
   };
 
-  void list(Problems& problems);
+  void list(Problems& problems, Notes& notes);
   void draw(const std::vector<Missing>& images, std::size_t all_ranks_count, const MemoryChoices& fit) const;
 
   RunContext run_;

@@ -1,10 +1,6 @@
 #include "examples/train_dreambooth/image_set.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <cmath>
-#include <map>
 
 #include "dt/errors.h"
 #include "dt/rehearsal.h"
@@ -13,60 +9,8 @@
 namespace dt::examples {
 namespace {
 
-/// Gives the captions that `source` gives the folder's images, by their names. What is wrong with a file is found
-/// elsewhere.
-std::map<std::string, std::vector<std::string>> captions_from(FolderOptions folder, CaptionSource source) {
-  folder.captions = source;
-  folder.masks_folder.reset();
-  Problems ignored;
-  std::map<std::string, std::vector<std::string>> captions;
-  for (Record& record : read_image_folder(folder, ignored)) {
-    if (!record.captions.empty() && !record.captions[0].empty()) {
-      captions[record.images[0].name()] = std::move(record.captions);
-    }
-  }
-  return captions;
-}
-
-std::vector<Record> read_folder(const InstanceOptions& options, Problems& problems, Console& console) {
-  std::vector<Record> records = read_image_folder(options.folder, problems);
-  if (options.captions_from_names) {
-    auto from_names = captions_from(options.folder, CaptionSource::FileNames);
-    for (Record& record : records) {
-      if (record.captions.empty()) {
-        record.captions = from_names[record.images[0].name()];
-      }
-    }
-  }
-  if (options.folder.captions == CaptionSource::None) {
-    if (const std::size_t unread = captions_from(options.folder, CaptionSource::Files).size(); unread > 0) {
-      console.say(fmt::format("note: {} of {} images have caption files, which only --external_captions reads.", unread,
-                              records.size()));
-    }
-  }
-  return records;
-}
-
-/// Gives every size whose sides are allowed and whose area is as near below `resolution` squared as its width permits,
-/// each both ways round.
-std::vector<Size> bucket_sizes(const BucketOptions& buckets, int resolution) {
-  const auto rounded = [&](int side) { return side / buckets.step * buckets.step; };
-  std::vector<Size> sizes = {{rounded(resolution), rounded(resolution)}};
-  for (int width = rounded(buckets.least + buckets.step - 1); width <= buckets.most; width += buckets.step) {
-    const int height = rounded(std::min(buckets.most, resolution * resolution / std::max(width, 1)));
-    if (width > 0 && height >= std::max(buckets.least, 1)) {
-      sizes.insert(sizes.end(), {{width, height}, {height, width}});
-    }
-  }
-  return sizes;
-}
-
-/// Gives the one that crops least.
-Size nearest(const std::vector<Size>& sizes, Size image) {
-  return *std::ranges::min_element(sizes, {}, [&](Size size) {
-    return std::abs(std::log(1.0 * size.width * image.height / size.height / image.width));
-  });
-}
+// This stream of a draw's seed says whether its caption is dropped.
+constexpr std::uint64_t kCaptionDropoutStream = 6;
 
 /// Gives a grey image's mean over each latent, from 0 to 1: [1, height, width].
 at::Tensor shrink_mask(const Image& mask, at::IntArrayRef latents) {
@@ -76,40 +20,20 @@ at::Tensor shrink_mask(const Image& mask, at::IntArrayRef latents) {
 
 } // namespace
 
-std::vector<Record> read_instances(const InstanceOptions& options, Problems& problems, Console& console) {
-  std::vector<Record> records =
-      options.dataset ? read_dataset(*options.dataset, problems) : read_folder(options, problems, console);
-  std::size_t captioned = 0;
-  for (Record& record : records) {
-    if (!record.captions.empty()) {
-      ++captioned;
-    } else if (options.prompt || options.captions_from_names) {
-      record.captions = {options.prompt.value_or("")};
-    } else {
-      problems.push_back(record.images[0].name() +
-                         " has no caption. Write one in a .txt file of its name, or give --instance_prompt.");
-    }
-    if (options.alpha_mask) {
-      record.images.push_back(record.images[0].as(Content::Alpha));
-    }
-  }
-  if (options.prompt && (captioned > 0 || options.prompt->empty())) {
-    console.say(fmt::format(R"(Images with captions of their own: {}. With --instance_prompt "{}": {}.)", captioned,
-                            *options.prompt, records.size() - captioned));
-  }
-  return records;
-}
-
-ImageSet::ImageSet(std::vector<Record> records, const CropOptions& crop, const DiffusionOptions& shared,
-                   Pipeline& pipeline)
-    : records_(std::move(records)), filter_(shared.filter), pipeline_(pipeline), flips_(crop.flips) {
-  const std::vector<Size> sizes = crop.buckets ? bucket_sizes(*crop.buckets, shared.resolution)
-                                               : std::vector<Size>{{shared.resolution, shared.resolution}};
+ImageSet::ImageSet(std::span<const Record> records, const CropOptions& crop, const Buckets& buckets,
+                   bool varies_captions, const DiffusionOptions& shared, Pipeline& pipeline)
+    : records_(records),
+      filter_(shared.filter),
+      pipeline_(pipeline),
+      flips_(crop.flips),
+      varies_captions_(varies_captions) {
   std::vector<FramedImage> framed;
   for (const Record& record : records_) {
     const Size original = record.images[0].size();
-    const Framing framing = centred(original, nearest(sizes, original));
-    items_.push_back({.framing = framing, .first_caption = pipeline.add_captions(record.captions)});
+    const Framing framing = centred(original, buckets.nearest(original));
+    items_.push_back({.framing = framing,
+                      .first_caption = varies_captions ? pipeline.add_trained_captions(record.captions)
+                                                       : pipeline.add_captions(record.captions)});
     crops_vary_ = crops_vary_ || (!crop.centred && framing.scaled != framing.size);
     framed.push_back({&record.images.front(), framing});
   }
@@ -144,11 +68,14 @@ void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {
   }
 }
 
-Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& entries) const {
+Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& entries,
+                          std::optional<double> level) const {
   const Record& record = records_[image];
   const Item& item = items_[image];
   Random random(seed);
-  Tensors row = pipeline_.text(item.first_caption + random.below(record.captions.size()));
+  const std::size_t caption = item.first_caption + random.below(record.captions.size());
+  const double chance = Random(derive_seed(seed, kCaptionDropoutStream)).uniform();
+  Tensors row = varies_captions_ ? pipeline_.drawn_text(caption, chance, seed) : pipeline_.text(caption);
   Framing framing = item.framing;
   const auto top = static_cast<int>(random.below(framing.scaled.height - framing.size.height + 1));
   const auto left = static_cast<int>(random.below(framing.scaled.width - framing.size.width + 1));
@@ -164,7 +91,7 @@ Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& 
   } else {
     row["clean"] = pipeline_.draw_latents(entries(item.entry + (framing.flipped ? 1 : 0)), source);
   }
-  row.merge(pipeline_.family().draw(shape, source));
+  row.merge(pipeline_.family().draw(shape, source, level));
   row["time_ids"] = time_ids(record.images[0].size(), framing.top, framing.left, framing.size);
   if (record.images.size() > 1) {
     row["mask"] = shrink_mask(record.images[1].load(framing, filter_), shape);

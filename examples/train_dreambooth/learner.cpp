@@ -1,6 +1,7 @@
 #include "examples/train_dreambooth/learner.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -105,6 +106,40 @@ Optimizer Learner::start(const OptimizerOptions& settings, const MemoryChoices& 
   std::vector<ParameterGroup> groups = {denoiser, text, tokens};
   std::erase_if(groups, [](const ParameterGroup& group) { return group.parameters.empty(); });
   return run_.engine.prepare(models, groups);
+}
+
+std::string Learner::describe() const {
+  std::vector<std::string> parts;
+  for (const Member& member : members_) {
+    if (member.whole || member.lora) {
+      const bool own_rate = member.encoder != nullptr && options_.text.lr;
+      parts.push_back(member.base.name + (own_rate ? fmt::format(" (at a rate of {:g})", *options_.text.lr) : ""));
+    }
+  }
+  const auto& lora = options_.lora;
+  return fmt::format("Training: {} {}{}{}.",
+                     lora ? fmt::format("a {} of rank {} and alpha {:g} on the", lora->use_dora ? "DoRA" : "LoRA",
+                                        lora->rank, lora->alpha)
+                          : "the whole",
+                     fmt::join(parts, ", "), options_.text.tokens.empty() ? "" : ", and the tokens ",
+                     fmt::join(token_names(), ", "));
+}
+
+std::string Learner::what_opens(const std::string& file) const {
+  const std::string folder = run_.options.training.output_dir.string();
+  if (file.starts_with("learned_embeds")) {
+    return "an added token, for diffusers' load_textual_inversion";
+  }
+  if (file == kLoraFile) {
+    return fmt::format(R"(the LoRA, for diffusers' load_lora_weights("{}", weight_name="{}"){})", folder, file,
+                       options_.kohya_format ? "" : "; --output_kohya_format writes one for ComfyUI");
+  }
+  if (options_.lora) {
+    return "the LoRA with kohya's keys, for ComfyUI";
+  }
+  return file.ends_with(".json")
+             ? fmt::format(R"(the pipeline, for diffusers' DiffusionPipeline.from_pretrained("{}"))", folder)
+             : "the model as one file, for ComfyUI and diffusers' from_single_file";
 }
 
 at::ScalarType Learner::saved_dtype() const {

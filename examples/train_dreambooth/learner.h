@@ -20,7 +20,11 @@ class Learner {
   /// learn.
   [[nodiscard]] Optimizer start(const OptimizerOptions& settings, const MemoryChoices& fit);
 
-  /// These two are as in Task.
+  /// Gives a line that says what learns.
+  [[nodiscard]] std::string describe() const;
+
+  /// These three are as in Task.
+  [[nodiscard]] std::string what_opens(const std::string& file) const;
   [[nodiscard]] Weights trained_weights() const;
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const;
   /// Each is for one rank alone.

@@ -5,14 +5,12 @@
 #include <boost/algorithm/string/trim.hpp>
 
 #include "dt/errors.h"
-#include "examples/training/foreign_flags.h"
+#include "examples/training/kohya_flags.h"
 
 namespace dt::examples {
 namespace {
 
 namespace po = boost::program_options;
-
-constexpr std::int64_t kLargestSide = 16384;
 
 /// Refuses a flag that is given without the one that it belongs to.
 void require(const Flags& flags, const std::string& name, const std::string& needed, const std::string& purpose) {
@@ -44,24 +42,32 @@ FolderOptions read_instance_folder(Flags& flags) {
     Flags::refuse("caption_column", "is for --dataset_name, which also takes a folder with a metadata.jsonl or .csv.");
   }
   flags.unneeded({"image_column", "conditioning_image_column"}, "only --dataset_name has columns");
-  FolderOptions folder{.folder = flags.path("instance_data_dir"), .flag = "--instance_data_dir"};
   const bool from_names = flags.given("image_captions_filename");
-  if (flags.given("external_captions") || (!from_names && flags.text("instance_prompt").empty())) {
-    folder.captions = CaptionSource::Files;
-    if (flags.has("captions_dir")) {
-      folder.captions_folder = flags.path("captions_dir");
-    }
-  } else {
+  const bool from_files = flags.given("external_captions") || flags.has("caption_extension") ||
+                          (!from_names && flags.text("instance_prompt").empty());
+  std::vector<CaptionSource> captions;
+  if (from_files) {
+    captions.push_back(CaptionSource::Files);
+  }
+  if (from_names) {
+    captions.push_back(CaptionSource::FileNames);
+  }
+  FolderOptions folder = read_folder_options(flags, "instance_data_dir", std::move(captions));
+  if (!from_files) {
     flags.unneeded("captions_dir", "caption files are read only with --external_captions");
+  } else if (flags.has("captions_dir")) {
+    folder.captions_folder = flags.path("captions_dir");
   }
   if (flags.given("masked_loss")) {
-    require(flags, "masked_loss", "conditioning_data_dir", "the folder of masks; --alpha_mask needs none");
-    folder.masks_folder = flags.path("conditioning_data_dir");
+    folder.overlay = Content::Mask;
+    if (flags.has("conditioning_data_dir")) {
+      folder.overlay_folder = flags.path("conditioning_data_dir");
+    }
   }
   return folder;
 }
 
-InstanceOptions read_instances(Flags& flags) {
+void read_instances(Flags& flags, DiffusionOptions& shared) {
   if (flags.has("dataset_name") && flags.has("instance_data_dir")) {
     Flags::refuse("instance_data_dir", "and --dataset_name both name the images. Leave one out.");
   }
@@ -71,35 +77,16 @@ InstanceOptions read_instances(Flags& flags) {
   if (!flags.given("masked_loss")) {
     flags.unneeded({"conditioning_data_dir", "conditioning_image_column"}, "only --masked_loss reads it");
   }
-  InstanceOptions instances{.captions_from_names = flags.given("image_captions_filename"),
-                            .alpha_mask = flags.given("alpha_mask"),
-                            .repeats = static_cast<std::size_t>(flags.integer("repeats", 1, 100'000))};
-  if (flags.has("instance_prompt")) {
-    instances.prompt = flags.text("instance_prompt");
-  }
   if (flags.has("dataset_name")) {
-    instances.dataset = read_instance_dataset(flags);
+    shared.samples.dataset = read_instance_dataset(flags);
   } else if (flags.has("instance_data_dir")) {
-    instances.folder = read_instance_folder(flags);
+    shared.samples.folder = read_instance_folder(flags);
   } else {
     throw InputError("there is nothing to train on. Name the images with --instance_data_dir or --dataset_name.");
   }
-  return instances;
-}
-
-CropOptions read_crop(Flags& flags, int resolution) {
-  CropOptions crop{.centred = flags.given("center_crop"), .flips = flags.given("random_flip")};
-  if (!flags.given("enable_bucket")) {
-    flags.unneeded({"bucket_reso_steps", "min_bucket_reso", "max_bucket_reso"}, "there is no --enable_bucket");
-    return crop;
+  if (flags.given("image_captions_filename")) { // A name may hold nothing but a number.
+    shared.captions.prompt = shared.captions.prompt.value_or("");
   }
-  const auto side = [&](const char* name, int fallback, int least, std::int64_t most) {
-    return flags.has(name) ? static_cast<int>(flags.integer(name, least, most)) : fallback;
-  };
-  crop.buckets = {.step = side("bucket_reso_steps", 0, 1, resolution),
-                  .least = side("min_bucket_reso", resolution / 2, 1, resolution),
-                  .most = side("max_bucket_reso", 2 * resolution, resolution, kLargestSide)};
-  return crop;
 }
 
 std::optional<PriorOptions> read_prior(Flags& flags) {
@@ -158,6 +145,12 @@ std::optional<diffusion::LoraOptions> read_lora(Flags& flags) {
   if (lora.alpha <= 0) {
     Flags::refuse("lora_alpha", "must be above 0, or the LoRA would change nothing.");
   }
+  if (!flags.given("lora_alpha") && lora.alpha < static_cast<double>(rank)) {
+    flags.note(
+        fmt::format("--lora_alpha is {} by default, which weakens a LoRA of this rank to {:.3g} of its strength. "
+                    "Most pass --lora_alpha {}.",
+                    lora.alpha, lora.alpha / static_cast<double>(rank), rank));
+  }
   if (lora.dropout >= 1) {
     Flags::refuse("lora_dropout", "must be below 1.");
   }
@@ -210,18 +203,6 @@ TextTrainingOptions read_text_training(Flags& flags, const OptimizerOptions& opt
   return text;
 }
 
-std::optional<ExportOptions> read_exports(Flags& flags) {
-  const std::int64_t interval = flags.integer("save_n_steps", 0);
-  if (interval == 0) {
-    flags.unneeded({"save_starting_step", "Session_dir"}, "--save_n_steps is 0, so nothing is exported on the way");
-    return std::nullopt;
-  }
-  const std::int64_t first = flags.integer_if_set("save_starting_step", 0).value_or(0);
-  return ExportOptions{.first_step = first > 0 ? first : interval,
-                       .interval = interval,
-                       .folder = flags.path(flags.has("Session_dir") ? "Session_dir" : "output_dir")};
-}
-
 diffusion::SamplerKind read_sampler(const Flags& flags) {
   const auto kind = diffusion::find_sampler(flags.text("validation_scheduler"));
   if (!kind) {
@@ -235,24 +216,21 @@ diffusion::SamplerKind read_sampler(const Flags& flags) {
 
 void describe_data_flags(po::options_description& all) {
   FlagGroup data("Data");
-  data.text("instance_data_dir", "DIR", nullptr, "a folder of images of the subject")
-      .text("instance_prompt", "TEXT", nullptr, "the caption of every image that has no other");
+  data.text("instance_data_dir", "DIR", nullptr, "a folder of images of the subject, or of subfolders such as 10_dog");
   image_flags(data)
+      .toggle("center_crop", "crop the middle, not a random place")
+      .toggle("random_flip", "mirror half of the draws")
+      .toggle("masked_loss", "count the loss only where an image's mask is white")
+      .text("conditioning_data_dir", "DIR", nullptr,
+            "the masks, named as the images are, unless each lies beside its image")
+      .text("conditioning_image_column", "NAME", nullptr, "or the data set's column of masks")
+      .toggle("alpha_mask", "count the loss only where an image is opaque")
+      .add_to(all);
+  caption_flags()
       .text("caption_column", "NAME", nullptr, "the data set's column of captions")
       .toggle("external_captions", "read each image's caption from STEM.txt or STEM.caption")
       .text("captions_dir", "DIR", nullptr, "where those are, if not beside the images")
       .toggle("image_captions_filename", "take each image's caption from its file's name")
-      .integer("repeats", 1, "how often an epoch shows each image")
-      .toggle("center_crop", "crop the middle, not a random place")
-      .toggle("random_flip", "mirror half of the draws")
-      .toggle("enable_bucket", "keep each image's proportions, at about the area of --resolution squared")
-      .integer("bucket_reso_steps", 64, "a bucket's sides are multiples of this")
-      .integer("min_bucket_reso", {}, "its shortest side; by default half of --resolution")
-      .integer("max_bucket_reso", {}, "its longest side; by default twice --resolution")
-      .toggle("masked_loss", "count the loss only where an image's mask is white")
-      .text("conditioning_data_dir", "DIR", nullptr, "the masks, named as the images are")
-      .text("conditioning_image_column", "NAME", nullptr, "or the data set's column of masks")
-      .toggle("alpha_mask", "count the loss only where an image is opaque")
       .add_to(all);
   FlagGroup("Prior preservation")
       .toggle("with_prior_preservation", "train on a class image beside each image")
@@ -281,7 +259,6 @@ void describe_learning_flags(po::options_description& all) {
       .texts("placeholder_token", "TOKEN...", "tokens to add to CLIP and learn")
       .texts("initializer_token", "WORD...", "the words that they start from: as many, or one for all")
       .number("embedding_lr", 5e-4, "their peak learning rate")
-      .integer("tokenizer_max_length", {}, "CLIP tokens of a caption, padding included; with no value, 77")
       .toggle("text_encoder_use_attention_mask", "hide the padding from CLIP")
       .add_to(all);
 }
@@ -297,9 +274,6 @@ po::options_description describe_dreambooth_flags() {
       .toggle("output_kohya_format", "also write the LoRA with kohya's keys, for ComfyUI")
       .toggle("upcast_before_saving", "save a LoRA for FLUX in fp32, not in the run's type")
       .toggle("skip_save_text_encoder", "leave the frozen text encoders out of the saved pipeline")
-      .integer("save_n_steps", 0, "export a single file every so many steps; 0 is never")
-      .integer("save_starting_step", {}, "the first step that is exported")
-      .text("Session_dir", "DIR", nullptr, "where those files go; by default --output_dir")
       .add_to(all);
   describe_training_flags(all);
   describe_objective_flags("none", all);
@@ -307,28 +281,29 @@ po::options_description describe_dreambooth_flags() {
       .text("validation_scheduler", "CLASS", "DPMSolverMultistepScheduler", "Stable Diffusion: the sampler")
       .add_to(all);
   describe_foreign_flags(ForeignFlags::DreamBooth, all);
+  describe_kohya_flags(ForeignFlags::DreamBooth, all);
   return all;
 }
 
 DreamBoothOptions read_dreambooth_options(Flags& flags, DiffusionOptions& shared) {
+  read_instances(flags, shared);
   DreamBoothOptions options{
-      .instances = read_instances(flags),
-      .crop = read_crop(flags, shared.resolution),
+      .alpha_mask = flags.given("alpha_mask"),
+      .masked_loss = flags.given("masked_loss"),
+      .crop = {.centred = flags.given("center_crop"), .flips = flags.given("random_flip")},
       .prior = read_prior(flags),
       .lora = read_lora(flags),
       .text = read_text_training(flags, shared.training.optimizer),
       .sampler = read_sampler(flags),
       .saved_dtype_chosen = flags.given("save_weight_dtype") || flags.given("upcast_before_saving"),
       .kohya_format = flags.given("output_kohya_format"),
-      .save_text_encoder = !flags.given("skip_save_text_encoder"),
-      .exports = read_exports(flags)};
+      .save_text_encoder = !flags.given("skip_save_text_encoder")};
   if (flags.given("save_weight_dtype")) {
     flags.unneeded("upcast_before_saving", "--save_weight_dtype decides");
   }
   if (shared.validation_prompts.empty()) {
     flags.unneeded("validation_scheduler", "there is no --validation_prompt");
   }
-  shared.text.clip_length = flags.integer_if_set("tokenizer_max_length", 2);
   shared.text.attention_mask = flags.given("text_encoder_use_attention_mask");
   ModelCard& card = shared.training.services.card;
   card.kind = options.lora ? "DreamBooth LoRA" : "DreamBooth";

@@ -13,30 +13,10 @@
 
 namespace dt::examples {
 
-/// Holds the sides that an aspect-ratio bucket may have.
-struct BucketOptions {
-  int step = 0;
-  int least = 0;
-  int most = 0;
-};
-
 /// This says how images are cut to the size of a step.
 struct CropOptions {
   bool centred = false;
   bool flips = false;
-  /// Without them, every image becomes a square.
-  std::optional<BucketOptions> buckets;
-};
-
-struct InstanceOptions {
-  /// Without it, `folder` holds the images.
-  std::optional<DatasetOptions> dataset;
-  FolderOptions folder;
-  /// For an image with no other caption, its file's name is tried first if `captions_from_names`, and then `prompt`.
-  bool captions_from_names = false;
-  std::optional<std::string> prompt;
-  bool alpha_mask = false;
-  std::size_t repeats = 1;
 };
 
 struct PriorOptions {
@@ -66,15 +46,9 @@ struct TextTrainingOptions {
   std::int64_t last_step = std::numeric_limits<std::int64_t>::max();
 };
 
-/// These settings say when single files are written while training goes on.
-struct ExportOptions {
-  std::int64_t first_step = 0;
-  std::int64_t interval = 0;
-  std::filesystem::path folder;
-};
-
 struct DreamBoothOptions {
-  InstanceOptions instances;
+  bool alpha_mask = false;
+  bool masked_loss = false;
   CropOptions crop;
   std::optional<PriorOptions> prior;
 
@@ -87,7 +61,6 @@ struct DreamBoothOptions {
   bool saved_dtype_chosen = false;
   bool kohya_format = false;
   bool save_text_encoder = true;
-  std::optional<ExportOptions> exports;
 };
 
 [[nodiscard]] boost::program_options::options_description describe_dreambooth_flags();

@@ -6,18 +6,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 #include <mutex>
 
-#include "base/files.h"
-#include "dt/rehearsal.h"
 #include "examples/diffusion/trainer.h"
 #include "examples/programs.h"
 #include "examples/support/random.h"
 #include "examples/train_dreambooth/class_images.h"
 #include "examples/train_dreambooth/image_set.h"
 #include "examples/train_dreambooth/learner.h"
-#include "examples/training/output_folder.h"
 
 namespace dt::examples {
 namespace {
@@ -27,7 +23,7 @@ constexpr std::string_view kClassPrefix = "class/";
 constexpr const char* kDropoutSeed = "host/dropout_seed";
 static_assert(std::string_view(kDropoutSeed).starts_with(kOnHost));
 
-// These are streams of a draw's seed, after those that ImageSet::example takes.
+// These are streams of a draw's seed, beside those that ImageSet::example takes.
 constexpr std::uint64_t kClassImageStream = 4;
 constexpr std::uint64_t kDropoutStream = 5;
 
@@ -35,7 +31,8 @@ FamilyOptions family_options(const DiffusionOptions& shared, const DreamBoothOpt
   return {.text = shared.text,
           .objective = shared.objective,
           .sampling_steps = shared.validation_prompts.empty() ? 0 : shared.sampling_steps,
-          .sampler = options.sampler};
+          .sampler = options.sampler,
+          .negative_prompt = shared.negative_prompt};
 }
 
 void seed_default_generator(at::Device device, std::uint64_t seed) {
@@ -51,31 +48,20 @@ class DreamBoothTask final : public DiffusionTask {
       : DiffusionTask(run, family_options(run.options, options)),
         options_(options),
         learner_(run, options_, pipeline_) {
-    if (options_.crop.buckets) {
-      pipeline_.require_side("bucket_reso_steps", options_.crop.buckets->step);
-    }
-    if (options_.exports && run_.engine.rank() == 0 && !rehearsing() && !dry_run()) {
-      make_writable_folder(options_.exports->folder, "--Session_dir");
-    }
     read_images();
     instances_->require_unmasked_pixels();
     first_prompt_ = pipeline_.add_captions(run_.options.validation_prompts);
-    pipeline_.note_long_captions();
+    pipeline_.note_captions();
     note_unused_tokens();
-    if (options_.crop.buckets) {
-      list_buckets();
-    }
+    run_.console.say(learner_.describe());
   }
 
   [[nodiscard]] std::vector<std::size_t> shape_classes() const override {
-    const std::size_t count =
-        std::max(instances_->count() * options_.instances.repeats, options_.prior ? options_.prior->count : 0);
-    std::map<Size, std::size_t> numbers;
-    std::vector<std::size_t> classes(count);
-    for (std::size_t sample = 0; sample < count; ++sample) {
-      classes[sample] = numbers.emplace(instances_->size(instance_of(sample)), numbers.size()).first->second;
+    std::vector<Size> sizes(std::max(samples_.epoch.size(), options_.prior ? options_.prior->count : 0));
+    for (std::size_t sample = 0; sample < sizes.size(); ++sample) {
+      sizes[sample] = instances_->size(instance_of(sample));
     }
-    return classes;
+    return classes_of(sizes);
   }
 
   [[nodiscard]] std::string name_of(std::size_t sample) const override {
@@ -84,7 +70,7 @@ class DreamBoothTask final : public DiffusionTask {
   }
 
   [[nodiscard]] Traits traits() const override {
-    Traits traits = shared_traits(instances_->records(), options_.lora.has_value());
+    Traits traits = shared_traits(options_.lora.has_value());
     if (options_.lora) {
       traits["--lora_alpha"] = {{fmt::to_string(options_.lora->alpha)}, /*binding=*/true};
     }
@@ -94,7 +80,8 @@ class DreamBoothTask final : public DiffusionTask {
   void generate(const MemoryChoices& fit) override {
     if (class_images_) {
       class_images_->generate(fit);
-      priors_.emplace(class_images_->records(), CropOptions{.centred = options_.crop.centred}, run_.options, pipeline_);
+      priors_.emplace(class_images_->records(), CropOptions{.centred = options_.crop.centred},
+                      Buckets({}, run_.options.resolution), /*varies_captions=*/false, run_.options, pipeline_);
     }
   }
 
@@ -109,6 +96,7 @@ class DreamBoothTask final : public DiffusionTask {
   void encode(const MemoryChoices& fit) override {
     std::vector<FramedImage> images;
     instances_->list_for_encoding(images);
+    held_out_->list_for_encoding(images);
     if (priors_) {
       priors_->list_for_encoding(images);
     }
@@ -127,18 +115,18 @@ class DreamBoothTask final : public DiffusionTask {
     if (crops_vary || !run_.options.validation_prompts.empty()) {
       pipeline_.load_vae(fit);
     }
+    pipeline_.load_text_encoders();
     return learner_.start(settings, fit);
   }
 
   [[nodiscard]] Tensors example(const Draw& draw) const override {
     Tensors row = instances_->example(instance_of(draw.sample), draw.seed, latents_);
+    fill_mask(row);
     if (priors_) {
       Tensors prior =
           priors_->example(draw.sample % priors_->count(), derive_seed(draw.seed, kClassImageStream), latents_);
       prior["weight"].mul_(options_.prior->weight);
-      if (row.contains("mask")) {
-        prior["mask"] = at::ones({1, prior["noise"].size(1), prior["noise"].size(2)});
-      }
+      fill_mask(prior);
       for (auto& [name, tensor] : prior) {
         row[std::string(kClassPrefix) + name] = std::move(tensor);
       }
@@ -168,24 +156,10 @@ class DreamBoothTask final : public DiffusionTask {
     return at::cat(rows).mean();
   }
 
-  void after_step(std::int64_t step, OutputFolder& folder) override {
-    const auto& exports = options_.exports;
-    if (!exports || rehearsing() || step < exports->first_step ||
-        (step - exports->first_step) % exports->interval != 0) {
-      return;
-    }
-    if (run_.engine.rank() == 0) {
-      const auto run = std::filesystem::weakly_canonical(run_.options.training.output_dir).filename();
-      const auto file = exports->folder / fmt::format("{}_step_{}.safetensors", run.string(), step);
-      try {
-        folder.make_way(exports->folder, {file.filename(), file.stem()});
-        learner_.export_to(file);
-        run_.console.say("Exported " + file.string());
-      } catch (const std::runtime_error& error) { // A full disk, for example, should not cost the run.
-        run_.console.say(fmt::format("note: step {} could not be exported: {}", step, error.what()));
-      }
-    }
-    run_.engine.barrier();
+  [[nodiscard]] Tensors held_out_row(const HeldOutDraw& draw) const override {
+    Tensors row = held_out_->example(draw.image, draw.seed, latents_, draw.level);
+    fill_mask(row);
+    return row;
   }
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override {
@@ -200,45 +174,64 @@ class DreamBoothTask final : public DiffusionTask {
     return learner_.result_bytes(trained_elements);
   }
   void save(const std::filesystem::path& folder) const override { learner_.save(folder); }
+  void export_to(const std::filesystem::path& file) const override { learner_.export_to(file); }
+  [[nodiscard]] std::string what_opens(const std::string& file) const override { return learner_.what_opens(file); }
 
  private:
   void read_images() {
-    Problems problems;
-    std::vector<Record> records = read_instances(options_.instances, problems, run_.console);
-    std::vector<std::span<Record>> lists = {records};
+    find_masks();
+    std::span<Record> class_records;
     if (options_.prior) {
-      lists.emplace_back(class_images_.emplace(run_, *options_.prior, problems).records());
+      class_records = class_images_.emplace(run_, *options_.prior, problems_, notes_).records();
+      samples_.description.push_back(fmt::format(R"(Class images: {} from {}, and {} to draw. Their caption is "{}".)",
+                                                 class_records.size(), options_.prior->folder.string(),
+                                                 options_.prior->count - class_records.size(), options_.prior->prompt));
     }
-    CheckOptions check = pipeline_.check_options();
-    check.sizes_shape_tensors = options_.crop.buckets || !options_.crop.centred;
-    check_records(run_.engine, run_.console, lists, std::move(problems), check);
-    instances_.emplace(std::move(records), options_.crop, run_.options, pipeline_);
+    check_data(class_records, /*crops_vary=*/!options_.crop.centred);
+    instances_.emplace(samples_.trained, options_.crop, buckets_, /*varies_captions=*/true, run_.options, pipeline_);
+    held_out_.emplace(samples_.held_out, CropOptions{.centred = true}, buckets_, /*varies_captions=*/false,
+                      run_.options, pipeline_);
+  }
+
+  void find_masks() {
+    bool any = false;
+    for (std::vector<Record>* records : {&samples_.trained, &samples_.held_out}) {
+      for (Record& record : *records) {
+        if (options_.alpha_mask) {
+          record.images.push_back(record.images[0].as(Content::Alpha));
+        }
+        any = any || record.images.size() > 1;
+        if (options_.masked_loss && record.images.size() == 1 && !run_.options.samples.folder.overlay_folder) {
+          notes_.add("these images have no mask, so all of each counts.", record.images[0].name());
+        }
+      }
+    }
+    if (options_.masked_loss && !any && !run_.options.samples.folder.overlay_folder) {
+      Flags::refuse("masked_loss",
+                    "needs --conditioning_data_dir, the folder of masks, or a STEM-masklabel.png beside each image. "
+                    "--alpha_mask needs neither.");
+    }
+  }
+
+  /// The rows of a batch all have the same tensors, so in a run with masks an image without one gets a white one.
+  void fill_mask(Tensors& row) const {
+    if ((options_.masked_loss || options_.alpha_mask) && !row.contains("mask")) {
+      row["mask"] = at::ones({1, row["noise"].size(1), row["noise"].size(2)});
+    }
   }
 
   void note_unused_tokens() const {
     for (const AddedToken& added : options_.text.tokens) {
       const auto mentions = [&](const std::string& caption) { return caption.find(added.token) != std::string::npos; };
-      if (std::ranges::none_of(instances_->records(),
+      if (std::ranges::none_of(samples_.trained,
                                [&](const Record& record) { return std::ranges::any_of(record.captions, mentions); })) {
         run_.console.say(fmt::format(R"(note: no caption holds "{}", so that token learns nothing.)", added.token));
       }
     }
   }
 
-  void list_buckets() const {
-    std::map<Size, std::size_t> counts;
-    for (std::size_t i = 0; i < instances_->count(); ++i) {
-      ++counts[instances_->size(i)];
-    }
-    std::string list;
-    for (const auto& [size, count] : counts) {
-      list += fmt::format("{}{} of {}x{}", list.empty() ? "" : ", ", count, size.width, size.height);
-    }
-    run_.console.say("Images in each bucket: " + list + ".");
-  }
-
   [[nodiscard]] std::size_t instance_of(std::size_t sample) const {
-    return sample / options_.instances.repeats % instances_->count();
+    return samples_.epoch[sample % samples_.epoch.size()];
   }
 
   /// For each row, the loss of its image plus that of its class image.
@@ -283,6 +276,7 @@ class DreamBoothTask final : public DiffusionTask {
   Learner learner_;
   std::optional<ClassImages> class_images_;
   std::optional<ImageSet> instances_;
+  std::optional<ImageSet> held_out_;
   std::size_t first_prompt_ = 0;
 
   std::optional<ImageSet> priors_; // It is set by generate().
@@ -303,6 +297,7 @@ Program train_dreambooth_program() {
        .summary = "Teaches FLUX, SD 1, SD 2 or SDXL a subject: the whole model, or with --rank a LoRA.",
        .scripts = {Script::DreamBooth, Script::DreamBoothLora, Script::DreamBoothLoraSdxl, Script::DreamBoothLoraFlux},
        .describe_flags = describe_dreambooth_flags,
+       .foreign_flags = ForeignFlags::DreamBooth,
        .script_for = [](const FamilySpec& family,
                         const Flags& flags) { return flags.given("rank") ? family.lora_script : Script::DreamBooth; },
        .read = read_dreambooth_task});

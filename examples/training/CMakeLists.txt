@@ -1,17 +1,23 @@
 target_sources(dt_trainers PRIVATE
   checkpoints.cpp
+  exports.cpp
   fitting.cpp
   foreign_flags.cpp
+  held_out.cpp
+  kohya_flags.cpp
   loop.cpp
+  loss_plot.cpp
   lr_schedule.cpp
   optimizer_flags.cpp
   options.cpp
   output_folder.cpp
+  overview.cpp
   recovery.cpp
   reports.cpp
   run_record.cpp
   sample_names.cpp
   sample_order.cpp
+  samples.cpp
   signals.cpp
   steps.cpp
   validation.cpp)

@@ -11,6 +11,7 @@
 #include "dt/errors.h"
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
+#include "examples/training/held_out.h"
 #include "examples/training/output_folder.h"
 #include "examples/training/recovery.h"
 #include "examples/training/validation.h"
@@ -34,7 +35,7 @@ std::vector<Tradeoff> list_tradeoffs(std::int64_t images) {
     batches.push_back((batches.back() + 1) / 2);
   }
   return {{"encoder_batch", {8, 2, 1}, {kEncoding, kTrainingPhase}},
-          {kImagesAtOnce, batches, {kSampling, kGenerating}},
+          {kImagesAtOnce, batches, {kSampling, kHeldOutPhase, kGenerating}},
           {"encode_tile", {0, 512, 256}, {kEncoding, kTrainingPhase}, /*changes_result=*/true},
           {"decode_tile", {0, 512, 256}, {kDecoding, kGenerating}, /*changes_result=*/true}};
 }
@@ -74,6 +75,27 @@ std::string precision_trades(const Engine& engine, const TrainingOptions& option
 
 } // namespace
 
+Tensors largest_example(const std::vector<std::size_t>& classes, const std::function<Tensors(std::size_t)>& example) {
+  std::set<std::size_t> seen;
+  Tensors largest;
+  std::int64_t most = -1;
+  for (std::size_t place = 0; place < classes.size(); ++place) {
+    if (!seen.insert(classes[place]).second) {
+      continue;
+    }
+    Tensors candidate = example(place);
+    std::int64_t elements = 0;
+    for (const auto& entry : candidate) {
+      elements += entry.second.numel();
+    }
+    if (elements > most) {
+      most = elements;
+      largest = std::move(candidate);
+    }
+  }
+  return largest;
+}
+
 Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
                  const std::string& earlier_plan)
     : engine_(engine), task_(task), options_(options), console_(console) {
@@ -81,18 +103,18 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
     throw InputError(
         "--optimizer_state 8bit_sr cannot round fp16 weights. Pass --mixed_precision bf16, or --optimizer_state 8bit.");
   }
-  const Plan plan = dt::plan(
-      engine, {.batch_size = options.batch_size,
-               .micro_batch = options.micro_batch,
-               .recompute = options.recompute ? std::optional(true) : std::nullopt,
-               .tradeoffs = list_tradeoffs(images_of_one_rank(engine, task, options)),
-               .earlier_plan = earlier_plan,
-               .start = [&](const Choices& choices) { return load(options.optimizer, fit_of(choices)); },
-               .loss =
-                   [&](const Choices& choices) {
-                     return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1);
-                   },
-               .finish = [&](const Choices& choices) { try_validation(engine, task, options, fit_of(choices)); }});
+  const Plan plan =
+      dt::plan(engine, {.batch_size = options.batch_size,
+                        .micro_batch = options.micro_batch,
+                        .recompute = options.recompute ? std::optional(true) : std::nullopt,
+                        .tradeoffs = list_tradeoffs(images_of_one_rank(engine, task, options)),
+                        .earlier_plan = earlier_plan,
+                        .start = [&](const Choices& choices) { return load(options.optimizer, fit_of(choices)); },
+                        .loss =
+                            [&](const Choices& choices) {
+                              return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1);
+                            },
+                        .finish = [&](const Choices& choices) { try_later_phases(fit_of(choices)); }});
   fit_ = fit_of(plan.choices);
   plan_json_ = plan.json;
   trained_elements_ = plan.trained_elements;
@@ -116,20 +138,22 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
   }
 }
 
-void Fitting::check_output_room(std::int64_t checkpoints) const {
+void Fitting::check_output_room(std::int64_t checkpoints, std::int64_t exports) const {
   std::error_code error;
   const auto available = static_cast<double>(std::filesystem::space(options_.output_dir, error).available);
   const double least = -engine_.all_reduce({error ? -0x1p62 : -available}, Reduction::Max)[0];
   const auto room = static_cast<std::int64_t>(least);
   const std::int64_t checkpoint = trained_elements_ * checkpoint_bytes_per_weight(options_.optimizer);
   const std::int64_t result = task_.result_bytes(trained_elements_);
-  if (result + (checkpoints * checkpoint) <= room) {
+  if (((1 + exports) * result) + (checkpoints * checkpoint) <= room) {
     return;
   }
   const std::string facts = fmt::format(
-      "{} has {} free. The result takes about {}, and each of {} checkpoints {}. Make room, choose another "
+      "{} has {} free. The result{} takes about {}, and each of {} checkpoints {}. Make room, choose another "
       "--output_dir, or keep fewer by --checkpoints_total_limit and --checkpointing_steps.",
-      options_.output_dir.string(), format_bytes(room), format_bytes(result), checkpoints, format_bytes(checkpoint));
+      options_.output_dir.string(), format_bytes(room),
+      exports > 0 ? fmt::format(", like each of {} exports,", exports) : "", format_bytes(result), checkpoints,
+      format_bytes(checkpoint));
   // Only what is sure to fail is refused: ranks may write to disks of their own.
   const std::int64_t surely = result + (checkpoints > 0 ? checkpoint / engine_.world_size() : 0);
   TORCH_CHECK_WITH(OutOfMemoryError, surely <= room || dry_run(), facts);
@@ -147,25 +171,13 @@ Optimizer Fitting::load(const OptimizerOptions& settings, const MemoryChoices& f
 }
 
 Tensors Fitting::largest_batch(const MemoryChoices& fit) const {
-  const std::vector<std::size_t> classes = task_.shape_classes();
-  std::set<std::size_t> seen;
-  Tensors largest;
-  std::int64_t most = -1;
-  for (std::size_t sample = 0; sample < classes.size(); ++sample) {
-    if (!seen.insert(classes[sample]).second) {
-      continue;
-    }
-    Tensors example = task_.example({sample, options_.seed});
-    std::int64_t elements = 0;
-    for (const auto& entry : example) {
-      elements += entry.second.numel();
-    }
-    if (elements > most) {
-      most = elements;
-      largest = std::move(example);
-    }
-  }
-  return stack(std::vector(fit.micro_batch, largest));
+  const auto example = [&](std::size_t sample) { return task_.example({sample, options_.seed}); };
+  return stack(std::vector(fit.micro_batch, largest_example(task_.shape_classes(), example)));
+}
+
+void Fitting::try_later_phases(const MemoryChoices& fit) const {
+  try_held_out_loss(engine_, task_, fit);
+  try_validation(engine_, task_, options_, fit);
 }
 
 Optimizer Fitting::start(const OptimizerOptions& settings) {
@@ -175,7 +187,7 @@ Optimizer Fitting::start(const OptimizerOptions& settings) {
   }
   // Agreement with the simulator proves nothing of a GPU's workspaces, or of what else runs on it.
   console_.say("Trying each phase once.");
-  try_validation(engine_, task_, options_, fit_);
+  try_later_phases(fit_);
   if (options_.steps != 0) {
     enter_phase(engine_, kTrainingPhase);
     static_cast<void>(GradientAccumulator(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));

@@ -23,8 +23,8 @@ class Fitting {
   [[nodiscard]] const std::string& plan_json() const { return plan_json_; }
 
   /// Collective. Throws c10::OutOfMemoryError if the output folder has no room for the result and a checkpoint, and
-  /// warns if it has none for as many as will be kept.
-  void check_output_room(std::int64_t checkpoints) const;
+  /// warns if it has none for as many as will be kept, or for the exports.
+  void check_output_room(std::int64_t checkpoints, std::int64_t exports) const;
 
   /// Collective. Takes the task up to step 1. On a GPU it then tries each later phase once, and changes nothing.
   [[nodiscard]] Optimizer start(const OptimizerOptions& settings);
@@ -32,6 +32,7 @@ class Fitting {
  private:
   [[nodiscard]] Optimizer load(const OptimizerOptions& settings, const MemoryChoices& fit);
   [[nodiscard]] Tensors largest_batch(const MemoryChoices& fit) const;
+  void try_later_phases(const MemoryChoices& fit) const;
 
   Engine& engine_;
   Task& task_;

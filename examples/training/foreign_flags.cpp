@@ -5,15 +5,6 @@
 namespace dt::examples {
 namespace {
 
-enum class Takes : std::uint8_t { Nothing, Integer, Text, Texts };
-
-struct ForeignFlag {
-  const char* name;
-  Takes takes;
-  const char* reason;
-  ForeignFlags owner = ForeignFlags::Shared;
-};
-
 constexpr ForeignFlags kDreamBooth = ForeignFlags::DreamBooth;
 
 constexpr auto kUnneeded = std::to_array<ForeignFlag>({
@@ -22,8 +13,8 @@ constexpr auto kUnneeded = std::to_array<ForeignFlag>({
     {"enable_xformers_memory_efficient_attention", Takes::Nothing, "LibTorch's fused attention is always used"},
     {"set_grads_to_none", Takes::Nothing, "gradients are always cleared by the step"},
     {"use_auth_token", Takes::Nothing, "the stored Hub token is always used"},
-    {"cache_latents", Takes::Nothing, "latents are cached unless crops vary, which --center_crop prevents",
-     kDreamBooth},
+    {"cache_latents", Takes::Nothing,
+     "latents are cached unless DreamBooth's crops vary, which --center_crop prevents"},
     {"local_rank", Takes::Integer, "each rank learns its number from MPI", kDreamBooth},
     {"pre_compute_text_embeddings", Takes::Nothing, "a frozen text encoder always runs once, before training",
      kDreamBooth},
@@ -39,37 +30,42 @@ constexpr auto kRefused = std::to_array<ForeignFlag>({
      "only DeepFloyd IF's upscaler starts from images, and --validation_prompt is enough", kDreamBooth},
 });
 
-template <typename Table>
-void describe(const std::string& title, const Table& table, ForeignFlags which,
-              boost::program_options::options_description& all) {
+} // namespace
+
+void declare(const ForeignFlag& flag, const std::string& help, FlagGroup& group) {
+  switch (flag.takes) {
+    case Takes::Nothing:
+      group.toggle(flag.name, help.c_str());
+      break;
+    case Takes::Integer:
+      group.integer(flag.name, {}, help.c_str());
+      break;
+    case Takes::Number:
+      group.number(flag.name, {}, help.c_str());
+      break;
+    case Takes::Text:
+      group.text(flag.name, "TEXT", nullptr, help.c_str());
+      break;
+    case Takes::Texts:
+      group.texts(flag.name, "TEXT...", help.c_str());
+      break;
+  }
+}
+
+void describe_table(const std::string& title, std::span<const ForeignFlag> table, ForeignFlags which,
+                    boost::program_options::options_description& all) {
   FlagGroup group(title);
   for (const ForeignFlag& flag : table) {
-    if (flag.owner > which) {
-      continue;
-    }
-    switch (flag.takes) {
-      case Takes::Nothing:
-        group.toggle(flag.name, flag.reason);
-        break;
-      case Takes::Integer:
-        group.integer(flag.name, {}, flag.reason);
-        break;
-      case Takes::Text:
-        group.text(flag.name, "TEXT", nullptr, flag.reason);
-        break;
-      case Takes::Texts:
-        group.texts(flag.name, "TEXT...", flag.reason);
-        break;
+    if (flag.owner <= which) {
+      declare(flag, flag.reason, group);
     }
   }
   group.add_to(all);
 }
 
-} // namespace
-
 void describe_foreign_flags(ForeignFlags which, boost::program_options::options_description& all) {
-  describe("Flags of diffusers' scripts that have no effect", kUnneeded, which, all);
-  describe("Flags of diffusers' scripts that are refused", kRefused, which, all);
+  describe_table("Flags of diffusers' scripts that have no effect", kUnneeded, which, all);
+  describe_table("Flags of diffusers' scripts that are refused", kRefused, which, all);
 }
 
 void answer_foreign_flags(Flags& flags) {

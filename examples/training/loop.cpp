@@ -12,6 +12,8 @@
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
 #include "examples/training/fitting.h"
+#include "examples/training/held_out.h"
+#include "examples/training/overview.h"
 #include "examples/training/reports.h"
 #include "examples/training/sample_names.h"
 #include "examples/training/signals.h"
@@ -34,14 +36,25 @@ class Loop {
                 .samples = std::ssize(task.shape_classes())},
         order_(task.shape_classes(), record_.global_batch, options.seed),
         steps_(options.steps.value_or(options.epochs * order_.steps_per_epoch())),
-        validates_(!task.validation_prompts().empty()) {}
+        timetable_{options, steps_, order_.steps_per_epoch()},
+        exports_(engine, options.exports, order_.steps_per_epoch(), console),
+        validates_(!task.validation_prompts().empty()),
+        holds_out_(!task.held_out_classes().empty()) {}
 
   std::optional<std::filesystem::path> run() {
     checkpoints_.claim();
-    announce();
+    OptimizerOptions settings = options_.optimizer;
+    settings.lr *= options_.scale_lr ? static_cast<double>(record_.global_batch) : 1;
+    say(describe_course(engine_, timetable_, record_.samples, settings.lr));
     identify();
     Fitting fitting(engine_, task_, options_, console_, checkpoints_.resumed() ? checkpoints_.resumed()->plan : "");
-    fitting.check_output_room(checkpoints_.most_kept(steps_));
+    const std::int64_t done = checkpoints_.resumed() ? checkpoints_.resumed()->step : 0;
+    fitting.check_output_room(checkpoints_.most_kept(steps_), exports_.count_between(done, steps_));
+    if (const auto time = modelled_time(fitting.plan_json(), timetable_, done)) {
+      console_.say(*time);
+    } else {
+      timed_step_ = done + 2; // A first step also warms the caches up.
+    }
     if (dry_run()) {
       return std::nullopt;
     }
@@ -51,8 +64,6 @@ class Loop {
     if (options_.allow_tf32) {
       at::globalContext().setAllowTF32CuBLAS(true);
     }
-    OptimizerOptions settings = options_.optimizer;
-    settings.lr *= options_.scale_lr ? static_cast<double>(record_.global_batch) : 1;
     Optimizer optimizer = fitting.start(settings);
     begin(optimizer);
 
@@ -79,16 +90,16 @@ class Loop {
     }
     const std::vector<std::string> result = save_result();
     const auto sheet = validate_result(result);
+    reports_->plot();
+    reports_->name_lowest_held_out_loss();
+    say(describe_files(task_, options_, result, exports_.written(), checkpoints_.last()));
     reports_->finish(result);
     return sheet;
   }
 
-  void announce() {
-    console_.say(fmt::format("Samples: {}. Steps: {}, of {} each (ranks {} x batch {} x accumulation {}). Seed: {}.",
-                             record_.samples, steps_, record_.global_batch, engine_.world_size(), options_.batch_size,
-                             engine_.config().gradient_accumulation_steps, options_.seed));
-    if (options_.allow_tf32 && !engine_.device().is_cuda()) {
-      console_.say("note: --allow_tf32 has no effect: only CUDA has TF32.");
+  void say(const std::vector<std::string>& lines) {
+    for (const std::string& line : lines) {
+      console_.say(line);
     }
   }
 
@@ -164,8 +175,8 @@ class Loop {
     }
     Progress progress(console_, "Training", steps_, "step", record_.step);
     while (record_.step < steps_) {
-      reports_->step(take_step(steps, optimizer), progress);
-      task_.after_step(record_.step, checkpoints_.folder());
+      report(take_step(steps, optimizer), progress);
+      exports_.after_step(record_.step, task_, checkpoints_.folder());
       const Signals::Request request = signals_.agree(engine_);
       if (record_.step == steps_) {
         require_updates(); // A checkpoint of this step would make the next start look like a finished run.
@@ -181,8 +192,26 @@ class Loop {
       if (validation_due()) {
         checkpoints_.finish(); // Nothing that goes wrong in validation may cost the checkpoint.
         show_images();
+        reports_->plot();
       }
     }
+  }
+
+  /// The step has been taken, so it gets its line of metrics even if the held-out loss fails.
+  void report(StepMetrics metrics, Progress& progress) {
+    if (metrics.step == timed_step_ && metrics.step < steps_) {
+      console_.say(measured_time(timetable_, metrics.step, metrics.seconds));
+    }
+    try {
+      if (holds_out_ && timetable_.held_out_due(metrics.step)) {
+        metrics.validation_loss =
+            held_out_loss(engine_, task_, fit_, metrics.step, [&] { return Signals::stop_is_asked(engine_); });
+      }
+    } catch (const SharedFailure&) {
+      reports_->step(metrics, progress);
+      throw;
+    }
+    reports_->step(metrics, progress);
   }
 
   /// A weight that is not finite stays so, and the loss need not show it. So it ends the run at once.
@@ -321,14 +350,7 @@ class Loop {
   }
 
   [[nodiscard]] bool validation_due() const {
-    if (record_.step == 0 || !validates_) {
-      return validates_ && options_.validate_untrained;
-    }
-    if (const auto every = options_.validation_epochs) {
-      const std::int64_t epoch = order_.steps_per_epoch();
-      return record_.step % epoch == 0 && ((record_.step / epoch) - 1) % *every == 0;
-    }
-    return record_.step % options_.validation_steps == 0;
+    return validates_ && (record_.step == 0 ? options_.validate_untrained : timetable_.images_due(record_.step));
   }
 
   [[nodiscard]] bool has_images() const {
@@ -359,7 +381,12 @@ class Loop {
   RunRecord record_;
   SampleOrder order_;
   std::int64_t steps_;
+  Timetable timetable_;
+  Exports exports_;
   bool validates_;
+  bool holds_out_;
+  /// Where the plan models no time, this step's is taken for that of all.
+  std::int64_t timed_step_ = 0;
   /// This is the last step whose weights were found sound.
   std::int64_t sound_step_ = -1;
   MemoryChoices fit_;

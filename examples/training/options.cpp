@@ -93,8 +93,15 @@ TrainingOptions read_training_options(Flags& flags) {
       .optimizer = read_optimizer(flags),
       .scale_lr = flags.given("scale_lr"),
       .schedule = read_schedule(flags),
+      .schedule_name = flags.text("lr_scheduler"),
       .validation_steps = flags.integer("validation_steps", 1),
-      .images_per_prompt = flags.integer("num_validation_images", 1)};
+      .images_per_prompt = flags.integer("num_validation_images", 1),
+      .held_out_steps = flags.integer_if_set("validate_every_n_steps", 1),
+      .held_out_epochs = flags.integer("validate_every_n_epochs", 1),
+      .exports = read_export_options(flags)};
+  if (options.held_out_steps) {
+    flags.unneeded("validate_every_n_epochs", "--validate_every_n_steps decides");
+  }
   if (flags.has("max_train_steps")) {
     options.steps = flags.integer("max_train_steps", 0);
     flags.unneeded("num_train_epochs", "--max_train_steps decides the length");

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "dt/optimizer.h"
 #include "examples/services/options.h"
 #include "examples/support/flags.h"
+#include "examples/training/exports.h"
 #include "examples/training/lr_schedule.h"
 #include "examples/training/run_record.h"
 
@@ -33,13 +35,18 @@ struct TrainingOptions {
   bool scale_lr = false;
   std::optional<double> max_grad_norm;
   LrSchedule schedule;
+  std::string schedule_name;
 
   std::int64_t validation_steps = 1;
   /// If set, it counts instead: validation follows the first epoch, and every so many after it.
   std::optional<std::int64_t> validation_epochs;
   std::int64_t images_per_prompt = 1;
   bool validate_untrained = false;
+  /// The held-out loss is measured every so many steps if that is set, and else every so many epochs.
+  std::optional<std::int64_t> held_out_steps;
+  std::int64_t held_out_epochs = 1;
 
+  ExportOptions exports;
   ServiceOptions services;
   FlagValues recorded_flags;
 };

@@ -185,6 +185,10 @@ fs::path OutputFolder::set_aside(const std::vector<std::int64_t>& steps, std::in
         fs::copy_file(file, target / file.filename());
       }
     }
+    if (is_file(path_ / kLossPlot)) {
+      fs::create_directories((target / kLossPlot).parent_path());
+      fs::rename(path_ / kLossPlot, target / kLossPlot);
+    }
     for (const std::int64_t step : numbers_after("step-", path_ / "validation")) {
       if (step > last_kept) {
         const fs::path images = fmt::format("validation/step-{}", step);

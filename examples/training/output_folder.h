@@ -15,6 +15,9 @@
 
 namespace dt::examples {
 
+/// This is the path of the plot of the losses, from the output folder.
+inline constexpr const char* kLossPlot = "validation/loss.svg";
+
 /// This is a run's output folder, of which each machine may have its own. All but the path getters is collective.
 class OutputFolder {
  public:
@@ -32,8 +35,8 @@ class OutputFolder {
   void claim();
   /// Gives the steps of the checkpoints that any machine has, ascending.
   [[nodiscard]] std::vector<std::int64_t> checkpoint_steps() const;
-  /// Moves those checkpoints, and the images of steps after `last_kept`, into this run's superseded-N/, with a copy
-  /// of the metrics and the plan. Returns that folder.
+  /// Moves those checkpoints, the plot and the images of steps after `last_kept` into this run's superseded-N/, with
+  /// a copy of the metrics and the plan. Returns that folder.
   [[nodiscard]] std::filesystem::path set_aside(const std::vector<std::int64_t>& steps, std::int64_t last_kept);
   /// Rank 0 calls it alone. Has `save` write the result into an empty folder, and only then moves it in. Whatever it
   /// would replace goes to superseded-N/, as do other weights that would pass for part of it, but for `input`. Returns

@@ -3,13 +3,16 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <fstream>
 #include <future>
 
+#include "base/files.h"
 #include "base/text.h"
 #include "dt/run.h"
+#include "examples/training/loss_plot.h"
 
 namespace dt::examples {
 namespace {
@@ -19,9 +22,10 @@ constexpr int kUploadFailed = 4;
 void append_metrics(const std::filesystem::path& path, const StepMetrics& metrics) {
   const auto number = [](double value) { return std::isfinite(value) ? fmt::to_string(value) : "null"; };
   const std::string line = fmt::format(
-      R"({{"step": {}, "loss": {}, "lr": {}, "grad_norm": {}, "seconds": {:.6f}, "peak_device_bytes": {}}})",
+      R"({{"step": {}, "loss": {}, "lr": {}, "grad_norm": {}, "seconds": {:.6f}, "peak_device_bytes": {}{}}})",
       metrics.step, number(metrics.loss), metrics.lr, number(metrics.grad_norm), metrics.seconds,
-      metrics.peak_device_bytes ? std::to_string(*metrics.peak_device_bytes) : "null");
+      metrics.peak_device_bytes ? std::to_string(*metrics.peak_device_bytes) : "null",
+      metrics.validation_loss ? R"(, "validation_loss": )" + number(*metrics.validation_loss) : "");
   if (std::ofstream file(path, std::ios::app); !(file << line << '\n' << std::flush)) {
     throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
   }
@@ -54,14 +58,46 @@ Reports::Reports(Engine& engine, const TrainingOptions& options, OutputFolder& f
 void Reports::step(const StepMetrics& metrics, Progress& progress) {
   fail_together(engine_, engine_.rank() == 0 ? failure_of([&] { append_metrics(metrics_, metrics); }) : nullptr);
   if (services_) {
-    services_->log(metrics.step, {{"loss", metrics.loss}, {"lr", metrics.lr}, {"grad_norm", metrics.grad_norm}});
+    std::map<std::string, double> scalars = {
+        {"loss", metrics.loss}, {"lr", metrics.lr}, {"grad_norm", metrics.grad_norm}};
+    if (metrics.validation_loss) {
+      scalars["validation_loss"] = *metrics.validation_loss;
+    }
+    services_->log(metrics.step, scalars);
   }
-  progress.update(metrics.step, fmt::format("loss {:.4f}  {}", metrics.loss, describe_memory(metrics)));
+  stepped_ = true;
+  if (metrics.validation_loss) {
+    held_out_ = fmt::format("held-out {:.4f}  ", *metrics.validation_loss);
+  }
+  progress.update(metrics.step, fmt::format("loss {:.4f}  {}{}", metrics.loss, held_out_, describe_memory(metrics)));
 }
 
 void Reports::images(std::int64_t step, const std::filesystem::path& sheet) {
   if (services_) {
     services_->log_images(step, sheet.parent_path());
+  }
+}
+
+// A run that only exports a checkpoint leaves the folder's plot alone.
+void Reports::plot() {
+  if (engine_.rank() != 0 || !stepped_) {
+    return;
+  }
+  try {
+    write_file(metrics_.parent_path() / kLossPlot, plot_losses(read_loss_curves(metrics_)));
+  } catch (const std::system_error& error) {
+    console_.say(fmt::format("note: the losses could not be plotted: {}", error.what()));
+  }
+}
+
+void Reports::name_lowest_held_out_loss() {
+  if (engine_.rank() != 0 || held_out_.empty()) {
+    return;
+  }
+  if (const std::vector<LossPoint> curve = read_loss_curves(metrics_).held_out; !curve.empty()) {
+    const LossPoint lowest = std::ranges::min(curve, {}, &LossPoint::loss);
+    console_.say(fmt::format("The held-out loss ended at {:.5g}, and was lowest after step {:.0f}, at {:.5g}.",
+                             curve.back().loss, lowest.step, lowest.loss));
   }
 }
 

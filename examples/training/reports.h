@@ -24,6 +24,9 @@ class Reports {
   /// Collective. Throws SharedFailure if the metrics cannot be written.
   void step(const StepMetrics& metrics, Progress& progress);
   void images(std::int64_t step, const std::filesystem::path& sheet);
+  /// Draws the losses so far, those before a resume among them.
+  void plot();
+  void name_lowest_held_out_loss();
   /// Collective. Closes the trackers, and uploads the result's files, which rank 0 names. Throws Failure if that fails.
   void finish(const std::vector<std::string>& result);
   /// A run that ends between its result and finish() calls it, and may do so on one rank alone.
@@ -34,6 +37,9 @@ class Reports {
   Console& console_;
   std::filesystem::path metrics_;
   std::optional<Services> services_; // Only rank 0 has them.
+  bool stepped_ = false;
+  /// The progress bar shows the last held-out loss in these words.
+  std::string held_out_;
 };
 
 /// Gives one sentence on its ranks, device and placement.

@@ -24,7 +24,8 @@ constexpr auto kUnrecordedFlags = std::to_array<const char*>(
     {// These say where things are. Models and data are known by their content, so they may move.
      "*_dir", "*_path", "dataset_name", "jsonl_for_train", "tokenizer_name", "revision", "variant",
      // These concern only what is written, shown or sent. One of them is a secret.
-     "checkpoint*", "resume_from_checkpoint", "output_*", "save_*", "skip_save_*", "upcast_before_saving", "validat*",
+     "checkpoint*", "resume_from_checkpoint", "output_*", "save_*", "skip_save_*", "upcast_before_saving", "validate_*",
+     "validation_*prompt", "validation_image", "validation_*steps", "validation_epochs", "validation_scheduler",
      "num_validation_images", "report_to", "tracker_*", "push_to_hub", "hub_*",
      // These change only time and memory.
      "dataloader_num_workers", "gradient_checkpointing", "micro_batch_size",

@@ -12,6 +12,8 @@ inline constexpr std::uint64_t kDraws = 1;
 inline constexpr std::uint64_t kSubset = 2;
 inline constexpr std::uint64_t kInitialWeights = 3;
 inline constexpr std::uint64_t kClassImages = 4;
+inline constexpr std::uint64_t kHeldOutImages = 5;
+inline constexpr std::uint64_t kHeldOutNoise = 6;
 
 /// This is one place in one step's global batch.
 struct Draw {

@@ -60,6 +60,10 @@ void Signals::allow_stops() {
   uninstall(SIGHUP);
 }
 
+bool Signals::stop_is_asked(Engine& engine) {
+  return engine.all_reduce({1.0 * stop_asked}, Reduction::Max)[0] > 0;
+}
+
 // Saves are counted, so that one signal that reaches two ranks in different steps is answered once.
 Signals::Request Signals::agree(Engine& engine) {
   const auto most = engine.all_reduce({1.0 * saves_asked, 1.0 * stop_asked}, Reduction::Max);

@@ -29,6 +29,8 @@ class Signals {
 
   /// Collective. Gives what any rank has been asked since the last call.
   [[nodiscard]] Request agree(Engine& engine);
+  /// Collective. Says whether agree() will ask for a stop.
+  [[nodiscard]] static bool stop_is_asked(Engine& engine);
 
  private:
   void install(int signal, int flags);

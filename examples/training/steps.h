@@ -17,6 +17,8 @@ struct StepMetrics {
   double grad_norm = 0;
   double seconds = 0;
   std::optional<std::int64_t> peak_device_bytes;
+  /// This is the held-out loss after the step, where that was measured.
+  std::optional<double> validation_loss;
   /// The gradient was not finite, so nothing changed.
   bool skipped = false;
 };

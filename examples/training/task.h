@@ -15,15 +15,13 @@
 
 namespace dt::examples {
 
-class OutputFolder;
-
 /// This says how a task trades time for device memory. The planner chooses; only tiles change the result.
 struct MemoryChoices {
   /// A micro-batch has so many samples on each rank.
   std::int64_t micro_batch = 1;
   /// This applies to every model that gradients flow through.
   bool recompute = false;
-  /// So many images are sampled as one batch, for validation or as class images.
+  /// So many images share a batch in validation, in the held-out loss, and as class images.
   std::int64_t images_at_once = 1;
   /// Images or captions that are encoded as one batch.
   std::int64_t encoder_batch = 1;
@@ -75,8 +73,10 @@ class Task {
   /// Gives the mean loss of stacked examples, which are on the device, in `step`, from 1. It must not wait for the
   /// device.
   [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
-  /// Collective. For what the task itself does at certain steps, such as an export.
-  virtual void after_step(std::int64_t /*step*/, OutputFolder& /*folder*/) {}
+
+  /// These are as shape_classes() and example(), for the examples that are never trained on. Each has fixed draws.
+  [[nodiscard]] virtual std::vector<std::size_t> held_out_classes() const { return {}; }
+  [[nodiscard]] virtual Tensors held_out_example(std::size_t /*place*/) const { return {}; }
 
   [[nodiscard]] virtual std::vector<ValidationPrompt> validation_prompts() const = 0;
   /// Says how many steps a validation image takes.
@@ -94,6 +94,14 @@ class Task {
   [[nodiscard]] virtual std::int64_t result_bytes(std::int64_t trained_elements) const = 0;
   /// Writes the result. Called on one rank alone.
   virtual void save(const std::filesystem::path& folder) const = 0;
+  /// Writes the weights as they are now into one file that ComfyUI opens. Called on one rank alone.
+  virtual void export_to(const std::filesystem::path& file) const = 0;
+  /// Says what opens a file that save() has written, given its name.
+  [[nodiscard]] virtual std::string what_opens(const std::string& file) const = 0;
 };
+
+/// Gives the example with the most elements, of the first in each of the `classes`.
+[[nodiscard]] Tensors largest_example(const std::vector<std::size_t>& classes,
+                                      const std::function<Tensors(std::size_t place)>& example);
 
 } // namespace dt::examples

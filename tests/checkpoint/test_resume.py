@@ -78,7 +78,7 @@ def test_one_rank_continues_from_a_path_and_draws_the_pictures_that_are_due(tiny
     np.testing.assert_allclose(metrics(tmp_path, *COLUMNS), metrics(whole, *COLUMNS), rtol=1e-4)
     for name, expected in load_file(whole / WEIGHTS).items():
         np.testing.assert_allclose(load_file(tmp_path / WEIGHTS)[name], expected, atol=1e-6)
-    assert sorted(path.name for path in (tmp_path / "validation").iterdir()) == ["step-4", "step-6"]
+    assert sorted(path.name for path in (tmp_path / "validation").iterdir()) == ["loss.svg", "step-4", "step-6"]
 
 
 def test_the_advised_command_exports_the_weights_that_the_shards_hold(tiny, whole, tmp_path):

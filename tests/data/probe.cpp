@@ -8,6 +8,7 @@
 #include "examples/data/check.h"
 #include "examples/data/dataset.h"
 #include "examples/data/encoding.h"
+#include "examples/data/folder.h"
 #include "tests/support/probe.h"
 
 namespace dt::examples {
@@ -63,10 +64,11 @@ json text(const json& request) {
 }
 
 std::vector<Record> records_of(const json& request, Problems& problems) {
+  Notes notes;
   use_encoding_of(request);
   if (request.contains("folder")) {
-    const std::map<std::string, CaptionSource> sources = {
-        {"", CaptionSource::None}, {"files", CaptionSource::Files}, {"names", CaptionSource::FileNames}};
+    const std::map<std::string, std::vector<CaptionSource>> sources = {
+        {"", {}}, {"files", {CaptionSource::Files}}, {"names", {CaptionSource::FileNames}}};
     FolderOptions options{.folder = text_at(request, "folder"),
                           .flag = "--folder",
                           .may_be_empty = request.contains("may_be_empty"),
@@ -75,9 +77,10 @@ std::vector<Record> records_of(const json& request, Problems& problems) {
       options.captions_folder = text_at(request, "captions_folder");
     }
     if (request.contains("masks_folder")) {
-      options.masks_folder = text_at(request, "masks_folder");
+      options.overlay = Content::Mask;
+      options.overlay_folder = text_at(request, "masks_folder");
     }
-    return read_image_folder(options, problems);
+    return read_image_folder(options, problems, notes);
   }
   DatasetOptions options{.source = text_at(request, "path"),
                          .caption_column = {text_at(request, "caption", "text"), "--caption_column"},
@@ -87,7 +90,7 @@ std::vector<Record> records_of(const json& request, Problems& problems) {
   for (const std::string& name : request.value("columns", std::vector<std::string>{"image", "edges"})) {
     options.image_columns.push_back({name, "--" + name + "_column"});
   }
-  return read_dataset(options, problems);
+  return read_dataset(options, problems, notes);
 }
 
 /// Each record as its images, by name or as their bytes, and then its captions.

@@ -104,9 +104,7 @@ def test_images_without_a_list(read, tmp_path):
         tmp_path, {"train/cat/a.png": "", "train/cat/a.txt": "purr", "train/dog/a.png": "", "test/cat/b.png": ""}
     )
     assert captions(read(tmp_path, columns=["image"], caption="label")) == ["cat", "dog"]
-    reply = read(tmp_path, columns=["image"])
-    assert reply["rows"][0][1] == ["purr"]
-    assert "dog/a.png has no caption" in reply["problems"][0]
+    assert [row[1] for row in read(tmp_path, columns=["image"])["rows"]] == [["purr"], []]
 
 
 def test_configurations_in_a_folder_and_in_the_hubs_cache(read, tmp_path):

@@ -48,7 +48,7 @@ def test_any_encoding_and_line_end_gives_the_clean_result(readers, folder, encod
     flag = {"text_encoding": "shift_jis" if encoding in MARKED else encoding}
     assert readers("records", path=folder / "list.jsonl", **flag) == clean(folder)
     assert readers("records", path=folder / "list.csv", **flag) == clean(folder)
-    assert readers("records", folder=folder, captions="files", **flag)["rows"][0][1] == ["naïve “café”"]
+    assert readers("records", folder=folder, captions="files", **flag)["rows"][0][1] == ["naïve\n“café”"]
 
 
 @pytest.mark.parametrize(
@@ -185,8 +185,8 @@ def test_a_folder_holds_its_images_in_order_and_nothing_else(readers, tmp_path):
 
 
 def test_an_empty_folder(readers, tmp_path):
-    write_files(tmp_path, {"10_dog/a.png": ""})
-    with pytest.raises(InputError, match=r'--folder holds no images.*such as ".*10_dog"'):
+    write_files(tmp_path, {"notes.txt": ""})
+    with pytest.raises(InputError, match="--folder holds no images"):
         readers("records", folder=tmp_path)
     with pytest.raises(InputError, match="--folder: No such file"):
         readers("records", folder=tmp_path / "absent")

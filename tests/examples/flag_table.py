@@ -11,7 +11,16 @@ FIRST_TABLE = "## Defaults that differ"
 UNNEEDED = "Flags of diffusers' scripts that have no effect"
 REFUSED = "Flags of diffusers' scripts that are refused"
 RUNTIME = "Runtime flags"
-TITLES = {UNNEEDED: "Not needed", REFUSED: "Refused"}
+KOHYA_SYNONYMS = "Flags of kohya's trainers that have another name"
+KOHYA_UNNEEDED = "Flags of kohya's trainers that have no effect"
+KOHYA_REFUSED = "Flags of kohya's trainers that are refused"
+TITLES = {
+    UNNEEDED: "Not needed",
+    REFUSED: "Refused",
+    KOHYA_SYNONYMS: "kohya's names",
+    KOHYA_UNNEEDED: "kohya's flags that are not needed",
+    KOHYA_REFUSED: "kohya's flags that are refused",
+}
 PROGRAMS = {"C": "train_controlnet", "D": "train_dreambooth"}
 
 
@@ -65,7 +74,7 @@ def tables(scripts: dict[str, dict[str, Flag]]) -> str:
                 variants.setdefault((flag.group, flag.takes, flag.meaning), []).append(letter)
         for (group, takes, meaning), letters in variants.items():
             default = "by script" if len(defaults) > 1 else min(defaults)
-            label = f"`{f'{name} {takes}'.strip()}`{'' if name in theirs else ' +'}"
+            label = f"`{f'{name} {takes}'.strip()}`{'' if name in theirs or group in TITLES else ' +'}"
             groups.setdefault(group, []).append([label, " ".join(letters), default, as_text(meaning)])
         if len(defaults) > 1:
             differing.append([f"`{name}`", *(found[script].default if script in found else "" for script in scripts)])
@@ -74,7 +83,7 @@ def tables(scripts: dict[str, dict[str, Flag]]) -> str:
     for group in sorted(groups, key=lambda title: title in TITLES):
         if group in TITLES:
             rows = [[label, letters, meaning] for label, letters, _, meaning in groups[group]]
-            text += f"\n## {TITLES[group]}\n\n" + table(["Flag", "In", "Why"], rows)
+            text += f"\n## {TITLES[group]}\n\n" + table(["Flag", "In", "Answer"], rows)
         else:
             text += f"\n## {group}\n\n" + table(["Flag", "In", "Default", "Meaning"], groups[group])
     return text

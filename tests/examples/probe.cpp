@@ -6,6 +6,9 @@
 #include "examples/diffusion/scripts.h"
 #include "examples/support/flags.h"
 #include "examples/train_controlnet/options.h"
+#include "examples/train_dreambooth/options.h"
+#include "examples/training/kohya_flags.h"
+#include "examples/training/loss_plot.h"
 #include "examples/training/sample_order.h"
 #include "tests/support/probe.h"
 
@@ -28,13 +31,73 @@ json order(const json& request) {
   return steps;
 }
 
-json rates(const json& request) {
-  const po::options_description description = describe_controlnet_flags();
+bool is_dreambooth(const json& request) {
+  return request.value("trainer", std::string()) == "train_dreambooth";
+}
+
+Flags flags_of(const json& request) {
+  const po::options_description description =
+      is_dreambooth(request) ? describe_dreambooth_flags() : describe_controlnet_flags();
   po::variables_map values;
   po::store(po::command_line_parser(request.at("flags").get<std::vector<std::string>>()).options(description).run(),
             values);
   Flags flags(values);
-  take_defaults(Script::ControlNetFlux, flags);
+  answer_kohya_flags(is_dreambooth(request) ? ForeignFlags::DreamBooth : ForeignFlags::Shared, flags);
+  take_defaults(is_dreambooth(request) ? Script::DreamBooth : Script::ControlNetFlux, flags);
+  flags.set_default("seed", std::int64_t{0});
+  return flags;
+}
+
+json settings(const json& request) {
+  const Flags flags = flags_of(request);
+  const auto all = flags.settings();
+  return {{"values", std::map(all.begin(), all.end())}, {"notes", flags.notes()}, {"side", read_resolution(flags)}};
+}
+
+/// Reads the data that a trainer's flags name. Each sample of an epoch is given as its images and then its captions.
+json samples(const json& request) {
+  Flags flags = flags_of(request);
+  DiffusionOptions options = read_diffusion_options(flags);
+  if (is_dreambooth(request)) {
+    std::ignore = read_dreambooth_options(flags, options);
+  } else {
+    std::ignore = read_controlnet_options(flags, options);
+  }
+  Problems problems;
+  Notes notes;
+  const Samples found = read_samples(options.samples, options.captions, problems, notes);
+  json rows = json::array();
+  for (const std::size_t place : found.epoch) {
+    json& row = rows.emplace_back(json::array());
+    for (const ImageRef& image : found.trained[place].images) {
+      row.push_back(image.name());
+    }
+    row.push_back(found.trained[place].captions);
+  }
+  return {{"rows", rows},
+          {"problems", problems},
+          {"notes", std::map(notes.remarks().begin(), notes.remarks().end())},
+          {"description", found.description}};
+}
+
+/// Gives what each of many draws makes of one caption.
+json captions(const json& request) {
+  Flags flags = flags_of(request);
+  const CaptionOptions options = read_caption_options(flags);
+  const std::string caption = request.at("caption");
+  json texts = json::array();
+  for (std::uint64_t seed = 0; seed < request.at("draws").get<std::uint64_t>(); ++seed) {
+    texts.push_back(vary_caption(caption, options, seed));
+  }
+  return {{"varies", caption_varies(caption, options)}, {"texts", texts}};
+}
+
+json plot(const json& request) {
+  return plot_losses(read_loss_curves(request.at("metrics").get<std::string>()));
+}
+
+json rates(const json& request) {
+  Flags flags = flags_of(request);
   const TrainingOptions options = read_training_options(flags);
   const std::int64_t steps = options.steps.value_or(0);
   json result = json::array();
@@ -48,5 +111,11 @@ json rates(const json& request) {
 } // namespace dt::examples
 
 int main() {
-  dt::testing::serve({{"order", dt::examples::order}, {"rates", dt::examples::rates}});
+  using namespace dt::examples;
+  dt::testing::serve({{"order", order},
+                      {"rates", rates},
+                      {"settings", settings},
+                      {"samples", samples},
+                      {"captions", captions},
+                      {"plot", plot}});
 }

@@ -3,6 +3,7 @@
 Each sample is done by itself, and the pipelines' own methods encode the text.
 """
 
+import itertools
 import math
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import prodigyopt
 import torch
 from diffusers.training_utils import compute_density_for_timestep_sampling, compute_loss_weighting_for_sd3, compute_snr
 from PIL import Image, ImageOps
+from reference_captions import drawn_caption, encode_caption
 from reference_trainer import derive, shuffled
 from rows import read_rows
 from support.images import blended
@@ -40,8 +42,9 @@ FLUX_TARGETS = [
 ]
 CLIP_TARGETS = ["q_proj", "k_proj", "v_proj", "out_proj"]
 # Streams of the run's seed, and of a sample's.
-SHUFFLES, DRAWS, INITIAL_WEIGHTS, CLASS_IMAGES = 0, 1, 3, 4
-CLASS_IMAGE_OF_A_SAMPLE = 4
+SHUFFLES, DRAWS, INITIAL_WEIGHTS, CLASS_IMAGES, HELD_OUT_IMAGES, HELD_OUT_NOISE = 0, 1, 3, 4, 5, 6
+SUBSET, CLASS_IMAGE_OF_A_SAMPLE = 2, 4
+HELD_OUT_LEVELS = [0.2, 0.4, 0.6, 0.8]
 
 
 def open_pipeline(folder, flags, **parts):
@@ -51,7 +54,7 @@ def open_pipeline(folder, flags, **parts):
         pipeline = getattr(diffusers, kind).from_pipe(pipeline, **parts)
     pipeline.set_progress_bar_config(disable=True)
     pipeline.text_encoder.config.use_attention_mask = flags.get("text_encoder_use_attention_mask", False)
-    pipeline.tokenizer.model_max_length = flags.get("tokenizer_max_length", 77)
+    pipeline.tokenizer.model_max_length = min(flags.get("tokenizer_max_length", 77), 77)
     return pipeline
 
 
@@ -112,6 +115,23 @@ class Reference:
         self.flags = {"adam_weight_decay": 0.01, **SCRIPTS[script], **flags}
         self.square = (flags["resolution"],) * 2
         self.groups = []
+        self.held_out = []
+        # While a held-out image is measured, this is the share of the schedule at which its noise is.
+        self.level = None
+
+    def hold_out(self, items):
+        """Returns those that are trained on."""
+        order = shuffled(len(items), derive(self.flags["seed"], HELD_OUT_IMAGES, SUBSET))
+        self.held_out = [items[i] for i in sorted(order[: int(len(items) * self.flags.get("validation_split", 0))])]
+        return [item for item in items if item not in self.held_out]
+
+    @torch.no_grad()
+    def held_out_loss(self):
+        losses = []
+        for item, self.level in itertools.product(self.held_out, HELD_OUT_LEVELS):
+            losses.append(self.plain_loss(item, derive(self.flags["seed"], HELD_OUT_NOISE, len(losses))).item())
+        self.level = None
+        return sum(losses) / len(losses)
 
     def make_optimizer(self):
         flags = self.flags
@@ -147,6 +167,8 @@ class Reference:
             metrics["grad_norm"].append(torch.nn.utils.clip_grad_norm_(parameters, flags["max_grad_norm"]).item())
             optimizer.step()
             optimizer.zero_grad()
+            if self.held_out:
+                metrics.setdefault("validation_loss", []).append(self.held_out_loss())
         return metrics
 
     def denoising_loss(self, pixels, caption, seed, mask=None, **conditions):
@@ -172,10 +194,16 @@ class Reference:
     def unet_error(self, clean, noise, caption, generator, time_ids, condition=None):
         pipeline, scheduler = self.pipeline, diffusers.DDPMScheduler.from_config(self.pipeline.scheduler.config)
         timestep = torch.randint(scheduler.config.num_train_timesteps, (1,), generator=generator)
+        if self.level is not None:
+            timestep = torch.tensor([round(self.level * scheduler.config.num_train_timesteps)])
         with torch.set_grad_enabled(self.text_learns):
-            text = pipeline.encode_prompt(
-                caption, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
-            )
+            if self.flags.get("tokenizer_max_length", 77) > 77 or "clip_skip" in self.flags:
+                states, pooled = encode_caption(clips(pipeline), caption, self.flags)
+                text = (states, None, pooled)
+            else:
+                text = pipeline.encode_prompt(
+                    caption, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
+                )
         inputs = {
             "sample": scheduler.add_noise(clean, noise, timestep),
             "timestep": timestep,
@@ -195,6 +223,7 @@ class Reference:
     def flow_error(self, clean, noise, caption, generator):
         pipeline, scheme = self.pipeline, self.flags.get("weighting_scheme", "none")
         place = compute_density_for_timestep_sampling(scheme, 1, 0.0, 1.0, 1.29, generator=generator)
+        place = place if self.level is None else torch.tensor([self.level], dtype=torch.float64)
         level = (place * pipeline.scheduler.config.num_train_timesteps).long()
         sigma = pipeline.scheduler.sigmas[level]
         with torch.set_grad_enabled(self.text_learns):
@@ -223,10 +252,11 @@ def freeze(pipeline):
 
 
 class ControlNetReference(Reference):
-    """For the UNet families; reference_trainer.py has FLUX's."""
+    """For the UNet families; reference_trainer.py has FLUX's. `bucket` is as in DreamBoothReference."""
 
-    def __init__(self, script, flags):
+    def __init__(self, script, flags, bucket=None):
         super().__init__(script, flags)
+        self.size = bucket or self.square
         base = flags["pretrained_model_name_or_path"]
         controlnet = diffusers.ControlNetModel.from_unet(diffusers.UNet2DConditionModel.from_pretrained(base / "unet"))
         for name, layer in controlnet.controlnet_cond_embedding.named_modules(prefix="controlnet_cond_embedding"):
@@ -239,20 +269,22 @@ class ControlNetReference(Reference):
         self.pipeline = open_pipeline(base, flags, controlnet=controlnet)
         freeze(self.pipeline)
         self.groups = [{"params": list(controlnet.requires_grad_().parameters())}]
-        self.rows = read_rows(flags["jsonl_for_train"])
+        self.rows = self.hold_out(read_rows(flags["jsonl_for_train"]))
         self.count = len(self.rows)
 
     def sample_loss(self, sample, seed):
-        flags, row = self.flags, self.rows[sample]
-        images = [Image.open(flags["jsonl_for_train"].parent / row[name]) for name in ("image", "conditioning_image")]
-        pixels, condition = (Crop(image.size, self.square, flags)(image) for image in images)
+        row = self.rows[sample]
         captions = row["text"] if isinstance(row["text"], list) else [row["text"]]
-        dropped = derive(seed, 1) / 2**64 < flags.get("proportion_empty_prompts", 0)
+        caption = drawn_caption(captions[derive(seed, 0) % len(captions)], self.flags, seed, dropout_draw=[1])
+        return self.plain_loss(row | {"text": caption}, seed)
+
+    def plain_loss(self, row, seed):
+        flags = self.flags
+        images = [Image.open(flags["jsonl_for_train"].parent / row[name]) for name in ("image", "conditioning_image")]
+        pixels, condition = (Crop(image.size, self.size, flags)(image) for image in images)
         corner = flags.get("crops_coords_top_left_h", 0), flags.get("crops_coords_top_left_w", 0)
-        caption = "" if dropped else captions[derive(seed, 0) % len(captions)]
-        return self.denoising_loss(
-            pixels, caption, seed, time_ids=[*self.square, *corner, *self.square], condition=condition
-        )
+        time_ids = [*self.size[::-1], *corner, *self.size[::-1]]
+        return self.denoising_loss(pixels, row["text"], seed, time_ids=time_ids, condition=condition)
 
 
 class GrownTable(torch.nn.Module):
@@ -288,7 +320,7 @@ class DreamBoothReference(Reference):
                 self.groups.append({"params": self.adapt(clip, number, CLIP_TARGETS), "lr": rate, **decay})
             if "placeholder_token" in flags:
                 self.groups.append({"params": self.add_tokens(clip, tokenizer), "lr": flags["embedding_lr"], **decay})
-        self.instances = sorted(flags["instance_data_dir"].glob("*.png"))
+        self.instances = self.hold_out(sorted(flags["instance_data_dir"].glob("*.png")))
         self.priors = sorted(flags["class_data_dir"].iterdir()) if flags.get("with_prior_preservation") else []
         self.count = max(len(self.instances) * flags.get("repeats", 1), len(self.priors))
 
@@ -325,10 +357,18 @@ class DreamBoothReference(Reference):
             mask = crop(Image.open(flags["conditioning_data_dir"] / file.name))
         return self.denoising_loss(crop(blended(image)), caption, seed, mask, time_ids=crop.time_ids())
 
+    def caption_of(self, file):
+        flags = self.flags
+        return file.with_suffix(".txt").read_text() if flags.get("external_captions") else flags["instance_prompt"]
+
+    def plain_loss(self, file, seed):
+        flags = self.flags | {"center_crop": True, "random_flip": False}
+        return self.image_loss(file, self.caption_of(file), self.size, flags, seed)
+
     def sample_loss(self, sample, seed):
         flags = self.flags
         file = self.instances[sample // flags.get("repeats", 1) % len(self.instances)]
-        caption = file.with_suffix(".txt").read_text() if flags.get("external_captions") else flags["instance_prompt"]
+        caption = drawn_caption(self.caption_of(file), flags, seed, dropout_draw=[6, 0])
         loss = self.image_loss(file, caption, self.size, flags, seed)
         if not self.priors:
             return loss

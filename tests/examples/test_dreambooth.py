@@ -148,7 +148,7 @@ def test_captions_from_names_files_and_a_column_are_the_same(dream, subject, tmp
         assert dream(train_batch_size=4, **changes).metric("loss") == pytest.approx(expected, rel=1e-6), changes
 
     unread = dream(train_batch_size=4, instance_data_dir=folder)
-    assert "3 of 4 images have caption files" in unread.stdout
+    assert re.search(r"not read without --external_captions.\n  \S+/old_lace \(1\).txt, ", unread.stdout)
     assert unread.metric("loss") != pytest.approx(expected, rel=1e-5)
     assert "the_lazy_dog.png has no caption" in dream(instance_data_dir=folder, instance_prompt=None, status=2).stderr
 
@@ -254,6 +254,8 @@ def test_the_flags_that_trade_precision_or_disk_for_memory_take_effect(dream):
         ({"placeholder_token": "<a>"}, "needs --initializer_token"),
         ({"rank": 4, "placeholder_token": "a", "initializer_token": "dog"}, "already"),
         ({"enable_bucket": True, "bucket_reso_steps": 12}, "--bucket_reso_steps must be a multiple of 8"),
+        ({"tokenizer_max_length": 225}, "chunks of 75, such as 227"),
+        ({"clip_skip": 9}, "--clip_skip must be at most"),
         ({"weighting_scheme": "cosmap"}, "is for FLUX.*--snr_gamma"),
         ({"optimizer": "lion"}, "lion is not supported. Choose AdamW, Adafactor or Prodigy"),
         ({"optimizer": "prodigy", "use_adafactor": True}, "contradict"),

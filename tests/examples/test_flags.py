@@ -3,8 +3,21 @@
 import re
 
 import pytest
-from flag_table import FIRST_TABLE, MANUAL, REFUSED, RUNTIME, UNNEEDED, read_all, script_defaults, tables
+from flag_table import (
+    FIRST_TABLE,
+    KOHYA_REFUSED,
+    KOHYA_SYNONYMS,
+    KOHYA_UNNEEDED,
+    MANUAL,
+    REFUSED,
+    RUNTIME,
+    UNNEEDED,
+    read_all,
+    script_defaults,
+    tables,
+)
 from launching import launch
+from support.probe import InputError
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +60,39 @@ def test_what_the_help_calls_unneeded_or_refused_is_so(scripts, programs, tiny_s
     assert sorted(noted) == sorted(unneeded)
     for name in (name for name, flag in known.items() if flag.group == REFUSED):
         assert f"{name} is not supported. Leave it out: {known[name].meaning}." in run([name], 2).stderr
+
+
+@pytest.mark.parametrize("trainer", ["train_dreambooth", "train_controlnet"])
+def test_each_flag_of_kohyas_works_is_noted_or_points_to_one_that_exists(scripts, parts, trainer):
+    def give(names):
+        words = [word for name in names for word in ([name, "3"] if known[name].takes else [name])]
+        return parts("settings", trainer=trainer, flags=words)
+
+    known = scripts[trainer]
+    synonyms, unneeded, refused = (
+        [name for name, flag in known.items() if flag.group == group]
+        for group in (KOHYA_SYNONYMS, KOHYA_UNNEEDED, KOHYA_REFUSED)
+    )
+    assert min(map(len, (synonyms, unneeded, refused))) > 10
+    for name in synonyms:
+        own = known[name].meaning.removeprefix("the same as ")
+        assert known[own].takes == known[name].takes or known[name].takes == "TEXT"
+        assert give([name])["values"][own[2:]] == give([own])["values"][own[2:]] != give([])["values"].get(own[2:])
+        with pytest.raises(InputError, match=f"{name} is another name for {own}"):
+            give([name, own])
+    assert [note.split()[0] for note in give(unneeded)["notes"]] == unneeded
+    with pytest.raises(InputError) as refusal:
+        give(refused)
+    assert re.findall(r"^  (--\w+): ", str(refusal.value), re.MULTILINE) == refused
+    named = {word for name in unneeded + refused for word in re.findall(r"--\w\w+", known[name].meaning)}
+    assert named <= scripts["train_dreambooth"].keys()
+
+
+def test_a_resolution_may_name_both_sides_of_its_square(parts):
+    for text in ("640", "640,640", "640, 640", "640x640"):
+        assert parts("settings", flags=["--resolution", text])["side"] == 640
+    with pytest.raises(InputError, match="--resolution 576 --enable_bucket"):
+        parts("settings", flags=["--resolution", "512,768"])
+    for text in ("0", "512,", "5e2", "512,512,512", "99999999999"):
+        with pytest.raises(InputError, match="--resolution must be a whole number"):
+            parts("settings", flags=["--resolution", text])

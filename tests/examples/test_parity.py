@@ -9,6 +9,7 @@ import pytest
 import torch
 from launching import launch
 from PIL import Image
+from reference_captions import encode_caption
 from reference_families import (
     CLASS_IMAGES,
     ControlNetReference,
@@ -20,6 +21,7 @@ from reference_families import (
     open_pipeline,
 )
 from reference_trainer import derive
+from rows import write_rows
 from safetensors.torch import load_file
 from support.images import random_image
 from support.tiny_flux import TRANSFORMER
@@ -138,10 +140,10 @@ def draw(pipeline, prompt, seed, **more):
     ).images[0]
 
 
-def assert_draws_alike(run, pipeline, sampler, **more):
+def assert_draws_alike(run, pipeline, sampler, prompt=COMMON["validation_prompt"], **more):
     if not is_flux(pipeline):
         pipeline.scheduler = getattr(diffusers, sampler).from_config(pipeline.scheduler.config)
-    expected = np.asarray(draw(pipeline, COMMON["validation_prompt"], COMMON["seed"], **more))
+    expected = np.asarray(draw(pipeline, prompt, COMMON["seed"], **more))
     assert expected.std() > 10, "the image shows nothing"
     assert np.abs(run.image(STEPS, "0-0") - expected).max() <= 2
 
@@ -348,3 +350,73 @@ def test_sixteen_bits_stay_near_diffusers_in_fp32(
     run, reference = run_dreambooth(programs, tiny(family), subject, tmp_path, script, changes, PAGED)
     for name, expected in reference.train().items():
         assert run.metric(name) == pytest.approx(expected, rel=tolerance), name
+
+
+@pytest.fixture(scope="module")
+def tagged(tmp_path_factory):
+    """Four wide images, as a folder and as a table of pairs. Two have over 75 tokens of tags, with the subject last."""
+    folder = tmp_path_factory.mktemp("tagged")
+    rows = []
+    for i, count in enumerate([2, 40, 9, 64]):
+        random_image(100 + i, 60, seed=i).save(folder / f"{i}.png")
+        caption = ", ".join(["a fox", *(str(tag % 10) for tag in range(i, i + count)), "the lazy dog"])
+        (folder / f"{i}.txt").write_text(caption)
+        rows.append({"image": f"{i}.png", "conditioning_image": f"{(i + 1) % 4}.png", "text": caption})
+    write_rows(folder / "rows.jsonl", rows)
+    return folder
+
+
+SHUFFLED = {"shuffle_caption": True, "keep_tokens": 1, "caption_dropout_rate": 0.3}
+HELD_OUT = {"validation_split": 0.25, "validate_every_n_steps": 1}
+NEGATIVE = {"validation_negative_prompt": "old lace"}
+
+
+@pytest.mark.parametrize(
+    ("family", "script", "changes", "layout"),
+    [
+        (
+            "sd1",
+            "train_dreambooth_lora.py",
+            SHUFFLED | HELD_OUT | NEGATIVE | {"clip_skip": 2, "random_flip": True},
+            TWO_RANKS,
+        ),
+        (
+            "sd2",
+            "train_dreambooth_lora.py",
+            TEXT | {"tokenizer_max_length": 152, "text_encoder_use_attention_mask": True, "caption_dropout_rate": 0.3},
+            {},
+        ),
+        (
+            "sdxl",
+            "train_controlnet_sdxl.py",
+            SHUFFLED | HELD_OUT | NEGATIVE | BUCKETS | {"tokenizer_max_length": 227},
+            PAGED,
+        ),
+        ("flux", "train_dreambooth_lora_flux.py", FLUX | SHUFFLED | HELD_OUT, ACCUMULATED),
+    ],
+    ids=["sd1", "sd2", "sdxl", "flux"],
+)
+def test_kohyas_captions_and_held_out_loss(programs, tiny, tagged, tmp_path, family, script, changes, layout):
+    flags, more = COMMON | changes | {"pretrained_model_name_or_path": tiny(family)}, {}
+    if family == "sdxl":
+        more["image"] = random_image(SIDE, SIDE, seed=5)
+        more["image"].save(tmp_path / "edges.png")
+        flags |= {"jsonl_for_train": tagged / "rows.jsonl", "validation_image": tmp_path / "edges.png"}
+    else:
+        flags |= {"instance_data_dir": tagged, "external_captions": True}
+    flags |= {} if NEGATIVE.keys() <= flags.keys() else {"validation_prompt": None}
+    run = run_dt(programs, tmp_path / "run", script, flags, layout)
+    if family == "sdxl":
+        reference = ControlNetReference(script, flags, BUCKET)
+        result = open_pipeline(tiny(family), flags, controlnet=diffusers.ControlNetModel.from_pretrained(run.output))
+    else:
+        reference = DreamBoothReference(script, flags)
+        result = open_lora(run.output, run.output, reference.flags)
+    assert_trains_alike(run, reference, result)
+    assert ("captions are cut" in run.stdout) == ("tokenizer_max_length" not in flags)
+    if flags["validation_prompt"]:
+        for prefix, prompt in [("", flags["validation_prompt"]), ("negative_", flags["validation_negative_prompt"])]:
+            more[f"{prefix}prompt_embeds"], pooled = encode_caption(clips(result), prompt, flags)
+            more |= {} if pooled is None else {f"{prefix}pooled_prompt_embeds": pooled}
+        sampler = "UniPCMultistepScheduler" if family == "sdxl" else "DPMSolverMultistepScheduler"
+        assert_draws_alike(run, result, sampler, prompt=None, **more)

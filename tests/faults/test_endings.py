@@ -102,7 +102,7 @@ def test_a_disk_that_renames_no_folder_is_refused_before_step_1(demo):
 
 def test_a_result_moves_in_whole_or_not_at_all(lora):
     def pipeline():
-        return {file: file.read_bytes() for file in lora.output.glob("[tv]*/*")}
+        return {file: file.read_bytes() for file in lora.output.glob("[tv]*/*") if file.suffix != ".svg"}
 
     lora.run(rank=None, max_train_steps=1)
     first = pipeline()

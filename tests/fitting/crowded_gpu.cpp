@@ -62,16 +62,15 @@ class CrowdedTask final : public Task {
     return {{"input", Noise(draw.seed).normal({kTokens, kWidth})}};
   }
 
-  [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t /*step*/) const override {
+  [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t step) const override {
+    if (step > 1) {
+      repeat_until_it_fits(engine_, [&] { intrude_before(step); }); // It may take the weight cache's room too.
+    }
     at::Tensor state = batch.at("input");
     for (const auto& layer : *layers_) {
       state = state.add(layer->as<torch::nn::Linear>()->forward(state).tanh());
     }
     return at::mse_loss(state, batch.at("input").mul(0.5));
-  }
-
-  void after_step(std::int64_t step, OutputFolder& /*folder*/) override {
-    repeat_until_it_fits(engine_, [&] { intrude_before(step + 1); }); // It may take the weight cache's room too.
   }
 
   [[nodiscard]] std::vector<ValidationPrompt> validation_prompts() const override { return {}; }
@@ -85,9 +84,11 @@ class CrowdedTask final : public Task {
   [[nodiscard]] Traits traits() const override { return {}; }
   [[nodiscard]] std::int64_t result_bytes(std::int64_t /*trained_elements*/) const override { return 0; }
   void save(const std::filesystem::path& /*folder*/) const override {}
+  void export_to(const std::filesystem::path& /*file*/) const override {}
+  [[nodiscard]] std::string what_opens(const std::string& /*file*/) const override { return ""; }
 
-  void intrude_before(std::int64_t step) {
-    if (step == when_ && !rehearsing()) {
+  void intrude_before(std::int64_t step) const {
+    if (step == when_ && !rehearsing() && !intruder_.defined()) {
       intruder_ = at::empty({bytes_}, at::dtype(at::kByte).device(engine_.device()));
     }
   }
@@ -97,7 +98,7 @@ class CrowdedTask final : public Task {
   int when_;
   std::int64_t bytes_;
   torch::nn::ModuleList layers_;
-  at::Tensor intruder_;
+  mutable at::Tensor intruder_;
 };
 
 Flags parse_flags(const std::vector<std::string>& words) {

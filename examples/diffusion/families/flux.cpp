@@ -99,9 +99,9 @@ class FluxFamily final : public Family {
     return diffusion::unpack_latents(tokens, shape[1], shape[2]).squeeze(0);
   }
 
-  [[nodiscard]] Level draw_level(Noise& source) const override {
+  [[nodiscard]] Level draw_level(Noise& source, std::optional<double> place) const override {
     const TimestepDensity& density = options.objective.timesteps;
-    const double sigma = schedule_.training_sigma(density.draw(source));
+    const double sigma = schedule_.training_sigma(place ? *place : density.draw(source));
     return {.timestep = schedule_.timestep(sigma), .level = sigma, .weight = density.weight(sigma)};
   }
 
@@ -232,6 +232,11 @@ void answer_flux_flags(Flags& flags) {
     Flags::refuse("prediction_type", "is for Stable Diffusion. Leave it out: FLUX predicts a flow.");
   }
   flags.unneeded("validation_scheduler", "FLUX is sampled with Euler steps along its flow");
+  flags.unneeded("validation_negative_prompt", "FLUX is sampled in one pass, with no prompt to steer away from");
+  flags.unneeded("clip_skip", "FLUX reads only CLIP's summary, from its last layer");
+  if (flags.integer_if_set("tokenizer_max_length", 2) > kClipLength) {
+    flags.unneeded("tokenizer_max_length", "FLUX reads a long caption through T5, up to --max_sequence_length");
+  }
 }
 
 } // namespace

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include <cmath>
+
 #include "dt/errors.h"
 #include "examples/diffusion/family.h"
 #include "examples/diffusion/files/single_file.h"
@@ -17,6 +19,7 @@ using diffusion::UnetOptions;
 using nlohmann::json;
 
 constexpr std::int64_t kHeadWidth = 64;
+constexpr std::int64_t kSdxlSide = 1024;
 constexpr const char* kClipNorm = "text_model.final_layer_norm.weight";
 
 /// Says what the UNet reads of one CLIP encoder.
@@ -54,8 +57,9 @@ class UnetFamily final : public Family {
     wants_empty_prompt = !source.force_zeros_for_empty_prompt();
     const UnetOptions& unet = unet_.model.options();
     std::int64_t text_width = 0;
+    const std::int64_t skipped_layers = encoders.size() == 1 ? options.text.skipped_clip_layers : 0;
     for (const auto& [part, tokenizer, select] : encoders) {
-      text_width += add_clip(source, part, tokenizer, select).hidden_size;
+      text_width += add_clip(source, part, tokenizer, select, skipped_layers).hidden_size;
     }
     if (encoders.size() > 1) { // The last one's projection is embedded with the image's sizes.
       const diffusion::ClipOptions& last = text_encoders.back().clip->options();
@@ -97,7 +101,7 @@ class UnetFamily final : public Family {
     Tensors unguided = guided;
     for (const char* name : {"text", "text_2", "pooled"}) {
       if (guided.contains(name)) {
-        unguided[name] = wants_empty_prompt ? inputs.empty.at(name) : at::zeros_like(guided[name]);
+        unguided[name] = inputs.negative.empty() ? at::zeros_like(guided[name]) : inputs.negative.at(name);
       }
     }
     // One pass for both halves pages the weights in once.
@@ -118,8 +122,9 @@ class UnetFamily final : public Family {
     return source.normal(shape);
   }
 
-  [[nodiscard]] Level draw_level(Noise& source) const override {
-    const std::int64_t timestep = source.below(schedule_.timesteps());
+  [[nodiscard]] Level draw_level(Noise& source, std::optional<double> place) const override {
+    const std::int64_t count = schedule_.timesteps();
+    const std::int64_t timestep = place ? std::llround(*place * static_cast<double>(count)) : source.below(count);
     const std::optional<double>& gamma = options.objective.snr_gamma;
     return {.timestep = static_cast<double>(timestep),
             .level = schedule_.alpha_bar(timestep),
@@ -336,7 +341,7 @@ FamilySpec sd2_spec() {
 FamilySpec sdxl_spec() {
   FamilySpec spec = unet_spec(
       {.repository = "stabilityai/stable-diffusion-xl-base-1.0",
-       .side = 1024,
+       .side = kSdxlSide,
        .scaling_factor = 0.13025,
        .scheduler = {{"_class_name", "EulerDiscreteScheduler"}, {"timestep_spacing", "leading"}}},
       clip_spec("text_encoder", {{"conditioner.embedders.0.transformer.", same_keys, kClipNorm}}, "lora_te1_"));
@@ -356,7 +361,14 @@ FamilySpec sdxl_spec() {
   spec.has_safety_checker = false;
   spec.controlnet_script = Script::ControlNetSdxl;
   spec.lora_script = Script::DreamBoothLoraSdxl;
-  spec.answer_flags = answer_unet_flags;
+  spec.answer_flags = [](Flags& flags) {
+    answer_unet_flags(flags);
+    flags.unneeded("clip_skip", "SDXL always reads the layer before the last, as with --clip_skip 2");
+    if (!flags.given("resolution") && read_resolution(flags) < kSdxlSide) {
+      flags.note(
+          fmt::format("--resolution is {} by default, and SDXL was made for {}.", read_resolution(flags), kSdxlSide));
+    }
+  };
   spec.open = [](const ModelSource& source, const FamilyOptions& options) {
     const auto first = [](const ClipOutput& output) { return Tensors{{"text", output.penultimate_hidden_state}}; };
     const auto second = [](const ClipOutput& output) {

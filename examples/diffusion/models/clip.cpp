@@ -1,6 +1,7 @@
 #include "examples/diffusion/models/clip.h"
 
 #include <algorithm>
+#include <span>
 #include <string_view>
 
 #include "examples/diffusion/models/config_file.h"
@@ -105,14 +106,15 @@ struct ClipModule : RecomputingModule {
     return at::where(rows.eq(places).unsqueeze(2), at::embedding(added, rows).to(known.scalar_type()), known);
   }
 
-  [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask) const {
+  [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask,
+                                   std::int64_t skipped_layers) const {
     TORCH_CHECK(ids.dim() == 2 && ids.size(1) <= options.max_position_embeddings, "CLIP takes [batch, at most ",
                 options.max_position_embeddings, "] ids, but got ", ids.sizes());
     at::Tensor x = embed(ids);
     x = x + positions->forward(at::arange(ids.size(1), ids.options()));
     const at::Tensor bias = attention_mask.defined() ? masking_bias(attention_mask, x.scalar_type()) : at::Tensor();
     at::Tensor penultimate;
-    for (const auto& block : blocks) {
+    for (const auto& block : std::span(blocks).first(blocks.size() - skipped_layers)) {
       penultimate = x;
       const auto body = [block, bias](const auto& in) { return std::vector{block->forward(in[0], bias)}; };
       x = run_body(body, {x}, recompute)[0];
@@ -165,8 +167,9 @@ ClipOptions ClipEncoder::read_options(const ConfigSource& source) {
 ClipEncoder::ClipEncoder(const ClipOptions& options)
     : ModelWith(options, std::make_shared<ClipModule>(options), {.stem = kTransformersStem, .alias = without_prefix}) {}
 
-ClipOutput ClipEncoder::forward(const at::Tensor& ids, const at::Tensor& attention_mask) const {
-  return module().as<ClipModule>()->forward(ids, attention_mask);
+ClipOutput ClipEncoder::forward(const at::Tensor& ids, const at::Tensor& attention_mask,
+                                std::int64_t skipped_layers) const {
+  return module().as<ClipModule>()->forward(ids, attention_mask, skipped_layers);
 }
 
 AddedTokens::AddedTokens(const ClipEncoder& encoder, std::int64_t first_id, std::int64_t count)

@@ -47,8 +47,10 @@ class ClipEncoder : public ModelWith<ClipOptions> {
   [[nodiscard]] static ClipOptions read_options(const ConfigSource& source);
   explicit ClipEncoder(const ClipOptions& options);
 
-  /// `ids` is [batch, tokens], of type long. `attention_mask`, if defined, has that shape, and 0 for padding.
-  [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask = {}) const;
+  /// `ids` is [batch, tokens], of type long. `attention_mask`, if defined, has that shape, and 0 for padding. The
+  /// last `skipped_layers` are left out, and the final norm follows the others.
+  [[nodiscard]] ClipOutput forward(const at::Tensor& ids, const at::Tensor& attention_mask = {},
+                                   std::int64_t skipped_layers = 0) const;
 };
 
 /// These are the embeddings of tokens that were added to an encoder's tokenizer. From their construction on, the

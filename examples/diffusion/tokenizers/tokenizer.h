@@ -28,6 +28,11 @@ class Tokenizer {
   [[nodiscard]] virtual std::int64_t vocab_size() const = 0;
 };
 
+/// Returns `chunks` times `length` ids for CLIP. Each chunk has its own start token, end token and padding, around the
+/// next `length` - 2 tokens of the text.
+[[nodiscard]] std::vector<std::int64_t> encode_in_chunks(const Tokenizer& tokenizer, std::string_view text,
+                                                         std::int64_t length, std::int64_t chunks);
+
 /// Reads tokenizer.json, or vocab.json and merges.txt, from a folder such as `<pipeline>/tokenizer`.
 ///
 /// The `added` tokens are added as by transformers' add_tokens: their ids follow the folder's last, in order. Throws

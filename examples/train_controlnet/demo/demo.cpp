@@ -35,7 +35,6 @@ void choose_defaults(Flags& flags, const Engine& engine) {
   const std::int64_t micro_batches = std::int64_t{engine.world_size()} * engine.config().gradient_accumulation_steps;
   const std::map<std::string, std::int64_t> integers = {
       {"seed", 0},
-      {"resolution", kSide},
       {"max_sequence_length", 4},
       {"num_double_layers", 2},
       {"num_single_layers", 0},
@@ -49,6 +48,7 @@ void choose_defaults(Flags& flags, const Engine& engine) {
   if (!flags.given("num_train_epochs")) {
     flags.set_default("max_train_steps", kSteps);
   }
+  flags.set_default("resolution", std::to_string(kSide));
   flags.set_default("learning_rate", 3e-3);
   flags.set_default("adam_beta2", 0.95);
   flags.set_default("lr_scheduler", std::string("linear"));
