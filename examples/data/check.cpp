@@ -141,12 +141,25 @@ void examine_all(Engine& engine, Console& console, const std::vector<ImageRef*>&
   }
 
   std::string found; // It has a line for each image, with its place and its facts.
-  ReadAhead<Facts> reader(
-      own.size(), [&](std::size_t turn) { return examine(*images[own[turn]], options.background, cache); },
-      options.threads, std::size_t{16} * options.threads);
+  // Handing a small image to a thread costs as much as checking it, so many images are handed out in runs.
+  const std::size_t run = std::clamp<std::size_t>(own.size() / (std::size_t{64} * options.threads), 1, 32);
+  const auto examine_run = [&](std::size_t turn) {
+    std::vector<Facts> facts;
+    for (std::size_t i = turn * run; i < std::min(own.size(), (turn + 1) * run); ++i) {
+      facts.push_back(examine(*images[own[i]], options.background, cache));
+    }
+    return facts;
+  };
+  ReadAhead<std::vector<Facts>> reader((own.size() + run - 1) / run, examine_run, options.threads,
+                                       std::size_t{16} * options.threads);
+  std::vector<Facts> examined;
   Progress progress(console, "Checking images", std::ssize(images), "image");
-  for (const std::size_t place : own) {
-    const Facts facts = reader.next();
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (i % run == 0) {
+      examined = reader.next();
+    }
+    const std::size_t place = own[i];
+    const Facts& facts = examined[i % run];
     found += fmt::format("{} {}\n", place, line_of(facts));
     if (!facts.fault.empty()) {
       problems.push_back(facts.fault);

@@ -74,6 +74,19 @@ Colour read_background(const Flags& flags) {
   return colour;
 }
 
+std::string read_output_name(const Flags& flags) {
+  std::string name = flags.text("output_name");
+  name.resize(name.ends_with(".safetensors") ? name.rfind('.') : name.size());
+  const bool taken = name == "pytorch_lora_weights" || name.starts_with("diffusion_pytorch_model") ||
+                     name.starts_with("learned_embeds");
+  if (flags.has("output_name") && (name.empty() || name[0] == '.' || name.find('/') != std::string::npos || taken)) {
+    Flags::refuse("output_name",
+                  "must be a plain name, such as my-dog, and not that of one of diffusers' files. "
+                  "--output_dir chooses the folder.");
+  }
+  return name;
+}
+
 } // namespace
 
 FlagGroup model_flags() {
@@ -82,7 +95,11 @@ FlagGroup model_flags() {
             "FLUX, SD 1, SD 2 or SDXL: a diffusers folder, a .safetensors file or a Hub id")
       .text("pretrained_config_name_or_path", "MODEL", nullptr, "the pipeline that gives a single file what it lacks")
       .text("pretrained_vae_model_name_or_path", "MODEL", nullptr, "a VAE in place of the model's")
-      .text("tokenizer_name", "MODEL", nullptr, "a CLIP tokenizer in place of the model's")
+      .text("clip_l", "FILE", nullptr, "a first text encoder in place of the model's")
+      .text("clip_g", "FILE", nullptr, "SDXL: the second")
+      .text("t5xxl", "FILE", nullptr, "FLUX: the second")
+      .text("ae", "FILE", nullptr, "the same as --pretrained_vae_model_name_or_path")
+      .text("tokenizer_name", "MODEL", nullptr, "a CLIP tokenizer in place of the model's, or all for a single file")
       .text("revision", "NAME", nullptr, "the branch, tag or commit of a model on the Hub")
       .text("variant", "WORD", nullptr, "prefer the model's weight files of this variant, such as fp16")
       .text("prediction_type", "NAME", nullptr, "epsilon or v_prediction, in place of what the model's files say")
@@ -91,10 +108,12 @@ FlagGroup model_flags() {
 }
 
 FlagGroup result_flags() {
-  return export_flags(FlagGroup("Result")
-                          .text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
-                          .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
-                          .toggle("output_single_file", "also write the result as one file with the original's keys"));
+  return export_flags(
+      FlagGroup("Result")
+          .text("output_dir", "DIR", nullptr, "where the result, metrics and images go")
+          .text("output_name", "NAME", nullptr, "also write NAME.safetensors for ComfyUI, and name exports after it")
+          .text("save_weight_dtype", "TYPE", "fp32", "fp32, fp16 or bf16")
+          .toggle("output_single_file", "also write the result as one file with the original's keys"));
 }
 
 FlagGroup validation_flags() {
@@ -133,6 +152,10 @@ ModelRequest read_model_request(Flags& flags) {
                        .vae = flags.path("pretrained_vae_model_name_or_path"),
                        .controlnet = flags.path("controlnet_model_name_or_path"),
                        .tokenizer = flags.path("tokenizer_name"),
+                       .clip_l = flags.path("clip_l"),
+                       .clip_g = flags.path("clip_g"),
+                       .t5xxl = flags.path("t5xxl"),
+                       .ae = flags.path("ae"),
                        .variant = flags.text("variant"),
                        .hub = read_hub_options(flags)};
   if (flags.has("prediction_type")) {
@@ -162,7 +185,8 @@ DiffusionOptions read_diffusion_options(Flags& flags) {
                            .objective = read_objective(flags),
                            .fp8_base = flags.given("fp8_base"),
                            .saved_dtype = read_dtype(flags, "save_weight_dtype"),
-                           .single_file = flags.given("output_single_file"),
+                           .single_file = flags.given("output_single_file") || flags.has("output_name"),
+                           .output_name = read_output_name(flags),
                            .validation_prompts = flags.texts("validation_prompt"),
                            .sampling_steps = flags.integer("validation_inference_steps", 1)};
   for (std::string& prompt : options.validation_prompts) {
@@ -178,6 +202,7 @@ DiffusionOptions read_diffusion_options(Flags& flags) {
       flags.unneeded("validation_inference_steps", "there is no --validation_prompt");
     }
   }
+  options.training.exports.name = options.output_name;
   ModelCard& card = options.training.services.card;
   card.base_model = flags.text("pretrained_model_name_or_path");
   card.validation_prompts = options.validation_prompts;

@@ -51,9 +51,15 @@ struct DiffusionOptions {
   bool fp8_base = false;
   at::ScalarType saved_dtype = at::kFloat;
   bool single_file = false;
+  /// If set, it names the result's file for ComfyUI.
+  std::string output_name;
   std::vector<std::string> validation_prompts;
   std::optional<std::string> negative_prompt;
   std::int64_t sampling_steps = 0;
+
+  [[nodiscard]] std::string comfy_file(const char* unnamed) const {
+    return output_name.empty() ? unnamed : output_name + ".safetensors";
+  }
 };
 
 // Each gives a group of shared flags, which a program then continues with its own.

@@ -84,6 +84,7 @@ void run_trainer(const Trainer& trainer, Invocation invocation) {
   options.training.services.card.controlnet_class = family.controlnet.class_name;
   options.training.recorded_flags = flags_to_record(flags);
   say_notes(flags, console);
+  console.say(source->prediction_line());
 
   task = make_task({*source, options, engine, console});
   const auto sheet = train(engine, *task, options.training, checkpoints, console);

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <sys/file.h>
 #include <unistd.h>
+#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -239,6 +240,9 @@ class Repository {
         break;
       }
     }
+    if (!request_.remedy.empty()) {
+      throw InputError(fmt::format("{} {}, and {}. {}", request_.id, state, cause, request_.remedy));
+    }
     throw InputError(
         fmt::format("{}: there is no folder \"{}\". The Hub's {} of that name{} {}, and {}. Correct the "
                     "path, or fetch it with `hf download {}{}`.",
@@ -285,6 +289,21 @@ fs::path hub_snapshot(const HubRequest& request, const HubOptions& options) {
     throw InputError(fmt::format("--revision cannot be \"{}\". Name a branch, a tag or a commit.", options.revision));
   }
   return Repository(request, options).find();
+}
+
+std::vector<fs::path> cached_models(const HubOptions& options, const std::string& id) {
+  const std::string name = "models--" + boost::algorithm::replace_first_copy(id, "/", "--");
+  std::vector<fs::path> snapshots;
+  std::error_code ignored;
+  for (const fs::path& cache : {options.cache_dir, usual_cache()}) {
+    for (const fs::path& repository : fs::directory_iterator(cache, ignored)) {
+      if (id.empty() ? repository.filename().string().starts_with(name) : repository.filename() == name) {
+        snapshots.insert(snapshots.end(), fs::directory_iterator(repository / "snapshots", ignored), {});
+      }
+    }
+  }
+  std::ranges::sort(snapshots);
+  return snapshots;
 }
 
 HubFiles files_under(const fs::path& folder) {

@@ -37,6 +37,8 @@ struct HubRequest {
   std::function<bool(const std::filesystem::path& snapshot, const HubFiles& listed)> matches;
   /// Half of a download may look like a whole one, so a listing is asked for unless a single file is wanted.
   bool needs_listing = true;
+  /// If set, a failure advises this, and not a download of the whole repository.
+  std::string remedy;
 };
 
 /// Says whether it is a letter or a digit of ASCII, or an underscore.
@@ -49,6 +51,9 @@ struct HubRequest {
 /// download. Every rank calls it, and one for each machine downloads. An interrupted download is completed. With
 /// HF_HUB_OFFLINE, and in a rehearsal, only the cache is read. Throws InputError.
 [[nodiscard]] std::filesystem::path hub_snapshot(const HubRequest& request, const HubOptions& options);
+
+/// Lists the snapshots in the local caches, of the model `id` or else of all models, in a fixed order.
+[[nodiscard]] std::vector<std::filesystem::path> cached_models(const HubOptions& options, const std::string& id = {});
 
 /// Gives the files under a folder, named as a repository's are. Links to files count, unless they lead nowhere.
 [[nodiscard]] HubFiles files_under(const std::filesystem::path& folder);

@@ -112,7 +112,8 @@ std::set<std::string> replaced_by(const std::vector<std::string>& result) {
   for (const std::string& file : result) {
     if (const std::size_t slash = file.find('/'); slash != std::string::npos) {
       patterns.insert(file.substr(0, slash) + "/*");
-    } else if (file.ends_with(".safetensors")) {
+    } else if (file.starts_with("diffusion_pytorch_model") || file.starts_with("pytorch_lora_weights")) {
+      // A name from --output_name may start like another of the user's files, so it replaces only itself.
       const std::string stem = file.substr(0, file.find_first_of(".-"));
       patterns.insert({stem + "*.safetensors*", stem + "*.bin"});
     }

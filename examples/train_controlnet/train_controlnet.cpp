@@ -115,7 +115,7 @@ class ControlNetTask final : public DiffusionTask {
   void save(const std::filesystem::path& folder) const override {
     family_.controlnet->model.save(folder, trained_weights(), options_.saved_variant);
     if (run_.options.single_file) {
-      export_to(folder / kSingleFile);
+      export_to(folder / run_.options.comfy_file(kSingleFile));
     }
   }
 

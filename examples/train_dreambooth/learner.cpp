@@ -4,7 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
+#include "base/text.h"
 #include "dt/errors.h"
 #include "examples/support/random.h"
 
@@ -22,11 +24,22 @@ std::vector<std::int64_t> ids_of(const diffusion::Tokenizer& tokenizer, const st
 
 } // namespace
 
-Learner::Learner(const RunContext& run, const DreamBoothOptions& options, Pipeline& pipeline)
-    : run_(run), options_(options), family_(pipeline.family()) {
+Learner::Learner(const RunContext& run, DreamBoothOptions& options, Pipeline& pipeline)
+    : run_(run),
+      options_(options),
+      family_(pipeline.family()),
+      earlier_(read_earlier_lora(run, family_, options)),
+      label_{.title = run.options.output_name.empty()
+                          ? std::filesystem::weakly_canonical(run.options.training.output_dir).filename().string()
+                          : run.options.output_name,
+             .resolution = run.options.resolution} {
   const bool own_targets = options.lora && !options.lora->targets.empty();
   members_.push_back({.base = family_.denoiser});
-  adapt(members_.back(), own_targets ? options.lora->targets : run_.source.family().lora_targets);
+  adapt(members_.back(), own_targets ? options.lora->targets : run_.source.family().lora_targets, own_targets);
+  for (const diffusion::LoraLayer& layer : earlier_.frozen) {
+    Weights& weights = members_.back().base.weights;
+    weights.set(layer.path + ".weight", diffusion::merged(weights.at(layer.path + ".weight"), layer));
+  }
   for (TextEncoder& encoder : pipeline.family().text_encoders) {
     members_.push_back({.base = encoder.part, .encoder = &encoder});
     if (encoder.clip && options.text.encoder) {
@@ -40,8 +53,12 @@ Learner::Learner(const RunContext& run, const DreamBoothOptions& options, Pipeli
   }
 }
 
-void Learner::adapt(Member& member, std::vector<std::string> targets) const {
+void Learner::adapt(Member& member, std::vector<std::string> targets, bool chosen) {
   member.whole = !options_.lora;
+  // An earlier LoRA's layers take the place of the usual ones, and join those that the user chose.
+  const std::vector<diffusion::LoraLayer>& layers = earlier_.trained[member.base.name];
+  targets.resize(chosen || layers.empty() ? targets.size() : 0);
+  std::ranges::transform(layers, std::back_inserter(targets), &diffusion::LoraLayer::path);
   if (options_.lora) {
     diffusion::LoraOptions lora = *options_.lora;
     lora.targets = std::move(targets);
@@ -97,7 +114,9 @@ Optimizer Learner::start(const OptimizerOptions& settings, const MemoryChoices& 
                          {.weights = member.base.weights, .store_as_fp8 = is_denoiser && run_.options.fp8_base});
     }
     if (member.lora) {
-      train(group, member.lora->module(), member.lora->initial_weights(member.base.weights, derive_seed(seed, i)));
+      train(group, member.lora->module(),
+            member.lora->initial_weights(member.base.weights, derive_seed(seed, i),
+                                         earlier_.trained.at(member.base.name)));
     }
     if (member.tokens) {
       train(tokens, member.tokens->module(), member.initial_tokens);
@@ -211,6 +230,7 @@ std::vector<LoraPart> Learner::lora_parts() const {
       parts.push_back({member.base.name, member.base.model, member.lora->layers(trained(member.lora->module()))});
     }
   }
+  std::ranges::copy(earlier_.frozen, std::back_inserter(parts.front().layers));
   return parts;
 }
 
@@ -251,9 +271,9 @@ void Learner::check_copied_parts() const {
 void Learner::save(const std::filesystem::path& folder) const {
   save_tokens(folder);
   if (options_.lora) {
-    save_lora(run_.source.family(), lora_parts(), folder / kLoraFile);
+    save_lora(run_.source, lora_parts(), label_, folder / kLoraFile);
     if (options_.kohya_format) {
-      save_kohya_lora(run_.source.family(), lora_parts(), folder / kKohyaLoraFile);
+      save_kohya_lora(run_.source, lora_parts(), label_, folder / run_.options.comfy_file(kKohyaLoraFile));
     }
     return;
   }
@@ -265,14 +285,32 @@ void Learner::save(const std::filesystem::path& folder) const {
     }
   }
   if (run_.options.single_file) {
-    save_single_file(run_.source, pipeline_parts(Layout::SingleFile), folder / kSingleFile);
+    save_single_file(run_.source, pipeline_parts(Layout::SingleFile), folder / run_.options.comfy_file(kSingleFile));
   }
   check_copied_parts();
 }
 
+void Learner::save_for_checkpoint(const std::filesystem::path& folder) const {
+  if (options_.lora) {
+    save_tokens(folder);
+    save_lora(run_.source, lora_parts(), label_, folder / kLoraFile);
+  }
+}
+
+void Learner::find_trigger(std::span<const Record> records) {
+  std::set<std::string_view> first_tags;
+  for (const Record& record : records) {
+    for (const std::string_view caption : record.captions) {
+      first_tags.insert(trimmed(caption.substr(0, caption.find(','))));
+    }
+  }
+  const std::string& prompt = run_.options.training.services.card.instance_prompt;
+  label_.trigger = prompt.empty() && first_tags.size() == 1 ? *first_tags.begin() : std::string_view(prompt);
+}
+
 void Learner::export_to(const std::filesystem::path& file) const {
   if (options_.lora) {
-    save_kohya_lora(run_.source.family(), lora_parts(), file);
+    save_kohya_lora(run_.source, lora_parts(), label_, file);
   } else {
     save_single_file(run_.source, pipeline_parts(Layout::SingleFile), file);
   }

@@ -3,18 +3,20 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "examples/diffusion/pipeline.h"
-#include "examples/train_dreambooth/options.h"
+#include "examples/train_dreambooth/earlier_lora.h"
 
 namespace dt::examples {
 
 /// Holds what learns in a DreamBooth run, and saves it: whole models or LoRAs on them, and added tokens.
 class Learner {
  public:
-  /// Gives the pipeline's models their adapters and tokens. All arguments outlive it. Throws InputError.
-  Learner(const RunContext& run, const DreamBoothOptions& options, Pipeline& pipeline);
+  /// Gives the pipeline's models their adapters and tokens. All arguments outlive it, and an earlier LoRA may set the
+  /// rank and alpha in `options`. Throws InputError.
+  Learner(const RunContext& run, DreamBoothOptions& options, Pipeline& pipeline);
 
   /// Collective. The optimizer's groups are the denoiser's, then those of the text encoders and of the tokens if they
   /// learn.
@@ -29,8 +31,15 @@ class Learner {
   [[nodiscard]] std::int64_t result_bytes(std::int64_t trained_elements) const;
   /// Each is for one rank alone.
   void save(const std::filesystem::path& folder) const;
+  /// Writes a LoRA as diffusers loads it, with any added tokens. A whole model is too large to write twice.
+  void save_for_checkpoint(const std::filesystem::path& folder) const;
   /// Writes one file that ComfyUI opens. Added tokens go into a folder of the same name.
   void export_to(const std::filesystem::path& file) const;
+
+  /// Takes the words that call the subject up, for a LoRA's header: the instance prompt, or else the tag that all
+  /// captions start with.
+  void find_trigger(std::span<const Record> records);
+  [[nodiscard]] const EarlierLora& earlier() const { return earlier_; }
 
  private:
   enum class Layout : std::uint8_t { Folder, SingleFile };
@@ -47,7 +56,7 @@ class Learner {
     Weights initial_tokens;
   };
 
-  void adapt(Member& member, std::vector<std::string> targets) const;
+  void adapt(Member& member, std::vector<std::string> targets, bool chosen = false);
   void add_tokens(Member& member, TextEncoder& encoder) const;
   [[nodiscard]] std::vector<std::string> token_names() const;
 
@@ -61,6 +70,8 @@ class Learner {
   RunContext run_;
   const DreamBoothOptions& options_;
   const Family& family_;
+  EarlierLora earlier_;
+  LoraLabel label_;
   std::vector<Member> members_; // The denoiser is first.
 };
 

@@ -127,7 +127,8 @@ std::vector<std::string> read_lora_layers(const Flags& flags) {
 
 std::optional<diffusion::LoraOptions> read_lora(Flags& flags) {
   if (!flags.has("rank")) {
-    for (const char* name : {"lora_alpha", "lora_dropout", "lora_layers", "use_dora", "output_kohya_format"}) {
+    for (const char* name :
+         {"lora_alpha", "lora_dropout", "lora_layers", "use_dora", "output_kohya_format", "network_weights"}) {
       require(flags, name, "rank", "without which the whole model is trained, not a LoRA");
     }
     require(flags, "fp8_base", "rank", "since only a frozen model can be stored as fp8");
@@ -249,6 +250,7 @@ void describe_learning_flags(po::options_description& all) {
       .number("lora_dropout", 0, "dropout of its inputs")
       .text("lora_layers", "LIST", nullptr, "the ends of the denoiser's layers' names, with commas between")
       .toggle("use_dora", "also train the length of each changed row")
+      .text("network_weights", "FILE", nullptr, "a LoRA to start from; with no --rank, its rank and alpha are taken")
       .add_to(all);
   FlagGroup("Text encoder")
       .toggle("train_text_encoder", "train CLIP too, whole or by a LoRA as the denoiser")
@@ -296,8 +298,11 @@ DreamBoothOptions read_dreambooth_options(Flags& flags, DiffusionOptions& shared
       .text = read_text_training(flags, shared.training.optimizer),
       .sampler = read_sampler(flags),
       .saved_dtype_chosen = flags.given("save_weight_dtype") || flags.given("upcast_before_saving"),
-      .kohya_format = flags.given("output_kohya_format"),
+      .kohya_format = flags.given("output_kohya_format") || flags.has("output_name"),
       .save_text_encoder = !flags.given("skip_save_text_encoder")};
+  if (flags.has("network_weights")) {
+    options.start = {flags.path("network_weights"), !flags.given("rank"), !flags.given("lora_alpha")};
+  }
   if (flags.given("save_weight_dtype")) {
     flags.unneeded("upcast_before_saving", "--save_weight_dtype decides");
   }

@@ -29,6 +29,14 @@ struct PriorOptions {
   std::optional<std::int64_t> sampling_steps;
 };
 
+/// This is the LoRA that training starts from.
+struct LoraStart {
+  std::filesystem::path file;
+  /// Each says that no flag has chosen the value. The file's alpha is taken only with its rank.
+  bool gives_rank = false;
+  bool gives_alpha = false;
+};
+
 struct AddedToken {
   std::string token;
   /// This is the word that its embedding starts from.
@@ -54,6 +62,7 @@ struct DreamBoothOptions {
 
   /// Without it the whole denoiser learns. With no targets, those are the family's.
   std::optional<diffusion::LoraOptions> lora;
+  std::optional<LoraStart> start;
   TextTrainingOptions text;
 
   diffusion::SamplerKind sampler = diffusion::SamplerKind::DpmSolver;

@@ -54,6 +54,7 @@ class DreamBoothTask final : public DiffusionTask {
     pipeline_.note_captions();
     note_unused_tokens();
     run_.console.say(learner_.describe());
+    learner_.find_trigger(samples_.trained);
   }
 
   [[nodiscard]] std::vector<std::size_t> shape_classes() const override {
@@ -73,6 +74,7 @@ class DreamBoothTask final : public DiffusionTask {
     Traits traits = shared_traits(options_.lora.has_value());
     if (options_.lora) {
       traits["--lora_alpha"] = {{fmt::to_string(options_.lora->alpha)}, /*binding=*/true};
+      traits["convolutions from --network_weights"] = {{learner_.earlier().frozen_digest()}, /*binding=*/true};
     }
     return traits;
   }
@@ -176,6 +178,7 @@ class DreamBoothTask final : public DiffusionTask {
   void save(const std::filesystem::path& folder) const override { learner_.save(folder); }
   void export_to(const std::filesystem::path& file) const override { learner_.export_to(file); }
   [[nodiscard]] std::string what_opens(const std::string& file) const override { return learner_.what_opens(file); }
+  void save_for_checkpoint(const std::filesystem::path& folder) const override { learner_.save_for_checkpoint(folder); }
 
  private:
   void read_images() {
@@ -298,8 +301,10 @@ Program train_dreambooth_program() {
        .scripts = {Script::DreamBooth, Script::DreamBoothLora, Script::DreamBoothLoraSdxl, Script::DreamBoothLoraFlux},
        .describe_flags = describe_dreambooth_flags,
        .foreign_flags = ForeignFlags::DreamBooth,
-       .script_for = [](const FamilySpec& family,
-                        const Flags& flags) { return flags.given("rank") ? family.lora_script : Script::DreamBooth; },
+       .script_for =
+           [](const FamilySpec& family, const Flags& flags) {
+             return flags.given("rank") || flags.given("network_weights") ? family.lora_script : Script::DreamBooth;
+           },
        .read = read_dreambooth_task});
 }
 

@@ -1,5 +1,6 @@
 #include "examples/training/checkpoints.h"
 
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -169,8 +170,9 @@ void Checkpoints::supersede(const std::string& own_metrics, bool continues) {
   }
 }
 
-void Checkpoints::save(const RunRecord& record, bool removes_older) {
+void Checkpoints::save(const RunRecord& record, const Task& task, bool removes_older) {
   finish();
+  with_task_files([&] { task.save_for_checkpoint(waiting_folder()); });
   CheckpointOptions options{.shared = {{kRecordName, record.to_json()}}};
   if (engine_.rank() == 0 && is_file(folder_.metrics())) {
     const std::string metrics = read_file(folder_.metrics());
@@ -188,6 +190,22 @@ void Checkpoints::save(const RunRecord& record, bool removes_older) {
   last_step_ = record.step;
 }
 
+// With this name, the next start removes what a killed run left.
+fs::path Checkpoints::waiting_folder() const {
+  return folder_.path() / ".checkpoint-weights.partial-0";
+}
+
+// A resume needs none of those files, so their failure must not cost the checkpoint.
+void Checkpoints::with_task_files(const std::function<void()>& write) {
+  try {
+    if (engine_.rank() == 0) {
+      write();
+    }
+  } catch (const std::runtime_error& error) {
+    console_.say(fmt::format("note: a checkpoint gets no copy of its weights for diffusers: {}", error.what()));
+  }
+}
+
 void Checkpoints::poll() {
   if (pending_ && !anywhere(engine_, !pending_->ready())) {
     finish();
@@ -196,10 +214,19 @@ void Checkpoints::poll() {
 
 void Checkpoints::finish() {
   if (pending_) {
+    const auto discard = c10::make_scope_exit([&] { with_task_files([&] { fs::remove_all(waiting_folder()); }); });
     std::exchange(pending_, std::nullopt)->wait();
+    bool loads = false;
+    with_task_files([&] {
+      std::error_code absent;
+      for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(waiting_folder(), absent), {})) {
+        fs::rename(file, last_ / file.filename());
+        loads = true;
+      }
+    });
     console_.say("Saved " + last_.string());
     if (!std::exchange(advised_, true)) {
-      console_.say(export_advice(last_step_));
+      console_.say(loads ? "diffusers' load_lora_weights takes that folder as it is." : export_advice(last_step_));
     }
   }
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,7 @@
 #include "examples/support/flags.h"
 #include "examples/training/output_folder.h"
 #include "examples/training/run_record.h"
+#include "examples/training/task.h"
 
 namespace dt::examples {
 
@@ -44,7 +46,7 @@ class Checkpoints {
   void begin(Optimizer& optimizer, bool trains);
 
   /// Starts to write a checkpoint, once the last is complete.
-  void save(const RunRecord& record, bool removes_older = true);
+  void save(const RunRecord& record, const Task& task, bool removes_older = true);
   /// Reports the checkpoint that was being written, if it is complete.
   void poll();
   /// Waits until no checkpoint is being written.
@@ -54,6 +56,9 @@ class Checkpoints {
   void open_latest();
   void open_named(const std::filesystem::path& given);
   void open(const std::filesystem::path& path);
+  /// The task's own files wait there until the checkpoint has its name.
+  [[nodiscard]] std::filesystem::path waiting_folder() const;
+  void with_task_files(const std::function<void()>& write);
   void restore(Optimizer& optimizer);
   void supersede(const std::string& own_metrics, bool continues);
   [[nodiscard]] std::string export_advice(std::int64_t step) const;

@@ -62,7 +62,8 @@ void Exports::after_step(std::int64_t step, const Task& task, OutputFolder& fold
 
 void Exports::write(const std::string& ending, const Task& task, OutputFolder& folder) {
   if (engine_.rank() == 0) {
-    const std::string stem = std::filesystem::weakly_canonical(folder.path()).filename().string() + ending;
+    const std::string run = std::filesystem::weakly_canonical(folder.path()).filename();
+    const std::string stem = (options_.name.empty() ? run : options_.name) + ending;
     const std::filesystem::path file = options_.folder / (stem + ".safetensors");
     try {
       folder.make_way(options_.folder, {file.filename(), stem});

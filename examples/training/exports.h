@@ -18,6 +18,8 @@ struct ExportOptions {
   std::int64_t every_steps = 0;
   std::int64_t every_epochs = 0;
   std::filesystem::path folder;
+  /// The files' names start with this, or if it is empty with the output folder's.
+  std::string name;
 };
 
 /// Continues a group of flags with those of the exports.

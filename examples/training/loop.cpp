@@ -238,7 +238,7 @@ class Loop {
       return;
     }
     if (is_sound()) {
-      checkpoints_.save(record_);
+      checkpoints_.save(record_, task_);
     } else {
       console_.say(
           fmt::format("warning: step {} gets no checkpoint, since its weights give no finite loss.", record_.step));
@@ -341,7 +341,7 @@ class Loop {
         }
       } catch (const SharedFailure&) {
         // The weights are finite, but their loss cannot be tried. So this checkpoint pushes no older one out.
-        checkpoints_.save(record_, /*removes_older=*/false);
+        checkpoints_.save(record_, task_, /*removes_older=*/false);
       }
       checkpoints_.finish();
     } catch (const std::runtime_error& error) {

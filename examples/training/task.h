@@ -98,6 +98,8 @@ class Task {
   virtual void export_to(const std::filesystem::path& file) const = 0;
   /// Says what opens a file that save() has written, given its name.
   [[nodiscard]] virtual std::string what_opens(const std::string& file) const = 0;
+  /// Writes what other programs should find in a checkpoint's folder, if anything. Called on one rank alone.
+  virtual void save_for_checkpoint(const std::filesystem::path& /*folder*/) const {}
 };
 
 /// Gives the example with the most elements, of the first in each of the `classes`.

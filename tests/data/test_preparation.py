@@ -108,6 +108,12 @@ def test_one_report_names_every_bad_file(prepare, folder, tmp_path):
         assert sum(name in line for line in lines) == 1
 
 
+def test_each_of_many_images_keeps_its_own_facts(prepare, tmp_path):
+    files = {f"{i:03}.png": image_bytes(i % 7, size=SIZES[i % 5]) for i in range(401)}
+    folder = write_files(tmp_path / "many", files)
+    assert_entries(prepare(folder=folder), folder)
+
+
 def test_a_rehearsal_reads_headers_alone_and_leaves_no_cache(prepare, folder, tmp_path):
     (folder / "0.png").write_bytes((folder / "0.png").read_bytes()[:60])
     venue = f"1 1 2 t4 {1 << 33} {1 << 33} 0 0 0 0"  # As Venue::text writes it: one rank on the CPU, with 8 GiB.

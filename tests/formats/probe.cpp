@@ -7,6 +7,7 @@
 
 #include "base/safetensors.h"
 #include "examples/diffusion/component.h"
+#include "examples/diffusion/files/read_lora.h"
 #include "examples/diffusion/models/clip.h"
 #include "examples/diffusion/models/config_file.h"
 #include "examples/diffusion/models/flux.h"
@@ -85,6 +86,10 @@ json open_model(const json& request) {
                             .vae = text(request, "vae"),
                             .controlnet = text(request, "controlnet"),
                             .tokenizer = text(request, "tokenizer"),
+                            .clip_l = text(request, "clip_l"),
+                            .clip_g = text(request, "clip_g"),
+                            .t5xxl = text(request, "t5xxl"),
+                            .ae = text(request, "ae"),
                             .variant = text(request, "variant"),
                             .prediction_type = text(request, "prediction_type"),
                             .hub = hub_options(request),
@@ -92,6 +97,7 @@ json open_model(const json& request) {
   const std::vector<SavedPart> parts = open_parts(source);
   json result = {{"family", source.family().id},
                  {"notes", source.take_notes()},
+                 {"prediction", source.prediction_line()},
                  {"scheduler", read_json_object(source.part("scheduler").config, "scheduler_config.json")}};
   for (const SavedPart& part : parts) {
     json& entry = result[part.name];
@@ -108,6 +114,11 @@ json open_model(const json& request) {
       part.model.save(text(request, "to_controlnet"), part.weights);
     }
   }
+  for (const char* name : {"tokenizer", "tokenizer_2"}) {
+    if (source.has(name)) {
+      result[name] = source.open_tokenizer(name)->encode("a red dog!", 12);
+    }
+  }
   if (request.contains("to_folder")) {
     save_pipeline(source, parts, text(request, "to_folder"));
   }
@@ -117,8 +128,18 @@ json open_model(const json& request) {
   if (request.contains("adapters")) {
     const std::filesystem::path folder = text(request, "to_lora");
     const auto lora = adapters(parts, dt::Weights::open(text(request, "adapters")), request.at("alpha"));
-    save_lora(source.family(), lora, folder / kLoraFile);
-    save_kohya_lora(source.family(), lora, folder / kKohyaLoraFile);
+    save_lora(source, lora, {}, folder / kLoraFile);
+    save_kohya_lora(source, lora, {}, folder / kKohyaLoraFile);
+  }
+  if (request.contains("lora")) {
+    std::vector<LoraPart> lora;
+    for (const SavedPart& part : parts) {
+      if (part.name != "vae") {
+        lora.push_back({part.name, part.model, {}});
+      }
+    }
+    read_lora(text(request, "lora"), source.family(), lora);
+    save_lora(source, lora, {}, text(request, "to_lora"));
   }
   return result;
 }

@@ -14,6 +14,7 @@ from diffusers.loaders import lora_conversion_utils, lora_pipeline, single_file_
 from safetensors.torch import load_file, save_file
 from support import tiny_sd
 from support.hub_cache import lay_out
+from support.loras import changes_in
 from support.probe import InputError
 from support.tiny_flux import TRANSFORMER, randomize
 
@@ -89,7 +90,7 @@ def test_a_single_file_and_its_folder_hold_the_same(formats, tiny, tmp_path, fam
     assert pipeline.tokenizer("a red circle!") == original("a red circle!")
 
 
-def published_in_small(family, folder):
+def published_in_small(family, folder, vocabulary=9):
     """The published model's depth and habits, at the least width that has them."""
     levels = 3 if family == "sdxl" else 4
     attention = [False, True, True] if family == "sdxl" else [True, True, True, False]
@@ -109,7 +110,8 @@ def published_in_small(family, folder):
         unet |= {"projection_class_embeddings_input_dim": 64 + 6 * 256}
     vae = tiny_sd.VAE | {"block_out_channels": [32] * 4, "layers_per_block": 2, "norm_num_groups": 32}
     vae |= {"sample_size": 8 * unet["sample_size"], "scaling_factor": 0.13025 if family == "sdxl" else 0.18215}
-    clip = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9, "projection_dim": 64}
+    clip = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "projection_dim": 64}
+    clip |= {"vocab_size": vocabulary}
     clip |= {"eos_token_id": 2, "bos_token_id": 0, "num_hidden_layers": 23 if family == "sd2" else 2}
     models = {"unet": diffusers.UNet2DConditionModel(**unet), "vae": diffusers.AutoencoderKL(**vae)}
     activation = "gelu" if family == "sd2" else "quick_gelu"
@@ -136,7 +138,9 @@ def test_a_single_file_needs_only_its_familys_tokenizer(formats, tiny, tmp_path,
     formats("open", model=folder, to_file=file)
     for name, state in converted_by_diffusers(family, file, folder).items():
         assert_equal(state, tensors(folder / name))
-    with pytest.raises(InputError, match=f"has no tokenizer.*--pretrained_config_name_or_path.*{home}"):
+    with pytest.raises(
+        InputError, match=f"has no tokenizer.*`hf download {home} tokenizer/vocab.json tokenizer/merges.txt`"
+    ):
         formats("open", model=file)
 
     for name in [*models, "scheduler"]:
@@ -300,6 +304,15 @@ def test_both_kinds_of_lora_file_give_the_weight_change(formats, tiny, tmp_path,
         pipeline.unload_lora_weights()
         for part, state in expected.items():
             torch.testing.assert_close(getattr(pipeline, part).state_dict(), state, rtol=1e-5, atol=1e-5)
+    # A reader that ignores the header gets the same strength, and dt reads both files back to that change.
+    changes = changes_in(tmp_path / "pytorch_lora_weights.safetensors")
+    for key in (key for key in adapters if key.endswith("A.weight")):
+        change = adapters[key.replace("lora_A", "lora_B")] @ adapters[key] * ALPHA / RANK
+        torch.testing.assert_close(changes[key.removesuffix(".lora_A.weight")], change)
+    for suffix in ["", "_kohya"]:
+        file, back = tmp_path / f"pytorch_lora_weights{suffix}.safetensors", tmp_path / "back.safetensors"
+        formats("open", model=tiny(family), lora=file, to_lora=back)
+        torch.testing.assert_close(load_file(back), load_file(tmp_path / "pytorch_lora_weights.safetensors"))
     starts = {key.split("_")[1] for key in load_file(tmp_path / "pytorch_lora_weights_kohya.safetensors")}
     assert starts == {
         "transformer" if dora else "unet",

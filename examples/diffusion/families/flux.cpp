@@ -246,8 +246,9 @@ FamilySpec flux_spec() {
   const std::vector<Location> transformer = {{"", flux_keys, modulation},
                                              {kDenoiserPrefix, flux_keys, modulation},
                                              {"", same_keys, "time_text_embed.text_embedder.linear_1.weight"}};
-  const Location clip{"text_encoders.clip_l.transformer.", same_keys, "text_model.final_layer_norm.weight"};
-  const Location t5{"text_encoders.t5xxl.transformer.", same_keys, "encoder.final_layer_norm.weight"};
+  const Location clip{"text_encoders.clip_l.transformer.", same_keys, kClipNorm};
+  const char* t5_norm = "encoder.final_layer_norm.weight";
+  const std::vector<Location> t5 = {{"text_encoders.t5xxl.transformer.", same_keys, t5_norm}, {"", same_keys, t5_norm}};
   return {.id = "flux",
           .title = "FLUX",
           .hub_tag = "flux",
@@ -257,7 +258,7 @@ FamilySpec flux_spec() {
                     clip_spec("text_encoder", {clip}, "lora_te1_"),
                     {"tokenizer", "CLIPTokenizer"},
                     {"scheduler", "FlowMatchEulerDiscreteScheduler", {}, describe_flow},
-                    {"text_encoder_2", "T5EncoderModel", {t5}, describe_t5, "lora_te2_"},
+                    {"text_encoder_2", "T5EncoderModel", t5, describe_t5, "lora_te2_"},
                     {"tokenizer_2", "T5TokenizerFast"}},
           .controlnet = {"controlnet",
                          "FluxControlNetModel",
@@ -276,6 +277,7 @@ FamilySpec flux_spec() {
           .exports_denoiser_alone = true,
           .saves_lora_as_trained = true,
           .kohya_has_original_layers = true,
+          .header_names = [](bool /*velocity*/) { return std::pair("flux-1-dev", "flux1"); },
           .controlnet_script = Script::ControlNetFlux,
           .lora_script = Script::DreamBoothLoraFlux,
           .lora_targets = {"attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0",                     //

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "examples/diffusion/files/original_keys.h"
@@ -37,6 +38,8 @@ struct PartSpec {
   std::function<void(const Shapes& shapes, nlohmann::json& config)> describe;
   /// The keys of its layers start so in a LoRA of kohya's.
   std::string kohya_prefix;
+  /// A CLIP tokenizer pads with this token. It is all that differs between the families' CLIP tokenizers.
+  std::string pad_token = "<|endoftext|>";
 };
 
 /// Holds all that differs between model families. A new family is a file in this folder and a line in table.cpp.
@@ -82,6 +85,9 @@ struct FamilySpec {
   bool saves_lora_as_trained = false;
   /// kohya's LoRAs name the denoiser's layers as the original does, and not as diffusers does.
   bool kohya_has_original_layers = false;
+
+  /// Gives the names by which the headers of LoRA files know this base: modelspec's architecture, and kohya's version.
+  std::function<std::pair<std::string, std::string>(bool predicts_velocity)> header_names;
 
   /// Flags that are not given have these scripts' defaults, unless the user has named a script.
   Script controlnet_script = Script::ControlNet;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 
 #include "dt/errors.h"
@@ -20,7 +21,7 @@ using nlohmann::json;
 
 constexpr std::int64_t kHeadWidth = 64;
 constexpr std::int64_t kSdxlSide = 1024;
-constexpr const char* kClipNorm = "text_model.final_layer_norm.weight";
+constexpr const char* kOpenClipPad = "!";
 
 /// Says what the UNet reads of one CLIP encoder.
 struct ClipUse {
@@ -255,53 +256,51 @@ FamilySpec unet_spec(const Published& published, PartSpec encoder) {
                           {"prediction_type", "epsilon"}});
   };
   const char* edm = "was trained on EDM's noise schedule, which dt does not have";
-  return {.id = "sd1",
-          .title = "Stable Diffusion 1",
-          .hub_tag = "stable-diffusion",
-          .pipeline = "StableDiffusion",
-          .parts = {{"unet", "UNet2DConditionModel", unet, describe(false), "lora_unet_"},
-                    vae_spec({{"sample_size", published.side}, {"scaling_factor", published.scaling_factor}}),
-                    std::move(encoder),
-                    {"tokenizer", "CLIPTokenizer"},
-                    {"scheduler", "DDPMScheduler", {}, describe_scheduler}},
-          .controlnet = {"controlnet", "ControlNetModel", controlnet, describe(true)},
-          .telltale_parts = {"unet"},
-          .recognises = [](json& config) { return config["use_linear_projection"] != true; },
-          .refused_keys = {{"conditioner.embedders.0.model.ln_final.weight", "is SDXL's refiner"},
-                           {"edm_mean", edm},
-                           {"edm_vpred.sigma_max", edm}},
-          .home = [published](const Shapes& /*unet*/) { return published.repository; },
-          .controlnet_inherits = {"attention_head_dim", "norm_num_groups", "norm_eps", "addition_time_embed_dim"},
-          .has_prediction_type = true,
-          .has_safety_checker = true,
-          .lora_targets = {"to_q", "to_k", "to_v", "to_out.0"},
-          .sampling_steps = 50,
-          .answer_flags =
-              [](Flags& flags) {
-                flags.unneeded({"crops_coords_top_left_h", "crops_coords_top_left_w"},
-                               "only SDXL takes crop coordinates");
-                answer_unet_flags(flags);
-              },
-          .open =
-              [](const ModelSource& source, const FamilyOptions& options) {
-                const auto last = [](const ClipOutput& output) { return Tensors{{"text", output.last_hidden_state}}; };
-                const std::vector<ClipUse> encoders = {{"text_encoder", "tokenizer", last}};
-                return std::make_unique<UnetFamily>(source, options, Component<diffusion::Unet>(source, "unet"),
-                                                    encoders, 7.5);
-              }};
+  return {
+      .id = "sd1",
+      .title = "Stable Diffusion 1",
+      .hub_tag = "stable-diffusion",
+      .pipeline = "StableDiffusion",
+      .parts = {{"unet", "UNet2DConditionModel", unet, describe(false), "lora_unet_"},
+                vae_spec({{"sample_size", published.side}, {"scaling_factor", published.scaling_factor}}),
+                std::move(encoder),
+                {"tokenizer", "CLIPTokenizer"},
+                {"scheduler", "DDPMScheduler", {}, describe_scheduler}},
+      .controlnet = {"controlnet", "ControlNetModel", controlnet, describe(true)},
+      .telltale_parts = {"unet"},
+      .recognises = [](json& config) { return config["use_linear_projection"] != true; },
+      .refused_keys = {{"conditioner.embedders.0.model.ln_final.weight", "is SDXL's refiner"},
+                       {"edm_mean", edm},
+                       {"edm_vpred.sigma_max", edm}},
+      .home = [published](const Shapes& /*unet*/) { return published.repository; },
+      .controlnet_inherits = {"attention_head_dim", "norm_num_groups", "norm_eps", "addition_time_embed_dim"},
+      .has_prediction_type = true,
+      .has_safety_checker = true,
+      .header_names = [](bool velocity) { return std::pair("stable-diffusion-v1", velocity ? "sd_v1_v" : "sd_v1"); },
+      .lora_targets = {"to_q", "to_k", "to_v", "to_out.0"},
+      .sampling_steps = 50,
+      .answer_flags =
+          [](Flags& flags) {
+            flags.unneeded({"crops_coords_top_left_h", "crops_coords_top_left_w"}, "only SDXL takes crop coordinates");
+            answer_unet_flags(flags);
+          },
+      .open =
+          [](const ModelSource& source, const FamilyOptions& options) {
+            const auto last = [](const ClipOutput& output) { return Tensors{{"text", output.last_hidden_state}}; };
+            const std::vector<ClipUse> encoders = {{"text_encoder", "tokenizer", last}};
+            return std::make_unique<UnetFamily>(source, options, Component<diffusion::Unet>(source, "unet"), encoders,
+                                                7.5);
+          }};
 }
 
 } // namespace
 
 FamilySpec sd1_spec() {
-  const char* prefix = "cond_stage_model.transformer.";
-  return unet_spec(
-      {.repository = "stable-diffusion-v1-5/stable-diffusion-v1-5",
-       .side = 512,
-       .heads = 8,
-       .scheduler = {{"_class_name", "PNDMScheduler"}}},
-      clip_spec("text_encoder", {{prefix, same_keys, kClipNorm}, {prefix, same_keys, "final_layer_norm.weight"}},
-                "lora_te_"));
+  return unet_spec({.repository = "stable-diffusion-v1-5/stable-diffusion-v1-5",
+                    .side = 512,
+                    .heads = 8,
+                    .scheduler = {{"_class_name", "PNDMScheduler"}}},
+                   clip_spec("text_encoder", {{"cond_stage_model.transformer.", same_keys, kClipNorm}}, "lora_te_"));
 }
 
 FamilySpec sd2_spec() {
@@ -314,6 +313,10 @@ FamilySpec sd2_spec() {
       clip_spec("text_encoder", {{"cond_stage_model.model.", open_clip_keys, "ln_final.weight"}}, "lora_te_"));
   spec.id = "sd2";
   spec.title = "Stable Diffusion 2";
+  std::ranges::find(spec.parts, "tokenizer", &PartSpec::name)->pad_token = kOpenClipPad;
+  spec.header_names = [](bool velocity) {
+    return velocity ? std::pair("stable-diffusion-v2-768-v", "sd_v2_v") : std::pair("stable-diffusion-v2-512", "sd_v2");
+  };
   spec.recognises = [](json& config) { return config["use_linear_projection"] == true; };
   // SD 2 has a 768-pixel model that predicts velocity and a 512-pixel one that predicts noise, with the same shapes.
   spec.settle = [](const std::string& prediction, json& config) -> std::string {
@@ -350,9 +353,13 @@ FamilySpec sdxl_spec() {
   spec.hub_tag = "stable-diffusion-xl";
   spec.pipeline = "StableDiffusionXL";
   spec.parts.push_back(clip_spec("text_encoder_2",
-                                 {{"conditioner.embedders.1.model.", open_clip_keys, "ln_final.weight"}}, "lora_te2_",
+                                 {{"conditioner.embedders.1.model.", open_clip_keys, "ln_final.weight"},
+                                  {"conditioner.embedders.1.transformer.", same_keys, kClipNorm},
+                                  {"text_encoders.clip_g.transformer.", same_keys, kClipNorm}},
+                                 "lora_te2_",
                                  /*projected=*/true));
-  spec.parts.push_back({"tokenizer_2", "CLIPTokenizer"});
+  spec.parts.push_back({.name = "tokenizer_2", .class_name = "CLIPTokenizer", .pad_token = kOpenClipPad});
+  spec.header_names = [](bool /*velocity*/) { return std::pair("stable-diffusion-xl-v1-base", "sdxl_base_v1-0"); };
   // Its ControlNets are published with diffusers' keys, and diffusers reads no others for them.
   spec.controlnet.locations = {{"", same_keys, "controlnet_down_blocks.0.weight"}};
   spec.telltale_parts = {"text_encoder_2", "tokenizer_2"};

@@ -94,7 +94,13 @@ fs::path fetch(const ModelName& named, const std::string& id, const HubOptions& 
              return name.find(".safetensors") != std::string::npos || is_file(snapshot / name);
            });
   };
-  return hub_snapshot({.id = id, .flag = named.flag, .choose = choose, .suffices = suffices, .matches = matches}, hub);
+  return hub_snapshot({.id = id,
+                       .flag = named.flag,
+                       .choose = choose,
+                       .suffices = suffices,
+                       .matches = matches,
+                       .remedy = named.remedy},
+                      hub);
 }
 
 /// Holds a repository, and perhaps a file in it.
@@ -147,7 +153,9 @@ fs::path fetch_file(const ModelName& named, const Address& address, const HubOpt
                       "first, or name the model's repository in diffusers' format.",
                       named.flag, address.file));
     }
-    return HubFiles{address.file};
+    // A config beside the file may tell what the model predicts.
+    const std::string config = fs::path(address.file).replace_extension(".yaml");
+    return contains(listing, config) ? HubFiles{address.file, config} : HubFiles{address.file};
   };
   const auto suffices = [&](const fs::path& snapshot) { return is_file(snapshot / address.file); };
   return hub_snapshot(

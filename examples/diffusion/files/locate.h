@@ -20,6 +20,8 @@ struct ModelName {
   std::string variant;
   /// This says whether a download brings weights too.
   bool weights = true;
+  /// This is as in HubRequest.
+  std::string remedy;
 };
 
 /// Holds what to download of a pipeline.

@@ -1,13 +1,16 @@
 #include <ATen/ops/block_diag.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <limits>
 
+#include "base/text.h"
 #include "examples/diffusion/files/original_keys.h"
 #include "examples/diffusion/files/results.h"
+#include "examples/diffusion/models/config_file.h"
 
 namespace dt::examples {
 namespace {
@@ -16,8 +19,36 @@ using diffusion::LoraLayer;
 
 constexpr std::string_view kWeight = ".weight";
 
-SaveOptions in_one_file() {
-  return {.max_shard_size = std::numeric_limits<std::int64_t>::max()};
+/// Makes the header, with the keys of Stability AI's modelspec and of kohya's scripts. `first` stands for all layers.
+SaveOptions labelled(const ModelSource& source, const LoraLabel& label, const LoraLayer& first) {
+  const FamilySpec& family = source.family();
+  const bool velocity = diffusion::read_json_object(source.part("scheduler").config,
+                                                    "scheduler_config.json")["prediction_type"] == "v_prediction";
+  const auto [architecture, version] = family.header_names(velocity);
+  SaveOptions options{.max_shard_size = std::numeric_limits<std::int64_t>::max()};
+  options.metadata.insert(
+      {{"modelspec.sai_model_spec", "1.0.0"},
+       {"modelspec.architecture", architecture + "/lora"},
+       {"modelspec.implementation", "diffusers"},
+       {"modelspec.title", printable(label.title)},
+       {"modelspec.resolution", fmt::format("{0}x{0}", label.resolution)},
+       {"ss_base_model_version", version},
+       {"ss_output_name", printable(label.title)},
+       {"ss_network_module", family.kohya_has_original_layers ? "networks.lora_" + family.id : "networks.lora"},
+       {"ss_network_dim", fmt::to_string(first.down.shape[0])},
+       {"ss_network_alpha", fmt::to_string(first.alpha)}});
+  if (family.has_prediction_type) {
+    options.metadata["modelspec.prediction_type"] = velocity ? "v" : "epsilon";
+    options.metadata["ss_v_parameterization"] = velocity ? "True" : "False";
+  }
+  if (!label.trigger.empty()) {
+    options.metadata["modelspec.trigger_phrase"] = printable(label.trigger);
+  }
+  return options;
+}
+
+const LoraLayer& first_layer(const std::vector<LoraPart>& parts) {
+  return std::ranges::find_if(parts, [](const LoraPart& part) { return !part.layers.empty(); })->layers.front();
 }
 
 bool is_text_encoder(const LoraPart& part) {
@@ -101,17 +132,18 @@ void add_kohya(const std::string& prefix, const std::vector<LoraLayer>& layers, 
 
 } // namespace
 
-void save_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
+void save_lora(const ModelSource& source, const std::vector<LoraPart>& parts, const LoraLabel& label,
+               const std::filesystem::path& file) {
   Weights weights;
   nlohmann::json settings = nlohmann::json::object();
   for (const LoraPart& part : parts) {
     const std::string infix = is_text_encoder(part) ? ".lora_linear_layer." : ".lora.";
-    const bool peft_keys = family.saves_lora_as_trained;
+    const bool peft_keys = source.family().saves_lora_as_trained;
     std::vector<std::string> targets;
     for (const LoraLayer& layer : part.layers) {
       const std::string key = part.name + "." + layer.path;
       weights.set(key + (peft_keys ? ".lora_A.weight" : infix + "down.weight"), layer.down);
-      weights.set(key + (peft_keys ? ".lora_B.weight" : infix + "up.weight"), layer.up);
+      weights.set(key + (peft_keys ? ".lora_B.weight" : infix + "up.weight"), with_unit_scale(layer).up);
       if (layer.magnitude) {
         // peft adds the ending by itself, but transformers, which loads the encoders' adapters, does not.
         weights.set(key + ".lora_magnitude_vector" + (is_text_encoder(part) ? ".weight" : ""), *layer.magnitude);
@@ -119,21 +151,27 @@ void save_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, con
       // A target matches the end of a path, and transformers has CLIP's paths with and without this start.
       constexpr std::string_view kStart = "text_model.";
       targets.push_back(layer.path.substr(layer.path.starts_with(kStart) ? kStart.size() : 0));
+      if (const std::int64_t rank = layer.down.shape[0]; rank != part.layers.front().down.shape[0]) {
+        settings[part.name + ".rank_pattern"][targets.back()] = rank;
+        settings[part.name + ".alpha_pattern"][targets.back()] = rank;
+      }
     }
     if (!part.layers.empty()) {
       const LoraLayer& first = part.layers.front();
       settings[part.name + ".r"] = first.down.shape[0];
-      settings[part.name + ".lora_alpha"] = first.alpha;
+      settings[part.name + ".lora_alpha"] = first.down.shape[0];
       settings[part.name + ".use_dora"] = first.magnitude.has_value();
       settings[part.name + ".target_modules"] = targets;
     }
   }
-  SaveOptions options = in_one_file();
+  SaveOptions options = labelled(source, label, with_unit_scale(first_layer(parts)));
   options.metadata["lora_adapter_metadata"] = settings.dump();
   weights.save(file, options);
 }
 
-void save_kohya_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file) {
+void save_kohya_lora(const ModelSource& source, const std::vector<LoraPart>& parts, const LoraLabel& label,
+                     const std::filesystem::path& file) {
+  const FamilySpec& family = source.family();
   Weights weights;
   for (const LoraPart& part : parts) {
     const PartSpec& spec = *family.find(part.name);
@@ -146,7 +184,7 @@ void save_kohya_lora(const FamilySpec& family, const std::vector<LoraPart>& part
       add_kohya(spec.kohya_prefix, on_original_layers(part, spec.locations.front().scheme), weights);
     }
   }
-  weights.save(file, in_one_file());
+  weights.save(file, labelled(source, label, first_layer(parts)));
 }
 
 } // namespace dt::examples

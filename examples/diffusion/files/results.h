@@ -37,18 +37,29 @@ struct LoraPart {
   std::string name;
   /// This is the adapted model. Only its parameters' names and shapes are read.
   diffusion::Model model;
-  /// All layers have one rank and alpha.
+  /// Layers that a file joins have one rank and alpha.
   std::vector<diffusion::LoraLayer> layers;
 };
 
 inline constexpr const char* kLoraFile = "pytorch_lora_weights.safetensors";
 inline constexpr const char* kKohyaLoraFile = "pytorch_lora_weights_kohya.safetensors";
 
-/// As diffusers' scripts leave it, for load_lora_weights.
-void save_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+/// This is what a LoRA's header tells the programs that list LoRAs, beside its base and its rank.
+struct LoraLabel {
+  std::string title;
+  /// A prompt calls the subject up with these words. It may be empty.
+  std::string trigger;
+  int resolution = 0;
+};
+
+/// Writes the keys of diffusers' scripts, for load_lora_weights. Alpha is folded into the weights, so that a reader
+/// which ignores the header gets the same strength.
+void save_lora(const ModelSource& source, const std::vector<LoraPart>& parts, const LoraLabel& label,
+               const std::filesystem::path& file);
 
 /// Writes kohya's keys and alphas, for ComfyUI.
-void save_kohya_lora(const FamilySpec& family, const std::vector<LoraPart>& parts, const std::filesystem::path& file);
+void save_kohya_lora(const ModelSource& source, const std::vector<LoraPart>& parts, const LoraLabel& label,
+                     const std::filesystem::path& file);
 
 /// Holds the embedding of an added token: [vectors, width] for each CLIP encoder, in the pipeline's order.
 struct TokenEmbedding {

@@ -1,6 +1,5 @@
 #include "examples/diffusion/files/single_file.h"
 
-#include <c10/util/accumulate.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -15,6 +14,7 @@ namespace {
 using nlohmann::json;
 
 constexpr std::int64_t kClipHeadWidth = 64;
+constexpr std::string_view kClipStart = "text_model.";
 
 /// Gives a part's tensors without their prefix, and with the spellings of other programs made the usual ones.
 Weights tensors_at(const Weights& file, const Location& location) {
@@ -29,8 +29,9 @@ Weights tensors_at(const Weights& file, const Location& location) {
       key.replace(key.rfind('.'), std::string::npos, ".scale");
     } else if (location.scheme == vae_keys && tensor.shape.size() == 2 && key.find(".attn_1.") != std::string::npos) {
       tensor = tensor.reshaped({tensor.shape[0], tensor.shape[1], 1, 1});
-    } else if (location.prefix == "cond_stage_model.transformer." && !key.starts_with("text_model.")) {
-      key.insert(0, "text_model.");
+    } else if (location.key == kClipNorm && (key.starts_with("embeddings.") || key.starts_with("encoder.") ||
+                                             key.starts_with("final_layer_norm."))) {
+      key.insert(0, kClipStart);
     }
     tensors.set(key, std::move(tensor));
   }
@@ -71,8 +72,11 @@ void describe_clip(const Shapes& shapes, bool projected, json& config) {
     const bool as_linear = tensors.contains(linear) && !tensors.at(linear).shape.empty();
     config["projection_dim"] = as_linear ? tensors.at(linear).shape[0] : shapes.size(linear, 1);
   }
+  // OpenAI's encoder is the narrowest, and all others are OpenCLIP's, whichever keys they are stored under.
+  constexpr std::int64_t kOpenAiWidth = 768;
+  const bool plain_gelu = open_clip || projected || shapes.size(table, 1) > kOpenAiWidth;
   add_defaults(config, {{"num_attention_heads", shapes.size(table, 1) / kClipHeadWidth},
-                        {"hidden_act", open_clip ? "gelu" : "quick_gelu"},
+                        {"hidden_act", plain_gelu ? "gelu" : "quick_gelu"},
                         {"bos_token_id", 0},
                         {"pad_token_id", 1},
                         {"eos_token_id", 2}});
@@ -142,6 +146,7 @@ PartSpec vae_spec(const json& usual) {
 }
 
 PartSpec clip_spec(std::string name, std::vector<Location> locations, std::string kohya_prefix, bool projected) {
+  locations.insert(locations.end(), {{"", same_keys, kClipNorm}, {"", open_clip_keys, "ln_final.weight"}});
   return {std::move(name), projected ? "CLIPTextModelWithProjection" : "CLIPTextModel", std::move(locations),
           [projected](const Shapes& shapes, json& config) { describe_clip(shapes, projected, config); },
           std::move(kohya_prefix)};
@@ -161,7 +166,8 @@ const Location* SingleFile::locate(const std::string& part) const {
   for (const FamilySpec& family : families()) {
     if (const PartSpec* spec = family.find(part)) {
       for (const Location& location : spec->locations) {
-        if (file_.contains(location.prefix + location.key)) {
+        if (file_.contains(location.prefix + location.key) ||
+            (location.key == kClipNorm && file_.contains(location.prefix + location.key.substr(kClipStart.size())))) {
           return &location;
         }
       }
@@ -175,6 +181,22 @@ const Location& SingleFile::require(const std::string& part) const {
     return *location;
   }
   throw InputError(fmt::format("{} holds no {}. Name a file that does.", path_.string(), part));
+}
+
+void SingleFile::refuse_unknown_layout(const PartSpec& part) const {
+  for (const Location& location : part.locations) {
+    // The last word of a prefix, such as "transformer.", is the first that another layout changes.
+    const std::size_t cut = location.prefix.rfind('.', location.prefix.size() - 2);
+    const std::string start = cut == std::string::npos ? location.prefix : location.prefix.substr(0, cut + 1);
+    for (const std::string& key : file_.names()) {
+      if (!start.empty() && key.starts_with(start) && key.ends_with(".weight")) {
+        throw InputError(
+            fmt::format(R"({} holds a part of a {}, or one with keys that dt does not know, such as "{}". )"
+                        "Name a whole one with --clip_l, --clip_g, --t5xxl or --ae.",
+                        path_.string(), part.name, key));
+      }
+    }
+  }
 }
 
 const FamilySpec& SingleFile::family() const {
@@ -195,7 +217,10 @@ const FamilySpec& SingleFile::family() const {
   }
   if (candidates.empty()) {
     if (std::ranges::any_of(file_.names(), [](const auto& key) { return key.find("lora") != std::string::npos; })) {
-      throw refuse("is a LoRA, not a model");
+      throw refuse("is a LoRA, which --network_weights takes, and not a model");
+    }
+    if (holds("text_encoder") || holds("text_encoder_2")) {
+      throw refuse("holds no denoiser, only a text encoder, which is for --clip_l, --clip_g or --t5xxl");
     }
     throw refuse(holds("vae") && locate("vae")->prefix.empty() ? "is a VAE, for --pretrained_vae_model_name_or_path"
                                                                : "holds no model of a family that dt trains");
@@ -209,27 +234,6 @@ const FamilySpec& SingleFile::family() const {
   json config = json::object();
   describe(first.denoiser(), first, config);
   return choose_family(candidates, config);
-}
-
-std::string SingleFile::stated_prediction() const {
-  if (const auto stated = file_.metadata().find("modelspec.prediction_type"); stated != file_.metadata().end()) {
-    if (stated->second == "v" || stated->second == "epsilon") {
-      return stated->second == "v" ? "v_prediction" : "epsilon";
-    }
-  }
-  if (file_.contains("v_pred")) {
-    return "v_prediction";
-  }
-  // By this count of steps diffusers knows SD 2's base model.
-  constexpr std::int64_t kBaseSteps = 875'000;
-  if (file_.contains("global_step")) {
-    const StoredTensor& steps = file_.at("global_step");
-    if (c10::multiply_integers(steps.shape) == 1 && steps.dtype == at::kLong &&
-        steps.read().item<std::int64_t>() == kBaseSteps) {
-      return "epsilon";
-    }
-  }
-  return {};
 }
 
 void SingleFile::describe(const std::string& part, const FamilySpec& family, json& config) const {
@@ -248,9 +252,6 @@ void SingleFile::describe(const std::string& part, const FamilySpec& family, jso
   if (config.empty()) {
     spec.describe(shapes(family.denoiser()), config);
   }
-  if (family.has_prediction_type && !stated_prediction().empty()) {
-    config["prediction_type"] = stated_prediction();
-  }
   if (file_.contains("ztsnr")) {
     config["rescale_betas_zero_snr"] = true;
   }
@@ -259,9 +260,6 @@ void SingleFile::describe(const std::string& part, const FamilySpec& family, jso
 Weights SingleFile::weights(const std::string& part, const diffusion::Model& model) const {
   const Location& location = require(part);
   const Weights tensors = tensors_at(file_, location);
-  if (tensors.contains("scaled_fp8")) {
-    throw InputError(path_.string() + " is quantised. Use the model's fp32, bf16 or fp16 weights.");
-  }
   std::vector<Link> links = links_of(location.scheme, model.parameter_shapes());
   std::vector<diffusion::ParameterShape> wanted;
   for (Link& link : links) {

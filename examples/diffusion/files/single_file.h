@@ -12,6 +12,8 @@ namespace dt::examples {
 
 /// Whole pipelines keep their denoiser under this prefix.
 inline constexpr const char* kDenoiserPrefix = "model.diffusion_model.";
+/// This key shows a CLIP encoder with the keys of transformers. Files may lack its first word.
+inline constexpr const char* kClipNorm = "text_model.final_layer_norm.weight";
 
 /// Answers questions about the shapes of a part in a single file. The questions are put in diffusers' names.
 class Shapes {
@@ -50,6 +52,7 @@ void add_defaults(nlohmann::json& config, const nlohmann::json& defaults);
 
 /// `usual` is the config to start from where there is none.
 [[nodiscard]] PartSpec vae_spec(const nlohmann::json& usual);
+/// The encoder may also have a file to itself.
 [[nodiscard]] PartSpec clip_spec(std::string name, std::vector<Location> locations, std::string kohya_prefix,
                                  bool projected = false);
 
@@ -63,12 +66,14 @@ class SingleFile {
   /// Throws InputError if the file holds no denoiser of a family.
   [[nodiscard]] const FamilySpec& family() const;
   [[nodiscard]] bool holds(const std::string& part) const { return locate(part) != nullptr; }
+  /// Throws InputError if the file has weights in the place of a part that it does not hold, which another's would
+  /// hide.
+  void refuse_unknown_layout(const PartSpec& part) const;
   [[nodiscard]] Shapes shapes(const std::string& part) const { return {file_, require(part), path_}; }
 
-  /// Does what PartSpec::describe does. The scheduler also follows the marks that other programs leave in their files.
+  /// Does what PartSpec::describe does. The scheduler also follows the file's mark for zero terminal SNR.
   void describe(const std::string& part, const FamilySpec& family, nlohmann::json& config) const;
-  /// Gives "epsilon" or "v_prediction", or nothing if the file does not say.
-  [[nodiscard]] std::string stated_prediction() const;
+  [[nodiscard]] const Weights& tensors() const { return file_; }
 
   /// Gives a part's tensors under the model's names. Throws InputError unless the file has exactly these layers.
   [[nodiscard]] Weights weights(const std::string& part, const diffusion::Model& model) const;

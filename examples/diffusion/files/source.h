@@ -30,10 +30,15 @@ struct ModelRequest {
   std::string vae;
   /// This becomes the part "controlnet".
   std::string controlnet;
-  /// This stands for the part "tokenizer".
+  /// This stands for the part "tokenizer", and gives a single file every tokenizer.
   std::string tokenizer;
   /// This folder stands for the part "text_encoder".
   std::string text_encoder;
+  /// These are kohya's names for the text encoders and for FLUX's VAE.
+  std::string clip_l;
+  std::string clip_g;
+  std::string t5xxl;
+  std::string ae;
   std::string variant;
   /// It is "epsilon" or "v_prediction", or empty to take the model's.
   std::string prediction_type;
@@ -97,6 +102,8 @@ class ModelSource {
   /// Opens "tokenizer" or "tokenizer_2", of the kind that the family has there. CLIP's takes `added` tokens.
   [[nodiscard]] std::unique_ptr<diffusion::Tokenizer> open_tokenizer(const std::string& name,
                                                                      const std::vector<std::string>& added = {}) const;
+  /// Gives a line for the user: what the denoiser predicts, and how that is known.
+  [[nodiscard]] const std::string& prediction_line() const { return prediction_line_; }
   /// Says whether the pipeline takes zeros for an empty negative prompt.
   [[nodiscard]] bool force_zeros_for_empty_prompt() const { return force_zeros_; }
   [[nodiscard]] const std::optional<SafetyChecker>& safety_checker() const { return safety_checker_; }
@@ -115,6 +122,7 @@ class ModelSource {
   std::optional<SafetyChecker> safety_checker_;
   std::map<std::string, Part> parts_;
   bool force_zeros_ = true;
+  std::string prediction_line_;
   std::shared_ptr<Findings> findings_ = std::make_shared<Findings>();
 };
 

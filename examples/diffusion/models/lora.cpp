@@ -105,6 +105,13 @@ std::vector<Target> find_targets(const torch::nn::Module& model, const std::vect
 
 } // namespace
 
+StoredTensor merged(const StoredTensor& weight, const LoraLayer& layer) {
+  return computed(weight.shape, weight.origin, [weight, layer] {
+    const at::Tensor change = at::mm(layer.up.read().flatten(1), layer.down.read().flatten(1)).view(weight.shape);
+    return at::add(weight.read().to(at::kFloat), change, layer.alpha / static_cast<double>(layer.down.shape[0]));
+  });
+}
+
 Lora::Lora(const Model& base, const LoraOptions& options)
     : module_(std::make_shared<torch::nn::Module>()), options_(options) {
   for (const auto& [path, layer] : find_targets(base.module(), options.targets)) {
@@ -115,7 +122,7 @@ Lora::Lora(const Model& base, const LoraOptions& options)
   }
 }
 
-Weights Lora::initial_weights(const Weights& base, std::uint64_t seed) const {
+Weights Lora::initial_weights(const Weights& base, std::uint64_t seed, const std::vector<LoraLayer>& earlier) const {
   const std::string origin = "the LoRA's initial weights";
   const auto parameters = module_->named_parameters();
   const double deviation = 1 / static_cast<double>(options_.rank);
@@ -131,6 +138,27 @@ Weights Lora::initial_weights(const Weights& base, std::uint64_t seed) const {
       weights.set(path + "." + kMagnitude, computed({up[0]}, origin, [weight = base.at(path + ".weight")] {
                     return row_lengths(weight.read().to(at::kFloat));
                   }));
+    }
+  }
+  for (const LoraLayer& layer : earlier) {
+    // Further ranks keep their fresh start, which changes nothing yet.
+    const std::int64_t rank = layer.down.shape[0];
+    const double scale =
+        layer.alpha / static_cast<double>(rank) / (options_.alpha / static_cast<double>(options_.rank));
+    const auto overlay = [&](const std::string& name, const StoredTensor& values, int dimension, double factor) {
+      weights.set(name, computed(weights.at(name).shape, origin, [=, fresh = weights.at(name)] {
+                    const at::Tensor all = fresh.read();
+                    all.narrow(dimension, 0, rank).copy_(values.read().mul(factor));
+                    return all;
+                  }));
+    };
+    overlay(layer.path + kDown, layer.down, 0, 1);
+    overlay(layer.path + kUp, layer.up, 1, scale);
+    if (options_.use_dora) {
+      const StoredTensor changed = merged(base.at(layer.path + ".weight"), layer);
+      weights.set(layer.path + "." + kMagnitude,
+                  layer.magnitude.value_or(
+                      computed({changed.shape[0]}, origin, [changed] { return row_lengths(changed.read()); })));
     }
   }
   return weights;

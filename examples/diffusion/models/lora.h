@@ -38,6 +38,9 @@ struct LoraLayer {
   std::optional<StoredTensor> magnitude;
 };
 
+/// Gives a layer's `weight` plus the LoRA's change, in fp32. It reads nothing yet.
+[[nodiscard]] StoredTensor merged(const StoredTensor& weight, const LoraLayer& layer);
+
 /// These are low-rank adapters on a model's linear layers. From its construction on, the model computes with them.
 /// Copies share the adapters.
 ///
@@ -53,7 +56,11 @@ class Lora {
 
   /// peft's "gaussian" start, drawn from `seed` alone: down is normal with deviation 1 / rank, and up is zero. Only
   /// DoRA reads the `base` model's weights, and not yet.
-  [[nodiscard]] Weights initial_weights(const Weights& base, std::uint64_t seed) const;
+  ///
+  /// The layers in `earlier` start with the change that they make there. Their ranks may be lower, and their alphas
+  /// any.
+  [[nodiscard]] Weights initial_weights(const Weights& base, std::uint64_t seed,
+                                        const std::vector<LoraLayer>& earlier = {}) const;
 
   /// Sorts module()'s weights, such as Engine::weights gives, by layer, in the model's order. Reads nothing.
   [[nodiscard]] std::vector<LoraLayer> layers(const Weights& weights) const;
