@@ -128,7 +128,8 @@ class Reference:
     @torch.no_grad()
     def held_out_loss(self):
         losses = []
-        for item, self.level in itertools.product(self.held_out, HELD_OUT_LEVELS):
+        for item, level in itertools.product(self.held_out, HELD_OUT_LEVELS):
+            self.level = level
             losses.append(self.plain_loss(item, derive(self.flags["seed"], HELD_OUT_NOISE, len(losses))).item())
         self.level = None
         return sum(losses) / len(losses)

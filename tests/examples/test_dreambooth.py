@@ -124,7 +124,12 @@ def test_missing_class_images_are_drawn_once_whatever_the_ranks(dream, tmp_path)
     assert all(np.abs(drawn[name] - image).mean() < 1 for name, image in images(tmp_path / "two").items())
     assert second.metric("loss") == pytest.approx(first.metric("loss"), rel=1e-2)
 
-    again = dream(**prior, class_data_dir=tmp_path / "one")
+    # kohya's folder of class images has them in a subfolder.
+    (tmp_path / "reg").mkdir()
+    (tmp_path / "one").rename(tmp_path / "reg" / "1_dog")
+    (tmp_path / "two").rename(tmp_path / "reg" / "spare")
+    again = dream(**prior, class_data_dir=tmp_path / "reg")
+    assert re.search(r"subfolders are passed over.*\n  \S+/reg/spare\n", again.stdout)
     assert "Drawing" in first.stdout
     assert "Drawing" not in again.stdout
     assert again.metric("loss") == first.metric("loss")

@@ -1,4 +1,4 @@
-"""What the trainers make of the folders and captions that people bring, and what they say of them. No image is opened."""
+"""What the trainers make of the folders and captions that people bring, and what they say of them."""
 
 import collections
 import re

@@ -2,7 +2,6 @@
 
 import json
 import re
-
 import xml.etree.ElementTree as ET
 from pathlib import Path
 
@@ -52,15 +51,9 @@ def kohya(trainer, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def brought(run, kohya):
-    return run(
-        kohya
-        | {
-            "save_every_n_epochs": 1,
-            "lr_scheduler": "linear",
-            "output_single_file": "conditioning_data_dir" in kohya or None,
-        }
-    )
+def brought(run, kohya, trainer):
+    as_one_file = "output_kohya_format" if trainer == "train_dreambooth" else "output_single_file"
+    return run(kohya | {"save_every_n_epochs": 1, "lr_scheduler": "linear", as_one_file: True})
 
 
 def test_it_trains_as_its_plain_twin(run, brought, trainer, tmp_path):
@@ -113,6 +106,13 @@ def test_the_end_names_all_that_the_folder_holds(brought, trainer):
     opener = "load_lora_weights" if trainer == "train_dreambooth" else "ControlNetModel.from_pretrained"
     assert sum(f'{opener}("{brought.output}"' in use for use in listed.values()) == 1
     assert ET.parse(brought.output / "validation/loss.svg").find(f"{SVG}g/{SVG}polyline") is not None
+
+
+def test_the_export_of_the_last_epoch_is_the_result(brought):
+    first, last = (load_file(file) for file in sorted(brought.output.glob("*-00000?.safetensors")))
+    (result,) = [*brought.output.glob("*_kohya.safetensors"), *brought.output.glob("single_file.safetensors")]
+    np.testing.assert_equal(last, load_file(result))
+    assert not all(np.array_equal(first[name], last[name]) for name in last)
 
 
 def test_varied_captions_and_the_held_out_loss_survive_a_resume_on_other_ranks(run, kohya, tmp_path):
