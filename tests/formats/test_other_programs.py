@@ -63,6 +63,7 @@ def test_any_mark_says_what_is_predicted(marked, marks, kind, source):
         ({"header": {"modelspec.prediction_type": "epsilon"}, "yaml": V_YAML}, "yaml says v_prediction"),
         ({"yaml": V_YAML.replace('"v"', "x0")}, "says x0"),
         ({"yaml": "model: [\n"}, "says nothing readable"),
+        ({"yaml": "\n"}, "says nothing, since it is empty"),
     ],
 )
 def test_only_the_flag_settles_doubtful_marks(marked, marks, complaint):

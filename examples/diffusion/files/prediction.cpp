@@ -53,7 +53,9 @@ void read_original_config(const std::filesystem::path& file, std::vector<Predict
         return;
       }
     }
-    if (model.IsMap()) {
+    if (top.IsNull()) {
+      marks.push_back({"nothing, since it is empty", file.string()});
+    } else if (model.IsMap()) {
       hints.push_back({kNoise, file.string() + ", which has no parameterization"});
     }
   } catch (const std::runtime_error& error) { // yaml-cpp's errors are of this type too.
