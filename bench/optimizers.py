@@ -35,11 +35,11 @@ def host_bytes() -> int:
 
 
 def train(name: str, layers: int) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
-    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers))).to("sim")
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(layers))).cuda()
     optimizer = OPTIMIZERS[name](model.parameters())
     getattr(optimizer, "train", lambda: None)()
     for _ in range(2):
-        model(torch.ones(1, WIDTH, device="sim")).sum().backward()
+        model(torch.ones(1, WIDTH, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
     return model, optimizer

@@ -10,6 +10,7 @@
 
 #include "comm/nccl/link.h"
 #include "comm/nccl/probe.h"
+#include "simulator/cuda_card.h"
 
 namespace dt::comm {
 namespace {
@@ -110,8 +111,8 @@ NcclAttempt connect_nccl(World& world, at::Device device) {
     }
   }
 
-  if (!finding) {
-    finding = find_transport(world, *platform, device);
+  if (!finding) { // The probe's process would not have the simulated GPU.
+    finding = sim::cuda_value_bytes() > 0 ? Finding() : find_transport(world, *platform, device);
   }
   if (!finding->usable) {
     return {nullptr, finding->note};

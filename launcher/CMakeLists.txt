@@ -5,9 +5,9 @@ pkg_check_modules(YAML_CPP REQUIRED IMPORTED_TARGET yaml-cpp>=0.6)
 # Apart from the trainers, so that tests can launch a program of their own.
 add_library(dt_launcher STATIC
   accelerate.cpp choices.cpp command_line.cpp config_file.cpp configure.cpp cores.cpp deepspeed.cpp help.cpp job.cpp
-  launch.cpp programs.cpp python.cpp reader.cpp script_variables.cpp supervisor.cpp)
+  launch.cpp programs.cpp python.cpp reader.cpp sandbox.cpp script_card.cpp script_variables.cpp supervisor.cpp)
 target_link_libraries(dt_launcher PUBLIC dt_base Boost::program_options
-                      PRIVATE dt_offload dt_run dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
+                      PRIVATE dt_offload dt_run dt_simulator dt_text nlohmann_json::nlohmann_json PkgConfig::HWLOC
                               PkgConfig::YAML_CPP)
 dt_target(dt_launcher GLUE)
 dt_merge_sources(dt_launcher)
@@ -15,6 +15,9 @@ dt_merge_sources(dt_launcher)
 add_executable(dt_launch main.cpp)
 target_link_libraries(dt_launch PRIVATE dt_launcher dt_trainers)
 dt_target(dt_launch GLUE)
+if(TARGET dt_cuda_stand_in)
+  add_dependencies(dt_launch dt_cuda_stand_in)
+endif()
 
 # What is installed as bin/dt_launch.
 list(JOIN DT_LIBRARIES_WITH_TORCH ":" with_torch)

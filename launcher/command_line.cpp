@@ -213,7 +213,9 @@ po::options_description describe_launcher_flags() {
       add(name.c_str(), po::value<std::string>()->value_name(std::string(setting.values)), help.c_str());
     }
   }
-  add("dry_run", "Plan and rehearse the run of a built-in program, print the plan, and train nothing.");
+  add("dry_run", "Rehearse the run of a built-in program or a Python script, print the plan, and train nothing.");
+  add("dry_run_steps", po::value<std::string>()->value_name("N"),
+      "A script's dry run ends after this many optimizer steps. Raise it to reach a validation. Default: 4.");
   add("gpu_ids", po::value<std::string>()->value_name("all|0,1,..."), "The GPUs to use on this machine. Default: all.");
   add("config_file", po::value<std::string>()->value_name("FILE"),
       "accelerate's YAML; /dev/null for none. Default: accelerate's default config, if there is one.");

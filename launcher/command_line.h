@@ -16,6 +16,7 @@ struct CommandLine {
   /// If set, nothing but `built_in` has been read.
   bool help = false;
   bool dry_run = false;
+  std::optional<int> dry_run_steps;
   /// It is empty under an MPI launcher that does not tell the number of ranks.
   std::optional<int> num_processes;
   /// Each rank runs this many threads. Without a value, its share of the cores decides.

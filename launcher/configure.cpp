@@ -31,7 +31,7 @@ constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 /// These offers are neither a setting's nor a trainer's.
 constexpr std::string_view kOfLauncher =
     "distributed_type num_processes num_machines hostfile num_cpu_threads_per_process gpu_ids config_file "
-    "deepspeed_config_file dry_run text_encoding";
+    "deepspeed_config_file dry_run dry_run_steps text_encoding";
 
 void read_flags(const Entries& flags, Choices& choices) {
   Entries foreign;
@@ -253,12 +253,19 @@ void take_trainer_flag(const Offer& offer, Choices& choices, CommandLine& line) 
 void configure(CommandLine& line, const Entries& flags, Choices choices, const Job& job) {
   read_flags(flags, choices);
   line.dry_run = choices.find("dry_run").has_value();
-  if (line.dry_run && line.built_in == nullptr) {
+  if (line.dry_run && line.built_in == nullptr && !line.python) {
     throw InputError(
-        fmt::format("--dry_run works only for built-in programs: {} cannot be rehearsed "
+        fmt::format("--dry_run works for built-in programs and Python scripts: {} cannot be rehearsed "
                     "without running it. To see whether it fits, let it take one step, on --device sim "
                     "with --device_memory if the GPU is not at hand.",
-                    line.python ? "a Python trainer" : line.command.front()));
+                    line.command.front()));
+  }
+  line.dry_run_steps = choices.count("dry_run_steps");
+  if (line.dry_run_steps && !(line.dry_run && line.python)) {
+    throw InputError(
+        line.dry_run
+            ? "--dry_run_steps is for Python scripts. A built-in program rehearses all its phases, so leave it out."
+            : "--dry_run_steps needs --dry_run. Add that, or leave it out.");
   }
   read_environment(job, choices);
   export_text_encoding(choices, line);

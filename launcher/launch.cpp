@@ -23,6 +23,7 @@
 #include "launcher/job.h"
 #include "launcher/library_path.h"
 #include "launcher/python.h"
+#include "launcher/script_card.h"
 #include "launcher/script_variables.h"
 #include "launcher/supervisor.h"
 
@@ -138,12 +139,13 @@ void settle(const Job& job, const CommandLine& line, const Words& arguments) {
   }
 }
 
-[[noreturn]] void hand_over(const CommandLine& line) {
+[[noreturn]] void hand_over(const CommandLine& line, const Job& job) {
   restore_library_path();
   std::signal(SIGUSR1, SIG_DFL); // A shell cannot trap a signal that was ignored when it started.
   Words command = line.python ? prepare_python() : Words();
   command.insert(command.end(), line.command.begin(), line.command.end());
   if (line.python) {
+    export_simulated_card(line, job);
     become(command, "Set DT_PYTHON to the interpreter of the script's environment.");
   }
   if (command.front().find('/') == std::string::npos) {
@@ -181,8 +183,13 @@ CommandLine prepare(const Words& arguments, std::span<const Program> programs) {
       throw InputError("the mpirun in PATH did not tell this process its rank. Put Open MPI's first.");
     }
     job.binding_chosen = job.binding_chosen && !is_set(kUnboundByLauncher);
-  } else if (!job.launched && line.num_processes.value_or(1) > 1) {
-    start_ranks(line.num_processes.value_or(1), arguments, job);
+  } else {
+    if (line.dry_run && line.python) {
+      prepare_dry_run(line, job);
+    }
+    if (!job.launched && line.num_processes.value_or(1) > 1) {
+      start_ranks(line.num_processes.value_or(1), arguments, job);
+    }
   }
   settle(job, line, arguments);
   export_settings(line);
@@ -195,7 +202,7 @@ CommandLine prepare(const Words& arguments, std::span<const Program> programs) {
   }
   if (line.built_in == nullptr) {
     export_script_variables(line, job);
-    hand_over(line);
+    hand_over(line, job);
   }
   return line;
 }

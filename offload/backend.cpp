@@ -1,10 +1,13 @@
 #include "offload/backend.h"
 
 #include <c10/core/AllocatorConfig.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
 #include <cstdlib>
 
+#include "offload/shortage.h"
+#include "simulator/cuda_card.h"
 #include "simulator/simulator.h"
 #include "simulator/timing.h"
 
@@ -15,6 +18,10 @@ Backend open_cpu(const BackendRequest& request) {
 }
 
 Backend open_simulator(const BackendRequest& request) {
+  if (sim::cuda_value_bytes() > 0) { // The launcher has given the stand-in the GPU's size.
+    const bool is_toy = request.budget && *request.budget <= kLargestToyGpu;
+    return open_cuda({.budget = is_toy ? request.budget : std::nullopt, .is_toy = is_toy});
+  }
   sim::Options options = sim::options();
   options.capacity = sim::Options{}.capacity;
   if (!request.card.empty()) {
@@ -27,6 +34,7 @@ Backend open_simulator(const BackendRequest& request) {
   }
   options.profile.host_update_elements /= request.host_sharers;
   options.capacity = request.budget.value_or(options.capacity);
+  sim::on_shortage(relieve);
   return {.device = sim::install(options),
           .budget = options.capacity,
           .pin = sim::register_host_memory,
@@ -35,7 +43,8 @@ Backend open_simulator(const BackendRequest& request) {
                     [](std::int64_t bytes) { sim::spend_host_update(bytes / kHostUpdateBytes); }, sim::spend_disk,
                     sim::spend_staging, /*is_modelled=*/true},
           .architecture = {options.profile.compute_capability, options.profile.multiprocessors},
-          .why_fragmenting = why_settings_fragment()};
+          .why_fragmenting = why_settings_fragment(),
+          .refusals = [] { return c10::getDeviceAllocator(c10::kPrivateUse1)->getDeviceStats(0).num_ooms; }};
 }
 
 std::int64_t budget_within(std::int64_t free_bytes) {

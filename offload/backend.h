@@ -15,6 +15,12 @@ namespace dt::offload {
 /// What an exact update in bf16 reads and writes for each parameter: 12 bytes of state twice, and 2 of gradient.
 inline constexpr std::int64_t kHostUpdateBytes = 26;
 
+/// A simulated GPU of up to this size stands for no real one. It has nothing of CUDA's to allow for, and only the bytes
+/// of tensors count against it.
+inline constexpr std::int64_t kLargestToyGpu = std::int64_t{1} << 30;
+/// What a GPU loses to its context, before a budget is taken of what is free.
+inline constexpr std::int64_t kContextBytes = std::int64_t{384} << 20;
+
 /// Time on the host, in seconds. A modelled clock is one for each thread and moves only when told; a real one needs
 /// no telling.
 struct HostClock {
@@ -56,6 +62,14 @@ struct Backend {
   /// Why LibTorch's allocator has no expandable segments, and so cannot use the gaps between its blocks. Empty if it
   /// has.
   std::string why_fragmenting;
+  /// Whether what the allocator reserves around tensors counts against the budget.
+  bool counts_gaps = true;
+  /// How often the allocator has run out, and nothing gave way.
+  std::function<std::int64_t()> refusals = [] { return 0; };
+  /// Has a function called after each allocation, or none. Only CUDA can do this and the next.
+  std::function<void(std::function<void()>)> observe;
+  /// Lets the allocator pass the budget from now on.
+  std::function<void()> lift_budget;
 };
 
 struct BackendRequest {
@@ -68,9 +82,12 @@ struct BackendRequest {
   Architecture architecture;
   /// The ranks that divide the profile's host among them.
   int host_sharers = 1;
+  /// Only the bytes of tensors count against the budget.
+  bool is_toy = false;
 };
 
 [[nodiscard]] Backend open_cpu(const BackendRequest& request);
+/// It is a CUDA GPU in a process that has the stand-in for that (simulator/cuda_card.h), once a card has been taken.
 [[nodiscard]] Backend open_simulator(const BackendRequest& request);
 
 /// What the user has set of LibTorch's allocator, in a variable or by a call.

@@ -78,13 +78,9 @@ std::optional<std::int64_t> Device::take_peak() const {
     return std::nullopt;
   }
   c10::DeviceAllocator* allocator = c10::getDeviceAllocator(id().type());
-  const std::int64_t peak = allocator->getDeviceStats(id().index()).reserved_bytes[0].peak;
+  const auto stats = allocator->getDeviceStats(id().index());
   allocator->resetPeakStats(id().index());
-  return peak;
-}
-
-std::int64_t Device::refusals() const {
-  return id().is_cpu() ? 0 : c10::getDeviceAllocator(id().type())->getDeviceStats(id().index()).num_ooms;
+  return (backend_.counts_gaps ? stats.reserved_bytes : stats.allocated_bytes)[0].peak;
 }
 
 } // namespace dt::offload

@@ -59,8 +59,6 @@ class Device {
   void empty_cache() const;
   /// The most that LibTorch's allocator has reserved since the last call. Nothing on the CPU.
   [[nodiscard]] std::optional<std::int64_t> take_peak() const;
-  /// How often that allocator has run out. 0 on the CPU.
-  [[nodiscard]] std::int64_t refusals() const;
 
  private:
   Backend backend_;

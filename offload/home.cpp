@@ -21,9 +21,9 @@ void Home::write(Range /*range*/, const at::Tensor& /*values*/) {
 }
 
 at::Tensor HomeRequest::host_memory(std::int64_t elements) const {
-  return shared ? resources.memory.shared(purpose, format.numel(), format.dtype(), Pinned::Yes, *shared->file,
+  return shared ? resources.memory.shared(purpose, format.numel(), format.dtype(), Pinned::IfRoom, *shared->file,
                                           shared->offset, resources.world.local_size())
-                : resources.memory.on_host(purpose, elements, format.dtype(), Pinned::Yes);
+                : resources.memory.on_host(purpose, elements, format.dtype(), Pinned::IfRoom);
 }
 
 } // namespace dt::offload

@@ -17,7 +17,6 @@
 namespace dt::offload {
 
 class DirectFile;
-class IoPool;
 
 /// Where one rank's shard of a bucket lives while no operator needs it. The shard is a flat run in the bucket's
 /// StoredFormat, and ranges count from its start.
@@ -66,7 +65,6 @@ struct HomeResources {
   std::int64_t largest_rounded = 0;
 
   at::Tensor rounding_scratch;
-  std::shared_ptr<IoPool> io_pool;
   /// By the descriptor under which the model's Weights have them open.
   std::map<int, std::shared_ptr<const DirectFile>> files;
 };
@@ -91,6 +89,8 @@ struct HomeRequest {
   bool mirrored = false;
   /// The optimizer keeps fp32 masters on the device, and the weights need no other memory.
   bool from_masters = false;
+  /// On Tier::Disk, reads go through the system's page cache, which a machine's ranks share.
+  bool page_cached = false;
   std::optional<Shared> shared;
   /// For each tensor of the format, where its values come from, if that is known for all.
   std::vector<StoredTensor> sources;

@@ -11,6 +11,8 @@
 #include <iostream>
 #include <utility>
 
+#include "offload/shortage.h"
+
 namespace dt::offload {
 namespace {
 
@@ -36,8 +38,10 @@ at::Tensor Memory::on_device(Purpose purpose, std::int64_t numel, at::ScalarType
   const c10::InferenceMode ordinary_tensors(false);
   const std::int64_t bytes = bytes_of(numel, dtype);
   const auto& budget = device_.backend().budget;
-  if (budget && ledger_.total(Tier::Device) + bytes > *budget) {
-    refuse(Tier::Device, purpose, bytes);
+  while (budget && !options_.overcommits && ledger_.total(Tier::Device) + bytes > *budget) {
+    if (!relieve(0)) {
+      refuse(Tier::Device, purpose, bytes);
+    }
   }
   at::Tensor block;
   try {
@@ -63,12 +67,40 @@ std::int64_t Memory::whole_pages(std::int64_t bytes) {
   return std::max<std::int64_t>((bytes + page - 1) / page, 1) * page;
 }
 
+void Memory::pin(void* data, std::size_t bytes, Pinned pinned) {
+  const auto try_to_pin = [&] {
+    if (pinned == Pinned::No || (pinned == Pinned::IfRoom && pinning_refused_)) {
+      return true;
+    }
+    const std::scoped_lock lock(pins_->mutex);
+    return device_.backend().pin(data, bytes) && pins_->kinds.emplace(data, pinned).second;
+  };
+  if (try_to_pin() || pinning_refused_.exchange(true)) {
+    return;
+  }
+  std::cerr << fmt::format(
+      "dt: {}: the system refused to pin more host memory (WSL and `ulimit -l` limit it). Weights and gradients now "
+      "pass through a few pinned buffers, which takes the host a copy more.\n",
+      options_.who);
+  device_.synchronize();
+  {
+    const std::scoped_lock lock(pins_->mutex);
+    std::erase_if(pins_->kinds, [&](const auto& entry) {
+      if (entry.second == Pinned::IfRoom) {
+        device_.backend().unpin(entry.first);
+      }
+      return entry.second == Pinned::IfRoom;
+    });
+  }
+  try_to_pin(); // If it fails again, copies still work, and only do not overlap.
+}
+
 // LibTorch's own pinned allocator rounds sizes up to a power of two and never returns them.
 at::Tensor Memory::map(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping) {
   const c10::InferenceMode ordinary_tensors(false);
   const std::int64_t bytes = whole_pages(bytes_of(numel, dtype));
   const std::int64_t own_part = bytes / mapping.sharers;
-  if (ledger_.total(Tier::Host) + own_part > options_.host_budget) {
+  if (!options_.overcommits && ledger_.total(Tier::Host) + own_part > options_.host_budget) {
     refuse(Tier::Host, purpose, own_part);
   }
   const auto size = static_cast<std::size_t>(bytes);
@@ -81,15 +113,9 @@ at::Tensor Memory::map(Purpose purpose, std::int64_t numel, at::ScalarType dtype
   madvise(data, size, MADV_DONTFORK); // A fork would copy pinned pages, or move them under the device.
   madvise(data, size, MADV_HUGEPAGE);
 
-  const bool registered = pinned == Pinned::Yes && device_.backend().pin(data, size);
-  if (pinned == Pinned::Yes && !registered && !pinning_refused_.exchange(true)) {
-    std::cerr << fmt::format(
-        "dt: {}: the system refused to pin more host memory (WSL and `ulimit -l` limit it). The run goes on "
-        "with pageable memory, whose transfers are slower and do not overlap.\n",
-        options_.who);
-  }
-  std::shared_ptr<void> pages(data, [size, registered, unpin = device_.backend().unpin](void* start) {
-    if (registered) {
+  pin(data, size, pinned);
+  std::shared_ptr<void> pages(data, [size, pins = pins_, unpin = device_.backend().unpin](void* start) {
+    if (const std::scoped_lock lock(pins->mutex); pins->kinds.erase(start) > 0) {
       unpin(start);
     }
     munmap(start, size);

@@ -5,6 +5,9 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
 #include <string>
 
 #include "base/shared_file.h"
@@ -13,12 +16,22 @@
 
 namespace dt::offload {
 
+class IoPool;
+
 /// Only what is copied to or from the device is worth pinning.
-enum class Pinned : bool { No, Yes };
+enum class Pinned : std::uint8_t {
+  No,
+  /// It is large, and can be copied through a small buffer instead. Once the system refuses to pin anything, all such
+  /// memory is unpinned for good, which leaves the room to those buffers.
+  IfRoom,
+  Yes,
+};
 
 struct MemoryOptions {
   /// This rank's part of the machine's memory.
   std::int64_t host_budget = 0;
+  /// The budgets still guide placement, but nothing is refused for passing them.
+  bool overcommits = false;
   /// Starts an out-of-memory message, as in "rank 2 of 4".
   std::string who;
   /// Ends it: what the user can change, given what the ledger holds.
@@ -55,9 +68,14 @@ class Memory {
   [[nodiscard]] const std::string& who() const { return options_.who; }
   [[nodiscard]] std::int64_t host_budget() const { return options_.host_budget; }
   /// How often memory has been refused, here or by LibTorch's allocator.
-  [[nodiscard]] std::int64_t refusals() const { return refusals_ + device_.refusals(); }
+  [[nodiscard]] std::int64_t refusals() const { return refusals_ + device_.backend().refusals(); }
+  /// Whether Pinned::IfRoom has come to mean pageable.
+  [[nodiscard]] bool is_short_of_pins() const { return pinning_refused_; }
   /// Who holds the tier's memory, and what the user can change.
   [[nodiscard]] std::string explain(Tier tier) const;
+
+  /// All homes in files share these buffers and their threads, for as long as there is one.
+  std::weak_ptr<IoPool> io_pool;
 
  private:
   struct Mapping {
@@ -65,12 +83,20 @@ class Memory {
     std::int64_t offset = 0;
     int sharers = 1;
   };
+  /// The memory that is pinned now, by its start. It is shared with the tensors, which may outlive this.
+  struct Pins {
+    std::mutex mutex;
+    std::map<void*, Pinned> kinds;
+  };
+
+  void pin(void* data, std::size_t bytes, Pinned pinned);
   at::Tensor map(Purpose purpose, std::int64_t numel, at::ScalarType dtype, Pinned pinned, Mapping mapping);
   [[noreturn]] void refuse(Tier tier, Purpose purpose, std::int64_t bytes);
 
   const Device& device_;
   MemoryOptions options_;
   Ledger ledger_;
+  std::shared_ptr<Pins> pins_ = std::make_shared<Pins>();
   std::atomic<bool> pinning_refused_ = false;
   std::atomic<std::int64_t> refusals_ = 0;
 };

@@ -35,10 +35,11 @@ std::int64_t Gate::version() const {
 }
 
 at::Tensor Bucket::read(Range range, int field) const {
-  static_cast<void>(gate.pass()); // A state on the device waits there for its own update.
-  if (trained) {
+  const Gate::Change change = gate.pass();
+  if (trained) { // A state on the device waits there for its own update.
     return field == kValuesField ? masters->read(range) : masters->read_field(field, range);
   }
+  change.done.await();
   at::Tensor values = at::empty({range.size()}, format.dtype());
   home->read(range.within(shard), values);
   return values;

@@ -88,6 +88,8 @@ struct Bucket {
   /// The part of the shard that this rank writes. It is smaller only where a machine's ranks map the same home.
   Range owned;
   std::shared_ptr<offload::Home> home;
+  /// The home is host memory that could not be pinned.
+  bool is_pageable = false;
   /// The optimizer's state of a trained bucket, through which its values are read and written.
   Masters* masters = nullptr;
   Gate gate;
@@ -101,7 +103,8 @@ struct Bucket {
   }
 
   [[nodiscard]] bool is_sharded() const { return shard.size() != format.numel(); }
-  [[nodiscard]] bool is_on_disk() const { return home->tier() == offload::Tier::Disk; }
+  /// Whether the shard is read into pinned memory on its way to the device.
+  [[nodiscard]] bool is_staged() const { return is_pageable || home->tier() == offload::Tier::Disk; }
   [[nodiscard]] std::int64_t bytes() const { return numel * static_cast<std::int64_t>(c10::elementSize(dtype)); }
   [[nodiscard]] std::int64_t shard_bytes() const { return format.bytes_of(shard.size()); }
 

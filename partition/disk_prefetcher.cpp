@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -20,19 +21,40 @@ std::int64_t staged_bytes(const Bucket& bucket) {
 
 } // namespace
 
-void DiskPrefetcher::reserve(std::span<const Bucket* const> buckets) {
-  const std::scoped_lock lock(mutex_);
-  reader_.reset();
-  staged_.clear();
-  ring_.reset();
+std::int64_t DiskPrefetcher::ring_bytes(std::span<const Bucket* const> buckets) const {
   std::int64_t largest = 0;
   std::int64_t total = 0;
   for (const Bucket* bucket : buckets) {
     largest = std::max(largest, staged_bytes(*bucket));
     total += staged_bytes(*bucket);
   }
-  if (total > 0) {
-    const std::int64_t bytes = std::min(total, largest + (kBucketsAhead * std::min(largest, bucket_size_)));
+  return std::min(total, largest + (kBucketsAhead * std::min(largest, bucket_size_)));
+}
+
+void DiskPrefetcher::grow(std::span<const Bucket* const> buckets) {
+  if (ring_bytes(buckets) > capacity()) {
+    const std::scoped_lock no_upload(uploading_);
+    offload::Fence(rank_.device.upload()).await();
+    reserve(buckets);
+  }
+}
+
+void DiskPrefetcher::forget(const Bucket& bucket) {
+  const std::scoped_lock lock(mutex_);
+  if (reader_ && bucket.is_staged()) {
+    reader_->finish_all();
+  }
+  if (staged_.contains(bucket.id)) {
+    drop(bucket.id, {});
+  }
+}
+
+void DiskPrefetcher::reserve(std::span<const Bucket* const> buckets) {
+  const std::scoped_lock lock(mutex_);
+  reader_.reset();
+  staged_.clear();
+  ring_.reset();
+  if (const std::int64_t bytes = ring_bytes(buckets); bytes > 0) {
     ring_.emplace(rank_.memory.on_host(offload::Purpose::DiskBuffers, bytes, at::kByte, offload::Pinned::Yes),
                   offload::Fence());
     reader_.emplace(rank_.device.clock()).post([&device = rank_.device] { device.make_current(); });
@@ -123,9 +145,16 @@ DiskPrefetcher::Staged* DiskPrefetcher::stage(const Bucket& bucket, bool urgent)
         for (const offload::Fence& upload : uploads) {
           upload.await();
         }
-        rank_.device.clock().reach(bucket.gate.pass().done_at);
+        const Gate::Change change = bucket.gate.pass();
+        change.done.await();
+        rank_.device.clock().reach(change.done_at);
         const auto span = rank_.timeline.span(offload::Lane::DiskRead, bucket.name);
-        home->read({0, values.numel()}, values);
+        if (home->tier() == offload::Tier::Disk) {
+          home->read({0, values.numel()}, values);
+        } else {
+          rank_.memory.access([&] { std::memcpy(values.data_ptr(), home->memory().data_ptr(), values.nbytes()); });
+          rank_.device.clock().spend_staging(bucket.shard_bytes());
+        }
         return rank_.device.clock().now();
       });
   staged.read = task->get_future();

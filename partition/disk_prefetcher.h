@@ -15,7 +15,8 @@
 
 namespace dt::partition {
 
-/// Reads buckets whose home is on a disk into a small ring of pinned memory, ahead of their upload. Thread-safe.
+/// Reads buckets whose home is on a disk, or in pageable memory, into a small ring of pinned memory, ahead of their
+/// upload. Thread-safe.
 class DiskPrefetcher {
  public:
   struct Wish {
@@ -28,7 +29,11 @@ class DiskPrefetcher {
 
   /// Forgets all that was read, and sizes the ring for these buckets. The device must be idle.
   void reserve(std::span<const Bucket* const> buckets);
-  /// Returns the ring's bytes, which are 0 where no bucket is on a disk.
+  /// Does the same at any time, but only if the ring is too small.
+  void grow(std::span<const Bucket* const> buckets);
+  /// Ends all reading of a bucket.
+  void forget(const Bucket& bucket);
+  /// Returns the ring's bytes, which are 0 where no bucket is staged.
   [[nodiscard]] std::int64_t capacity() const { return ring_ ? ring_->size() : 0; }
 
   /// Starts to read as many as there is room for, in order. What is not among them gives way.
@@ -51,6 +56,7 @@ class DiskPrefetcher {
     bool uploading = false;
   };
 
+  [[nodiscard]] std::int64_t ring_bytes(std::span<const Bucket* const> buckets) const;
   /// Null if the bucket has not been staged since it last changed.
   Staged* find(const Bucket& bucket);
   Staged* stage(const Bucket& bucket, bool urgent);

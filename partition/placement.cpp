@@ -1,6 +1,7 @@
 #include "partition/placement.h"
 
 #include <algorithm>
+#include <bit>
 #include <iostream>
 #include <limits>
 
@@ -21,6 +22,12 @@ constexpr std::int64_t kCpuBucketSize = std::int64_t{8} << 20;
 /// The most host memory that a trained parameter takes, which it does in fp16 with accumulation.
 constexpr std::int64_t kMostTrainedBytes = 18;
 
+/// A Python process with CUDA's libraries takes about this much of the host beside what the ledger counts.
+constexpr std::int64_t kLeastUnseenWithCuda = std::int64_t{3} << 30;
+/// Paging takes the room of about six buckets and reducing that of three, so on a small GPU they are this part of it.
+constexpr std::int64_t kBucketsOnSmallGpu = 64;
+constexpr std::int64_t kLeastBucketSize = std::int64_t{64} << 10;
+
 /// Decides the homes of one model's buckets.
 class Placer {
  public:
@@ -31,6 +38,8 @@ class Placer {
       const bool wants_place = where.resident || (bucket.alone && where.tier == Tier::Device);
       // Weights in host memory would cross the link twice a step, though the device can round them from their masters.
       const bool from_masters = has_masters && where.tier == Tier::Host && !placement.update_on_host && !on_cpu();
+      // One rank cannot make memory that the others map, but they all share the page cache.
+      const bool in_files = bucket.alone && where.tier == Tier::Host && !sources.empty();
       resources_.largest_rounded = std::max(resources_.largest_rounded, from_masters ? bucket.shard.size() : 0);
       (bucket.trained ? trained_ : frozen_)
           .push_back({bucket,
@@ -38,10 +47,11 @@ class Placer {
                        .purpose = bucket.trained ? offload::Purpose::TrainedWeights : offload::Purpose::FrozenWeights,
                        .format = bucket.format,
                        .shard = bucket.shard,
-                       .tier = where.tier,
+                       .tier = in_files ? Tier::Disk : where.tier,
                        .resident = wants_place && !bucket.format.is_encoded(), // A decoded copy would undo the saving.
                        .mirrored = where.mirrored,
                        .from_masters = from_masters,
+                       .page_cached = in_files,
                        .sources = sources}});
     }
   }
@@ -132,7 +142,10 @@ class Placer {
 
   // A quarter of the budget is left for what the ledger does not see, and for models that are still to come.
   [[nodiscard]] std::int64_t spare_host_memory() const {
-    std::int64_t spare = (rank_.memory.host_budget() / 4 * 3) - rank_.memory.ledger().total(Tier::Host);
+    const std::int64_t budget = rank_.memory.host_budget();
+    const bool has_cuda = rank_.device.id().is_cuda() && rank_.device.backend().budget > offload::kLargestToyGpu;
+    std::int64_t spare =
+        budget - std::max(budget / 4, has_cuda ? kLeastUnseenWithCuda : 0) - rank_.memory.ledger().total(Tier::Host);
     for (const Pending& pending : trained_) {
       spare -= pending.bucket.shard.size() * kMostTrainedBytes;
     }
@@ -154,6 +167,11 @@ class Placer {
 };
 
 } // namespace
+
+std::int64_t bucket_size_for(std::int64_t device_budget) {
+  const auto share = std::bit_floor(static_cast<std::uint64_t>(device_budget / kBucketsOnSmallGpu));
+  return std::clamp(static_cast<std::int64_t>(share), kLeastBucketSize, kBucketSize);
+}
 
 Config resolve_placement(Config config) {
   config.zero_stage = config.zero_stage.value_or(3);

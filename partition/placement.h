@@ -40,6 +40,9 @@ struct Placement {
   std::string nvme_path;
 };
 
+/// The bucket size for a run on a GPU that no plan has sized. A plan rehearses with the largest.
+[[nodiscard]] std::int64_t bucket_size_for(std::int64_t device_budget);
+
 /// Fills in the placement that was left to dt, with the choices that need the least device memory.
 [[nodiscard]] Config resolve_placement(Config config);
 

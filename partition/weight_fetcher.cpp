@@ -32,28 +32,43 @@ void WeightFetcher::add(Bucket& bucket) {
 }
 
 void WeightFetcher::remove(const Bucket& bucket) {
-  disk_prefetcher_.reserve({});
+  disk_prefetcher_.forget(bucket);
   const std::scoped_lock lock(mutex_);
   buckets_.erase(bucket.id);
   forget_values();
 }
 
+std::vector<const Bucket*> WeightFetcher::staged_buckets(bool at_rest) {
+  std::vector<const Bucket*> staged;
+  for (const auto& [id, bucket] : buckets_) {
+    // A sharded bucket is the sequencer's, so it changes only when the ranks are at rest.
+    if (rank_.memory.is_short_of_pins() && bucket->home->tier() == offload::Tier::Host &&
+        (at_rest || !bucket->is_sharded())) {
+      bucket->is_pageable = true;
+    }
+    if (bucket->is_staged()) {
+      staged.push_back(bucket);
+    }
+  }
+  return staged;
+}
+
 void WeightFetcher::reserve() {
   std::int64_t largest_gather = 0;
   std::int64_t largest_landing = 0;
-  std::vector<const Bucket*> on_disk;
   for (const auto& [id, bucket] : buckets_) {
     const bool needs_spare = bucket->is_sharded() && !bucket->home->place_for_peers().defined();
     largest_gather = std::max(largest_gather, needs_spare ? bucket->format.bytes() : 0);
     largest_landing = std::max(largest_landing, needs_landing(*bucket) ? bucket->format.bytes() : 0);
-    if (bucket->is_on_disk()) {
-      on_disk.push_back(bucket);
-    }
   }
   const auto take = [&](std::int64_t bytes) {
     return bytes > 0 ? rank_.memory.on_device(offload::Purpose::TransferBuffers, bytes, at::kByte) : at::Tensor();
   };
-  disk_prefetcher_.reserve(on_disk);
+  const bool was_short = rank_.memory.is_short_of_pins();
+  disk_prefetcher_.reserve(staged_buckets(/*at_rest=*/true));
+  if (rank_.memory.is_short_of_pins() != was_short) { // Pinning the ring has unpinned the homes.
+    disk_prefetcher_.reserve(staged_buckets(/*at_rest=*/true));
+  }
   landings_ = {};
   for (Landing& landing : landings_) {
     landing.bytes = take(largest_landing);
@@ -113,7 +128,7 @@ offload::Fence WeightFetcher::send_weights(Bucket& bucket, const at::Tensor& who
   c10::StreamGuard on_stream(stream);
   auto span = rank_.timeline.span(lane, bucket.name, stream);
   const at::Tensor own = whole.narrow(0, bucket.shard.begin, bucket.shard.size());
-  if (bucket.is_on_disk()) {
+  if (bucket.is_staged()) {
     disk_prefetcher_.upload(bucket, own);
   } else {
     bucket.home->fetch(own, bucket.gate.version());

@@ -22,10 +22,12 @@ class WeightFetcher {
   [[nodiscard]] DiskPrefetcher& disk_prefetcher() { return disk_prefetcher_; }
 
   void add(Bucket& bucket);
-  /// The device must be idle, and reserve() comes next.
+  /// The device must be idle.
   void remove(const Bucket& bucket);
   /// Joint. Sizes the buffers through which the buckets travel. The device must be idle.
   void reserve();
+  /// Does the part of that which buckets of this rank alone need. It only ever grows the buffers.
+  void reserve_alone() { disk_prefetcher_.grow(staged_buckets(/*at_rest=*/false)); }
 
   /// Starts to fill `whole`, the bucket as operators see it, once `guards` have passed. When the ticket is done,
   /// `ready` marks the end. All three must live until then.
@@ -48,6 +50,7 @@ class WeightFetcher {
     offload::Fence free;
   };
 
+  [[nodiscard]] std::vector<const Bucket*> staged_buckets(bool at_rest);
   offload::Fence deliver(Bucket& bucket, const at::Tensor& whole, const offload::Fences& guards);
   /// Decodes a bucket from its `bytes` on the device.
   [[nodiscard]] offload::Fence start_decoding(const Bucket& bucket, const at::Tensor& bytes, const at::Tensor& whole,

@@ -16,11 +16,12 @@ if(NOT Python_FOUND)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/dt_runtime)
-Python_add_library(dt_python MODULE WITH_SOABI binding.cpp)
+Python_add_library(dt_python MODULE WITH_SOABI binding.cpp interop.cpp)
 target_link_libraries(dt_python PRIVATE dt ${DT_TORCH_ROOT}/lib/libtorch_python.so)
 set_target_properties(dt_python PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY ${package}
                                            CXX_VISIBILITY_PRESET hidden)
 dt_target(dt_python GLUE)
+dt_merge_sources(dt_python)
 
 file(STRINGS ${DT_TORCH_ROOT}/version.py torch_version REGEX "^__version__ = ")
 string(REGEX REPLACE "^__version__ = ['\"](.*)['\"]" "\\1" torch_version "${torch_version}")

@@ -5,7 +5,6 @@
 #include <dt/empty.h>
 #include <dt/engine.h>
 #include <dt/errors.h>
-#include <dt/interop.h>
 #include <dt/resident.h>
 #include <dt/run.h>
 #include <pybind11/functional.h>
@@ -17,12 +16,12 @@
 #include <array>
 #include <list>
 
+#include "python/handle.h"
+
 namespace dt::python {
 namespace {
 
-namespace py = pybind11;
 using namespace py::literals;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 /// The spellings of an enumeration's values, in their order.
 template <typename Enum, std::size_t N>
@@ -83,44 +82,6 @@ class Mirror : public torch::nn::Module {
 struct Model {
   py::object module;
   ModelOptions options;
-};
-
-/// Python has no scopes, so an engine can be closed before its last reference goes.
-class Handle {
- public:
-  static inline int made = 0;
-
-  explicit Handle(const Config& config) : engine_(std::make_unique<Engine>(config)) { ++made; }
-  ~Handle() { close(); }
-  Handle(const Handle&) = delete;
-  Handle& operator=(const Handle&) = delete;
-
-  [[nodiscard]] Engine& engine() const {
-    if (!engine_) {
-      throw InputError("this engine is closed. Make a new one.");
-    }
-    return *engine_;
-  }
-
-  void close() {
-    std::unique_ptr<Engine> engine = std::move(engine_);
-    const py::gil_scoped_release without_gil;
-    engine.reset();
-  }
-
-  /// An engine that is destroyed by unwinding does not wait for the other ranks.
-  void abandon() {
-    std::unique_ptr<Engine> engine = std::move(engine_);
-    const py::gil_scoped_release without_gil;
-    try {
-      const std::unique_ptr<Engine> unwound = std::move(engine);
-      throw std::runtime_error("abandoned");
-    } catch (const std::runtime_error&) { // NOLINT(bugprone-empty-catch): it has done its work.
-    }
-  }
-
- private:
-  std::unique_ptr<Engine> engine_;
 };
 
 /// A guard of LibTorch's kind as a context manager.
@@ -200,6 +161,7 @@ void bind_weights(py::module_& module) {
           WithoutGil())
       .def_property_readonly("metadata", &Weights::metadata)
       .def("keys", &Weights::names)
+      .def("_origin", [](const Weights& self, const std::string& name) { return py::bytes(self.at(name).origin); })
       .def("__contains__", &Weights::contains)
       .def(
           "__getitem__",
@@ -396,34 +358,6 @@ void bind_engine(py::module_& module) {
       .def("trim", of_engine(&Engine::trim), WithoutGil())
       .def("memory", of_engine(&Engine::memory), WithoutGil());
   bind_models(module, engine);
-}
-
-void bind_interop(py::module_& module) {
-  using Stepping = std::vector<std::tuple<at::Tensor, std::size_t, std::int64_t>>;
-  const auto on_engine = []<typename... Arguments>(void (*function)(Engine&, Arguments...)) {
-    return [function](Handle& handle, Arguments... arguments) { function(handle.engine(), arguments...); };
-  };
-  module.def("_expose", &interop::expose, WithoutGil())
-      .def("_backward", on_engine(&interop::backward), WithoutGil())
-      .def(
-          "_step",
-          [](Optimizer& optimizer, std::vector<OptimizerOptions> groups, const Stepping& given) {
-            std::vector<interop::Stepping> parameters;
-            for (const auto& [parameter, group, steps] : given) {
-              parameters.push_back({parameter, group, steps});
-            }
-            return interop::step(optimizer, std::move(groups), parameters);
-          },
-          WithoutGil())
-      .def("_state_of", &interop::state_of, WithoutGil())
-      .def("_steps_of", &interop::steps_of)
-      .def("_assign", &interop::assign, WithoutGil())
-      .def("_keep_values", &interop::keep_values, WithoutGil())
-      .def("_begin_lockstep", on_engine(&interop::begin_lockstep), WithoutGil())
-      .def("_end_lockstep", on_engine(&interop::end_lockstep), WithoutGil())
-      .def("_page_out", on_engine(&interop::page_out), WithoutGil())
-      .def("_set_loss_scale", on_engine(&interop::set_loss_scale))
-      .def("_engines_made", [] { return Handle::made; });
 }
 
 py::dict as_bytes(const NamedBytes& values) {

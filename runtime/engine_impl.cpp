@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 #include <fmt/format.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <array>
@@ -29,7 +30,8 @@ EngineImpl::EngineImpl(const Config& config)
       device_(platform_->open_backend(config, world_)),
       config_(resolve(config, *platform_, device_.backend())),
       placement_(partition::placement_for(config_, world_.size())),
-      memory_(device_, memory_options(config_, world_)),
+      memory_(device_,
+              memory_options(asked_, config_, world_, *platform_, [this] { return saved_activations_.is_used(); })),
       communicator_(comm::connect(world_, device_.id())),
       timeline_(device_),
       worker_(device_.clock()),
@@ -51,7 +53,8 @@ EngineImpl::EngineImpl(const Config& config)
       flow_(rank_, reducer_),
       loss_scale_(config_.mixed_precision == Precision::Fp16),
       trace_(rank_, config_.trace),
-      activations_(rank_, config_.offload_activation_device) {
+      activations_(rank_, config_.offload_activation_device),
+      saved_activations_(rank_, activations_, asked_.offload_activation_device) {
   // A new thread's device is the first GPU, where LibTorch would open a context for every rank.
   const auto adopt_device = [this] { device_.make_current(); };
   worker_.post(adopt_device);
@@ -62,13 +65,28 @@ EngineImpl::EngineImpl(const Config& config)
                                        placement_.update_on_host, placement_.frozen.tier == offload::Tier::Host,
                                        toString(dtype()), config_.gradient_accumulation_steps, placement_.bucket_size),
                            adopt_device);
-  if (world_.size() > 1 && device_.id().is_cuda()) { // Only there can it be a slower fallback.
+  if (world_.size() > 1 && config_.device == DeviceKind::Cuda) { // Only there can it be a slower fallback.
     say_once(world_, "the ranks communicate over " + communicator_->description());
   }
+  if (platform_->gives_way()) {
+    relief_.emplace([this](std::int64_t bytes) { return give_way(bytes); });
+  }
+}
+
+// See Note [Memory gives way]. Freeing the cache waits for the engine's own threads, so those cannot ask for it.
+offload::Answer EngineImpl::give_way(std::int64_t bytes) {
+  const bool in_backward = torch::autograd::get_current_graph_task_id() >= 0;
+  if (std::this_thread::get_id() != own_thread_ && !in_backward) {
+    return offload::Answer::NothingLeft;
+  }
+  const offload::Answer answer = cache_sizer_.give_way(in_backward);
+  const bool goes_on = answer == offload::Answer::NothingLeft && bytes > 0;
+  return goes_on && saved_activations_.give_way(bytes) ? offload::Answer::Freed : answer;
 }
 
 // The threads stop first and the device second; only then may the memory that they use go.
 EngineImpl::~EngineImpl() {
+  relief_.reset();
   const auto attempt = [](const auto& action) {
     try {
       action();
@@ -171,7 +189,6 @@ ShardedOptimizer* EngineImpl::take_over(const std::vector<TrainedModel>& models,
   if (!groups.empty()) {
     found.keeps_masters = [&rule = rule_for(settings)](at::ScalarType type) { return rule.keeps_masters(type); };
   }
-  found.alone = found.alone && world_.size() > 1;
   if (found.alone) {
     manage_alone(std::move(found));
     return nullptr;
@@ -206,15 +223,15 @@ ShardedOptimizer* EngineImpl::take_over(const std::vector<TrainedModel>& models,
 }
 
 void EngineImpl::manage_alone(ModelInventory inventory) {
-  cache_sizer_.shrink();
   Model& model = models_.emplace_back(rank_, std::move(inventory), placement_, next_lone_bucket_id_, 0);
   next_lone_bucket_id_ += static_cast<int>(model.buckets().size());
   for (Bucket& bucket : model.buckets()) {
+    fetcher_.add(bucket);
     pager_.add(bucket);
   }
   model.load(pager_);
-  cache_sizer_.shrink();
-  cache_sizer_.refit();
+  fetcher_.reserve_alone();
+  cache_sizer_.after_lone_change();
 }
 
 ShardedOptimizer& EngineImpl::train(Model& model, std::vector<OptimizerOptions> groups) {
@@ -269,17 +286,15 @@ void EngineImpl::release(const torch::nn::Module& module) {
   }
   for (Bucket& bucket : model->buckets()) {
     pager_.remove(bucket);
-    if (!alone) {
-      fetcher_.remove(bucket);
-    }
+    fetcher_.remove(bucket);
   }
-  cache_sizer_.shrink();
+  device_.synchronize();
   end_training(*model);
   models_.erase(model);
-  if (alone) {
-    cache_sizer_.refit();
-  } else {
+  if (!alone) {
     resize_buffers();
+  } else if (models_.empty()) {
+    cache_sizer_.shrink();
   }
 }
 

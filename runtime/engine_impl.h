@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "dt/engine.h"
@@ -13,6 +14,7 @@
 #include "runtime/autograd/gradient_flow.h"
 #include "runtime/autograd/host_activations.h"
 #include "runtime/autograd/loss_scale.h"
+#include "runtime/autograd/saved_activations.h"
 #include "runtime/interop/exposed_optimizer.h"
 #include "runtime/job/trace_file.h"
 #include "runtime/optim/sharded_optimizer.h"
@@ -42,6 +44,7 @@ class EngineImpl {
   [[nodiscard]] std::list<ShardedOptimizer>& optimizers() { return optimizers_; }
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
   [[nodiscard]] WriteSet& writes() { return writes_; }
+  [[nodiscard]] SavedActivations& saved_activations() { return saved_activations_; }
   [[nodiscard]] TraceFile& trace() { return trace_; }
 
   /// Returns the optimizer that trains `groups`, or null if there are none.
@@ -77,6 +80,7 @@ class EngineImpl {
 
  private:
   ShardedOptimizer& train(Model& model, std::vector<OptimizerOptions> groups);
+  [[nodiscard]] offload::Answer give_way(std::int64_t bytes);
   void wait_for_homes();
   void resize_buffers();
   void manage_alone(ModelInventory inventory);
@@ -113,6 +117,9 @@ class EngineImpl {
   std::list<ExposedOptimizer> exposed_;
   TraceFile trace_;
   HostActivations activations_;
+  SavedActivations saved_activations_;
+  std::thread::id own_thread_ = std::this_thread::get_id();
+  std::optional<offload::Relief> relief_;
   offload::HostWorker::Job last_update_ = 0;
   std::int64_t attempts_at_rest_ = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <iostream>
@@ -12,6 +13,7 @@
 #include "dt/errors.h"
 #include "offload/host_limit.h"
 #include "partition/placement.h"
+#include "simulator/cuda_card.h"
 #include "simulator/profile.h"
 
 namespace dt::runtime {
@@ -24,7 +26,29 @@ std::int64_t held(const offload::Ledger& ledger, Tier tier, std::initializer_lis
   return total(ledger.holdings(tier), purposes);
 }
 
-std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
+/// With weights and optimizer state offloaded, what is left are dt's buffers and the work of a step.
+std::string last_device_remedy(const Config& asked, const Config& config, const offload::Ledger& ledger,
+                               bool moves_saved) {
+  std::vector<std::string> remedies;
+  if (moves_saved && asked.offload_activation_device == Offload::None) {
+    remedies.emplace_back("leave --offload_activation_device none out, so that saved activations can go to the host");
+  } else if (!moves_saved && config.offload_activation_device != Offload::Cpu) {
+    remedies.emplace_back("recompute activations (--gradient_checkpointing) unless you do");
+  }
+  if (asked.bucket_size && 4 * ledger.total(Tier::Device) > config.device_memory) {
+    remedies.emplace_back("pass a smaller --bucket_size");
+  }
+  if (asked.device_memory && asked.device_memory == config.device_memory) {
+    remedies.emplace_back("raise --device_memory");
+  }
+  remedies.emplace_back("make each sample or micro-batch smaller");
+  return fmt::format(
+      "Weights and optimizer state are already offloaded{}. What helps: {}.",
+      moves_saved && asked.offload_activation_device != Offload::None ? ", and so are saved activations" : "",
+      fmt::join(remedies, ", or "));
+}
+
+std::string device_remedy(const Config& asked, const Config& config, const offload::Ledger& ledger, bool moves_saved) {
   const std::int64_t state = held(ledger, Tier::Device, {Purpose::OptimizerState, Purpose::Gradients});
   const std::int64_t weights = held(ledger, Tier::Device, {Purpose::FrozenWeights, Purpose::TrainedWeights});
   if (const std::int64_t cache = held(ledger, Tier::Device, {Purpose::CachedWeights}); cache > 0) {
@@ -40,13 +64,15 @@ std::string device_remedy(const Config& config, const offload::Ledger& ledger) {
   if (held(ledger, Tier::Device, {Purpose::PagedWeights}) == 0) { // It is dt's own buffers that do not fit.
     return "Pass a smaller --bucket_size, or raise --device_memory: paging needs room for twice the largest parameter.";
   }
-  return "Weights and optimizer state are already offloaded. Recompute activations (--gradient_checkpointing), use a "
-         "smaller batch with more --gradient_accumulation_steps, or raise --device_memory.";
+  return last_device_remedy(asked, config, ledger, moves_saved);
 }
 
 std::string host_remedy(const Config& config, int ranks, const offload::Ledger& ledger) {
   if (2 * held(ledger, Tier::Host, {Purpose::FrozenWeights}) > ledger.total(Tier::Host)) {
     return "Pass a smaller --frozen_host_memory to leave more frozen weights in their files, or raise --host_memory.";
+  }
+  if (2 * held(ledger, Tier::Host, {Purpose::Activations}) > ledger.total(Tier::Host)) {
+    return "Recompute activations unless you do, make each sample or micro-batch smaller, or raise --host_memory.";
   }
   if (ranks > 1 && config.zero_stage == 0) {
     return "Pass --zero_stage 3 to share the optimizer state out among the ranks.";
@@ -68,7 +94,9 @@ std::string host_remedy(const Config& config, int ranks, const offload::Ledger& 
 
 /// Collective. A machine with a GPU that does not work is refused, so that nobody trains on its CPU by surprise.
 offload::Backend open_device(const Config& config, comm::World& world) {
-  const bool wants_gpu = config.device == DeviceKind::Auto || config.device == DeviceKind::Cuda;
+  const bool simulates_cuda = sim::cuda_value_bytes() > 0;
+  const bool wants_gpu = config.device == DeviceKind::Auto || config.device == DeviceKind::Cuda ||
+                         (config.device == DeviceKind::Sim && simulates_cuda);
   std::optional<offload::CudaObstacle> obstacle = wants_gpu ? offload::cuda_unavailable() : std::nullopt;
   offload::CudaCard card;
   if (wants_gpu && !obstacle) {
@@ -131,7 +159,7 @@ offload::Backend Platform::open_backend(const Config& config, comm::World& world
                                 "attention take slow paths that need gigabytes more. Pass --mixed_precision fp16.",
                                 capability / 10, capability % 10));
   }
-  if (backend.device.is_cuda() && config.device_memory > backend.budget) {
+  if (backend.device.is_cuda() && config.device != DeviceKind::Sim && config.device_memory > backend.budget) {
     say_once(world, fmt::format("--device_memory is more than the GPU has free for a rank, so the budget is {}.",
                                 format_bytes(*backend.budget)));
   }
@@ -155,17 +183,24 @@ Config resolve(Config config, const Platform& platform, const offload::Backend& 
     config.device = platform.is_cpu(backend) ? DeviceKind::Cpu : DeviceKind::Cuda;
   }
   config.device_memory = backend.budget;
+  if (!config.bucket_size && backend.budget && config.device != DeviceKind::Cpu) {
+    config.bucket_size = partition::bucket_size_for(*backend.budget);
+  }
   if (!config.host_memory) {
     config.host_memory = offload::available_host_memory();
   }
   return partition::resolve_placement(config);
 }
 
-offload::MemoryOptions memory_options(const Config& resolved, const comm::World& world) {
+offload::MemoryOptions memory_options(const Config& asked, const Config& resolved, const comm::World& world,
+                                      const Platform& platform, std::function<bool()> moves_saved_tensors) {
   return {.host_budget = resolved.host_memory.value_or(0) / world.local_size(),
+          .overcommits = platform.overcommits(),
           .who = fmt::format("rank {} of {}", world.rank(), world.size()),
-          .remedy = [resolved, ranks = world.size()](Tier tier, const offload::Ledger& ledger) {
-            return tier == Tier::Device ? device_remedy(resolved, ledger) : host_remedy(resolved, ranks, ledger);
+          .remedy = [asked, resolved, ranks = world.size(), moves = std::move(moves_saved_tensors)](
+                        Tier tier, const offload::Ledger& ledger) {
+            return tier == Tier::Device ? device_remedy(asked, resolved, ledger, moves())
+                                        : host_remedy(resolved, ranks, ledger);
           }};
 }
 

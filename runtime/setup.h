@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -21,6 +22,10 @@ class Platform {
   [[nodiscard]] virtual offload::Backend open_backend(const Config& config, comm::World& world) const;
   /// Whether the run that the backend was opened for is on the CPU.
   [[nodiscard]] virtual bool is_cpu(const offload::Backend& backend) const { return backend.device.is_cpu(); }
+  /// See Note [Memory gives way].
+  [[nodiscard]] virtual bool gives_way() const { return true; }
+  /// See MemoryOptions::overcommits.
+  [[nodiscard]] virtual bool overcommits() const { return false; }
 };
 
 /// The function that gives each new engine its platform.
@@ -36,6 +41,9 @@ const Config& adopt(const Config& config);
 /// Fills in what was left to dt.
 [[nodiscard]] Config resolve(Config config, const Platform& platform, const offload::Backend& backend);
 
-[[nodiscard]] offload::MemoryOptions memory_options(const Config& resolved, const comm::World& world);
+/// `moves_saved_tensors` tells whether all that autograd saves can go to the host, as a script's can.
+[[nodiscard]] offload::MemoryOptions memory_options(const Config& asked, const Config& resolved,
+                                                    const comm::World& world, const Platform& platform,
+                                                    std::function<bool()> moves_saved_tensors);
 
 } // namespace dt::runtime

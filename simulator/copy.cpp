@@ -40,7 +40,7 @@ void copy_on_host(const at::Tensor& source, const at::Tensor& destination) {
 void copy_on_device(const at::Tensor& source, const at::Tensor& destination) {
   const std::array uses{Use{region_of(source, kCopy), false}, Use{region_of(destination, kCopy), true}};
   machine().check_resident(kCopy, uses);
-  Twins twins(c10::kCPU);
+  Twins twins(device(), c10::kCPU, /*adopt=*/nullptr); // A copy makes no storage.
   copy_on_host(twins.twin_of(source), twins.twin_of(destination));
   const auto bytes = static_cast<double>(source.nbytes() + destination.nbytes());
   machine().run_kernel(kCopy, bytes / machine().options().profile.memory_bytes, uses);

@@ -57,6 +57,12 @@ FlopRule flop_rule(std::string_view name) {
       {"aten::baddbmm_", product<1>},
       {"aten::convolution", convolution_flops},
       {"aten::convolution_backward", convolution_backward_flops},
+      {"aten::_scaled_dot_product_cudnn_attention", attention_flops<0, 2>},
+      {"aten::_scaled_dot_product_cudnn_attention_backward", attention_flops<1, 5>},
+      {"aten::_scaled_dot_product_efficient_attention", attention_flops<0, 2>},
+      {"aten::_scaled_dot_product_efficient_attention_backward", attention_flops<1, 5>},
+      {"aten::_scaled_dot_product_flash_attention", attention_flops<0, 2>},
+      {"aten::_scaled_dot_product_flash_attention_backward", attention_flops<1, 5>},
       {"aten::_scaled_dot_product_flash_attention_for_cpu", attention_flops<0, 2>},
       {"aten::_scaled_dot_product_flash_attention_for_cpu_backward", attention_flops<1, 5>},
   };

@@ -8,60 +8,8 @@
 namespace dt::sim {
 namespace {
 
-bool is_list_of_tensors(const c10::IValue& value) {
-  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
-}
-
-bool holds_tensor(const c10::IValue& value) {
-  return value.isTensor() && value.toTensor().defined();
-}
-
-template <class Visitor>
-void for_each_tensor(const c10::IValue& value, Visitor visit) {
-  if (holds_tensor(value)) {
-    visit(value.toTensor());
-  } else if (is_list_of_tensors(value)) {
-    for (const c10::IValue& item : value.toListRef()) {
-      if (holds_tensor(item)) {
-        visit(item.toTensor());
-      }
-    }
-  }
-}
-
-template <class Function>
-c10::IValue map_tensors(const c10::IValue& value, Function function) {
-  if (holds_tensor(value)) {
-    return function(value.toTensor());
-  }
-  if (!is_list_of_tensors(value)) {
-    return value;
-  }
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) {
-    list.push_back(holds_tensor(item) ? c10::IValue(function(item.toTensor())) : item);
-  }
-  return list;
-}
-
 bool on_device(const at::Tensor& tensor) {
   return tensor.device().type() == kDeviceType;
-}
-
-torch::jit::Stack twins_of(c10::ArrayRef<c10::IValue> arguments, Twins& twins, c10::DeviceType type) {
-  torch::jit::Stack call;
-  call.reserve(arguments.size());
-  for (const c10::IValue& value : arguments) {
-    if (value.isDevice()) {
-      call.emplace_back(c10::Device(type));
-    } else if (value.isStorage()) {
-      TORCH_CHECK(value.toStorage().device_type() == kDeviceType, "sim: a device tensor cannot take a host's storage");
-      call.emplace_back(twins.twin_of(value.toStorage()));
-    } else {
-      call.push_back(map_tensors(value, [&](const at::Tensor& t) { return on_device(t) ? twins.twin_of(t) : t; }));
-    }
-  }
-  return call;
 }
 
 /// CUDA's fused optimizers walk all their lists with one flat index, and refuse tensors for which that is wrong.
@@ -129,8 +77,11 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
   Operands operands = inspect(schema, arguments);
 
   const c10::DeviceType type = computes(operands) ? c10::kCPU : c10::kMeta;
-  Twins twins(type);
-  torch::jit::Stack results = twins_of(arguments, twins, type);
+  Twins twins(device(), type, [type](const c10::Storage& twin) { // The kernel's memory becomes the device's.
+    c10::DataPtr backing = type == c10::kCPU ? twin.set_data_ptr({twin.mutable_data(), c10::kCPU}) : c10::DataPtr();
+    return machine().allocate(BlockKind::Device, twin.nbytes(), std::move(backing));
+  });
+  torch::jit::Stack results = twins.twins_of(arguments);
   if (generator_) {
     results[*generator_] = host_generator(arguments[*generator_].toOptional<at::Generator>());
   }
@@ -172,12 +123,8 @@ Kernel::Operands Kernel::inspect(const c10::FunctionSchema& schema, c10::ArrayRe
     const bool writes = declared.alias_info() != nullptr && declared.alias_info()->isWrite();
     for_each_tensor(arguments[a], [&](const at::Tensor& tensor) {
       if (!on_device(tensor)) {
-        // CUDA takes indices from the host, and a single number that it can pass by value.
-        const bool number = arguments[a].isTensor() && tensor.dim() == 0 && !writes && flops_ == nullptr &&
-                            (!fused_optimizer_ || declared.name() == "lr");
-        TORCH_CHECK(tensor.is_cpu() && (number || arguments[a].isOptionalTensorList()),
-                    "Expected all tensors to be on the same device, but ", name, " found ", declared.name(), " on ",
-                    tensor.device(), " and others on ", device());
+        check_host_operand(schema, a, arguments[a], tensor, device(),
+                           flops_ == nullptr && (!fused_optimizer_ || declared.name() == "lr"));
         return;
       }
       (writes ? operands.written : operands.read).push_back(tensor);

@@ -63,6 +63,11 @@ c10::DataPtr Machine::allocate(BlockKind kind, std::size_t bytes, c10::DataPtr b
                      " memory: tried to allocate ", wanted, " bytes with ", used, " of ", capacity, " in use");
   };
 
+  for (const auto ask = relieve.load(); on_device && ask != nullptr;) {
+    if (Memory::footprint(bytes) <= options().capacity - usage().current || !ask(Memory::footprint(bytes))) {
+      break;
+    }
+  }
   Lock lock(mutex_);
   check_room();
   if (!backing) {

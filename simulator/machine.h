@@ -89,6 +89,9 @@ class Machine {
   void close_race_log();
   [[nodiscard]] Races take_races();
 
+  /// See on_shortage().
+  std::atomic<bool (*)(std::int64_t)> relieve = nullptr;
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 

@@ -45,4 +45,14 @@ const Profile& profile_named(std::string_view name) {
   throw std::invalid_argument("no simulated GPU is named \"" + std::string(name) + "\"; choose from " + known);
 }
 
+const Profile& nearest_profile(int compute_capability, std::int64_t bytes) {
+  if (compute_capability > 0 && compute_capability < 80) {
+    return profile_named("t4");
+  }
+  if (bytes > std::int64_t{32} << 30) {
+    return profile_named("a100-80gb");
+  }
+  return profile_named(bytes > std::int64_t{16} << 30 ? "rtx-4090" : "rtx-3060");
+}
+
 } // namespace dt::sim

@@ -37,4 +37,7 @@ struct Profile {
 /// Throws std::invalid_argument, with the known names, for any other name.
 [[nodiscard]] const Profile& profile_named(std::string_view name);
 
+/// The profile whose rates are likeliest for a GPU of that kind and budget. A capability of 0 is not known.
+[[nodiscard]] const Profile& nearest_profile(int compute_capability, std::int64_t bytes);
+
 } // namespace dt::sim

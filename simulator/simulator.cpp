@@ -38,6 +38,10 @@ Options options() {
   return machine().options();
 }
 
+void on_shortage(bool (*relieve)(std::int64_t bytes)) {
+  machine().relieve = relieve;
+}
+
 std::int64_t take_largest_result() {
   return machine().take_largest_result();
 }

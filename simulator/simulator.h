@@ -32,6 +32,9 @@ c10::Device install(const Options& options = {});
 /// Returns the options of the last install(), or the defaults.
 [[nodiscard]] Options options();
 
+/// Where the device has no room for that many bytes, `relieve` is called until it has, or until that returns false.
+void on_shortage(bool (*relieve)(std::int64_t bytes));
+
 /// The most bytes that one kernel has written to one tensor since the last call.
 [[nodiscard]] std::int64_t take_largest_result();
 

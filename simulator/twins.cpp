@@ -1,8 +1,5 @@
 #include "simulator/twins.h"
 
-#include "simulator/backend.h"
-#include "simulator/machine.h"
-
 #include <numeric>
 
 namespace dt::sim {
@@ -51,6 +48,34 @@ Region region_of(const at::Tensor& tensor, const char* operation) {
   return region;
 }
 
+void check_host_operand(const c10::FunctionSchema& schema, std::size_t index, const c10::IValue& argument,
+                        const at::Tensor& tensor, c10::Device device, bool takes_numbers) {
+  const c10::Argument& declared = schema.arguments()[index];
+  const bool writes = declared.alias_info() != nullptr && declared.alias_info()->isWrite();
+  const bool number = takes_numbers && argument.isTensor() && tensor.dim() == 0 && !writes;
+  TORCH_CHECK(tensor.is_cpu() && (number || argument.isOptionalTensorList()),
+              "Expected all tensors to be on the same device, but ", schema.name(), " found ", declared.name(), " on ",
+              tensor.device(), " and others on ", device);
+}
+
+torch::jit::Stack Twins::twins_of(c10::ArrayRef<c10::IValue> arguments) {
+  torch::jit::Stack call;
+  call.reserve(arguments.size());
+  for (const c10::IValue& value : arguments) {
+    if (value.isDevice()) {
+      call.emplace_back(c10::Device(type_));
+    } else if (value.isStorage()) {
+      TORCH_CHECK(value.toStorage().device_type() == device_.type(),
+                  "sim: a device tensor cannot take a host's storage");
+      call.emplace_back(twin_of(value.toStorage()));
+    } else {
+      call.push_back(map_tensors(
+          value, [&](const at::Tensor& t) { return t.device().type() == device_.type() ? twin_of(t) : t; }));
+    }
+  }
+  return call;
+}
+
 c10::Storage Twins::twin_of(const c10::Storage& storage) {
   for (const auto& pair : storages_) {
     if (pair.original.is_alias_of(storage)) {
@@ -91,7 +116,7 @@ at::Tensor Twins::original_of(const at::Tensor& twin) {
     }
     return original;
   }
-  return tensor_like(twin, std::move(storage), c10::DispatchKey::PrivateUse1);
+  return tensor_like(twin, std::move(storage), c10::computeDispatchKey(std::nullopt, at::kStrided, device_));
 }
 
 c10::Storage Twins::original_of(const c10::Storage& twin) {
@@ -100,22 +125,14 @@ c10::Storage Twins::original_of(const c10::Storage& twin) {
       continue;
     }
     if (twin.nbytes() != pair.original.nbytes()) {
-      pair.original.set_data_ptr_noswap(adopt(twin));
+      pair.original.set_data_ptr_noswap(adopt_(twin));
       pair.original.set_nbytes(twin.nbytes());
     }
     return pair.original;
   }
-  c10::Storage original({}, twin.nbytes(), adopt(twin), device_allocator(), /*resizable=*/true);
+  c10::Storage original({}, twin.nbytes(), adopt_(twin), c10::GetAllocator(device_.type()), /*resizable=*/true);
   storages_.push_back({original, twin});
   return original;
-}
-
-c10::DataPtr Twins::adopt(const c10::Storage& twin) const {
-  c10::DataPtr backing;
-  if (type_ == c10::kCPU) {
-    backing = twin.set_data_ptr(c10::DataPtr(twin.mutable_data(), c10::kCPU));
-  }
-  return machine().allocate(BlockKind::Device, twin.nbytes(), std::move(backing));
 }
 
 } // namespace dt::sim

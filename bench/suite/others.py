@@ -81,6 +81,16 @@ def stand_in(setting: Setting) -> Iterator[Figure]:
     return script("fitting/stand_in.py", "--scratch", setting.scratch)
 
 
+def any_script(setting: Setting) -> Iterator[Figure]:
+    """Dry runs of a LoRA script for three large transformers, beside their runs on the stand-in GPU"""
+    return script("fitting/scripts.py")
+
+
+def host_cost(setting: Setting) -> Iterator[Figure]:
+    """The processor time of that script's step on the stand-in GPU, beside plain accelerate's"""
+    return script("fitting/scripts.py", "--host_cost")
+
+
 def kills(setting: Setting) -> Iterator[Figure]:
     """A run that is killed and resumed 100 times"""
     return script("kills.py")
@@ -114,6 +124,8 @@ ROWS = [
     fit_accuracy,
     full_size,
     stand_in,
+    any_script,
+    host_cost,
     kills,
     flat_memory,
     data_scale,

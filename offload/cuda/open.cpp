@@ -12,6 +12,7 @@
 #include <map>
 
 #include "offload/backend.h"
+#include "offload/cuda/allocations.h"
 #include "offload/cuda/allocators.h"
 #include "offload/cuda/driver.h"
 
@@ -200,7 +201,8 @@ Backend open_cuda(const BackendRequest& request) {
   const std::int64_t available = available_bytes(index, request.sharers);
   const std::int64_t budget =
       std::min({request.budget.value_or(available), available, static_cast<std::int64_t>(use.own_fraction * total)});
-  allocator::setMemoryFraction(static_cast<double>(budget) / total, index);
+  allocator::setMemoryFraction(request.is_toy ? 1 : static_cast<double>(budget) / total, index);
+  cuda::allocations().tensor_limit = request.is_toy ? std::optional(budget) : std::nullopt;
   bound_workspaces(budget);
   cuda::fall_back_to_pageable_memory();
 
@@ -223,7 +225,15 @@ Backend open_cuda(const BackendRequest& request) {
               },
           .architecture = {.compute_capability = (card.major * 10) + card.minor,
                            .multiprocessors = card.multiProcessorCount},
-          .why_fragmenting = cuda::prefer_expandable_segments(index)};
+          .why_fragmenting = cuda::prefer_expandable_segments(index),
+          .counts_gaps = !request.is_toy,
+          .refusals = [] { return cuda::allocations().refusals.load(); },
+          .observe = [](std::function<void()> observer) { cuda::allocations().observer = std::move(observer); },
+          .lift_budget =
+              [index] {
+                allocator::setMemoryFraction(1, index);
+                cuda::allocations().tensor_limit.reset();
+              }};
 }
 
 } // namespace dt::offload

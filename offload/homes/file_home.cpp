@@ -24,17 +24,17 @@ class FileHome final : public Home {
  public:
   explicit FileHome(const HomeRequest& request) : memory_(request.resources.memory), format_(request.format) {
     HomeResources& resources = request.resources;
-    if (!resources.io_pool) {
-      resources.io_pool = std::make_shared<IoPool>(memory_, resources.bucket_size);
+    pool_ = memory_.io_pool.lock();
+    if (!pool_) {
+      memory_.io_pool = pool_ = std::make_shared<IoPool>(memory_, resources.bucket_size);
     }
-    pool_ = resources.io_pool;
     for (const StoredTensor& stored : request.sources) {
       Source& source = sources_.emplace_back(Source{.dtype = stored.dtype});
       memory_.access([&] {
         const FileRange* range = file_range_of(stored);
         TORCH_CHECK(range != nullptr, "a tensor of ", stored.origin, " has a shape, but no values");
         std::shared_ptr<const DirectFile>& file = resources.files[range->file->descriptor()];
-        if (!file) {
+        if (!file && !request.page_cached) {
           file = std::make_shared<const DirectFile>(
               DirectFile::reopen(range->file->descriptor(), range->file->path().string()));
         }
@@ -75,7 +75,7 @@ class FileHome final : public Home {
 
   /// A model's own files are never written.
   [[nodiscard]] std::shared_ptr<Home> writable_copy() const override {
-    const at::Tensor copy = memory_.on_host(Purpose::FrozenWeights, format_.numel(), format_.dtype(), Pinned::Yes);
+    const at::Tensor copy = memory_.on_host(Purpose::FrozenWeights, format_.numel(), format_.dtype(), Pinned::IfRoom);
     read({0, format_.numel()}, copy);
     return std::make_shared<MemoryHome>(Tier::Host, copy);
   }
@@ -83,6 +83,7 @@ class FileHome final : public Home {
  private:
   struct Source {
     std::shared_ptr<const InputFile> opened;
+    /// This is null where reads go through the page cache.
     std::shared_ptr<const DirectFile> file;
     std::int64_t offset = 0;
     at::ScalarType dtype = at::kFloat;
@@ -105,10 +106,16 @@ class FileHome final : public Home {
   void read_piece(std::size_t index, Range elements, std::byte* buffer, const Sink& sink) const {
     const Source& source = sources_[index];
     const std::int64_t width = source.width();
-    void* start = source.file->read(source.offset + (elements.begin * width), elements.size() * width, buffer);
+    const std::int64_t offset = source.offset + (elements.begin * width);
+    void* start = buffer;
+    if (source.file) {
+      start = source.file->read(offset, elements.size() * width, buffer);
+    } else {
+      source.opened->read(offset, elements.size() * width, buffer);
+    }
     // A write moves the file's time before it changes a byte, so what passes the check after it was read is sound.
     source.opened->check_unchanged();
-    TORCH_CHECK(start != nullptr, source.file->name(), " has been cut short");
+    TORCH_CHECK(start != nullptr, source.opened->path().string(), " has been cut short");
     if (source.offset % width != 0) { // The format allows an element at any address, but kernels do not.
       start = std::memmove(buffer, start, elements.size() * width);
     }

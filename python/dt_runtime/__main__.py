@@ -1,5 +1,6 @@
 """`python -m dt_runtime script.py ...` or `-m module ...`: runs a script with its training on dt's engine."""
 
+import contextlib
 import os
 import runpy
 import sys
@@ -8,12 +9,16 @@ from pathlib import Path
 
 import torch
 
-from dt_runtime import _C
+from dt_runtime import _C, _dry_run, _stand_in
 
 FAILED, BAD_INPUT, DOES_NOT_FIT = 1, 2, 3
 
 
 def run_script(arguments: list[str]) -> None:
+    is_dry_run = "DT_DRY_RUN_STEPS" in os.environ
+    _stand_in.install()
+    if is_dry_run:
+        _dry_run.go_offline()
     # These imports are here so that they run under dt::run, where a failure ends the other ranks too.
     import accelerate
 
@@ -25,7 +30,7 @@ def run_script(arguments: list[str]) -> None:
     for part in (module_patches, distributed, state, trainer):
         part.install()
     accelerate.Accelerator = accelerate.accelerator.Accelerator = Accelerator
-    with session.ending():
+    with session.ending(), _dry_run.watching() if is_dry_run else contextlib.nullcontext():
         if "RANK" in os.environ and "LOCAL_WORLD_SIZE" not in os.environ:  # Only MPI knows it under srun.
             distributed.export_ranks(session.start().engine)
         try:
@@ -57,6 +62,8 @@ def main() -> int:
                 return FAILED, str(ending.code)
             own_status = ending.code
             return FAILED, f"the script ended with status {own_status}."
+        except _dry_run.DoesNotFit as verdict:
+            return DOES_NOT_FIT, str(verdict)
         except BaseException as error:
             traceback.print_exc()
             if isinstance(error, _C.InputError | torch.OutOfMemoryError):

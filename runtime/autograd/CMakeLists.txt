@@ -1,1 +1,1 @@
-target_sources(dt PRIVATE gradient_flow.cpp gradient_tap.cpp host_activations.cpp loss_scale.cpp recompute.cpp)
+target_sources(dt PRIVATE gradient_flow.cpp gradient_tap.cpp host_activations.cpp loss_scale.cpp recompute.cpp saved_activations.cpp)

@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 
+#include "offload/shortage.h"
 #include "partition/layout.h"
 #include "runtime/paging/paged_storage.h"
 
@@ -46,12 +47,6 @@ partition::Range span_of(const at::Tensor& tensor) {
   }
   return {tensor.storage_offset() * tensor.element_size() / kAlignment * kAlignment,
           (last + 1) * tensor.element_size()};
-}
-
-bool worth_stowing(const at::Tensor& input, c10::Device device) {
-  return input.device() == device && input.layout() == at::kStrided && !input.is_nested() && !input.is_conj() &&
-         !input.is_neg() && !input.is_inference() && input.numel() > 0 && PagedStorage::of(input) == nullptr &&
-         span_of(input).size() >= kLeastBytes;
 }
 
 /// A run of device bytes as it was at one version, and its copy on the host.
@@ -105,7 +100,7 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
     std::shared_ptr<at::Tensor> chunk = open_chunk.lock();
     if (!chunk || filled == kChunk) {
       if (free_chunks.empty()) {
-        free_chunks.push_back(rank->memory.on_host(Purpose::Activations, kChunk, at::kByte, offload::Pinned::Yes));
+        free_chunks.push_back(rank->memory.on_host(Purpose::Activations, kChunk, at::kByte, offload::Pinned::IfRoom));
       }
       chunk = {new at::Tensor(std::move(free_chunks.back())), [shelf = shared_from_this()](at::Tensor* used) mutable {
                  const std::unique_ptr<at::Tensor> owned(used);
@@ -233,8 +228,12 @@ class Stowed final : public StowedInputs {
       }
       before = call ? std::move(call) : before;
     }
-    if (before && before->stream_ == stream_) {
-      before->send_for();
+    try {
+      const offload::WithoutRelief only_what_is_spare;
+      if (before && before->stream_ == stream_) {
+        before->send_for();
+      }
+    } catch (const c10::OutOfMemoryError&) { // NOLINT(bugprone-empty-catch): they come when they are needed.
     }
     for (const Item& item : items_) {
       inputs.at(item.index) = item.on_device.requires_grad_(item.requires_grad);
@@ -281,6 +280,24 @@ class Stowed final : public StowedInputs {
   std::vector<Item> items_;
 };
 
+std::shared_ptr<Stowed> stow_on(const std::shared_ptr<HostActivations::Shelf>& shelf,
+                                const std::vector<at::Tensor>& inputs) {
+  const PlainTensors plain;
+  const std::scoped_lock lock(shelf->mutex);
+  std::shared_ptr<Stowed> stowed;
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (HostActivations::is_worth_stowing(inputs[index], shelf->returning.device())) {
+      if (!stowed) {
+        stowed = std::make_shared<Stowed>(shelf);
+        std::erase_if(shelf->calls, [](const auto& call) { return call.expired(); });
+        shelf->calls.push_back(stowed);
+      }
+      stowed->add(index, inputs[index]);
+    }
+  }
+  return stowed;
+}
+
 /// dt::recompute is given no engine, and a frozen block has no parameter that leads to one.
 struct Registry {
   std::mutex mutex;
@@ -294,7 +311,7 @@ Registry& registry() {
 
 } // namespace
 
-HostActivations::HostActivations(const RankContext& rank, Offload where) {
+HostActivations::HostActivations(const RankContext& rank, Offload where) : rank_(rank) {
   if (where == Offload::Cpu && !rank.device.id().is_cpu()) {
     shelf_ = std::make_shared<Shelf>(rank);
     const std::scoped_lock lock(registry().mutex);
@@ -311,26 +328,22 @@ HostActivations::~HostActivations() {
   }
 }
 
+bool HostActivations::is_worth_stowing(const at::Tensor& input, c10::Device device) {
+  return input.device() == device && input.layout() == at::kStrided && !input.is_nested() && !input.is_conj() &&
+         !input.is_neg() && !input.is_inference() && input.numel() > 0 && PagedStorage::of(input) == nullptr &&
+         span_of(input).size() >= kLeastBytes;
+}
+
 std::shared_ptr<StowedInputs> HostActivations::stow(const std::vector<at::Tensor>& inputs) {
   const std::scoped_lock engines(registry().mutex);
-  if (registry().shelves.empty()) {
-    return nullptr;
+  return registry().shelves.empty() ? nullptr : stow_on(registry().shelves.back(), inputs);
+}
+
+std::shared_ptr<StowedInputs> HostActivations::stow_here(const std::vector<at::Tensor>& inputs) {
+  if (!shelf_) {
+    shelf_ = std::make_shared<Shelf>(rank_);
   }
-  const std::shared_ptr<Shelf>& shelf = registry().shelves.back();
-  const c10::NoGradGuard no_grad;
-  const std::scoped_lock lock(shelf->mutex);
-  std::shared_ptr<Stowed> stowed;
-  for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (worth_stowing(inputs[index], shelf->returning.device())) {
-      if (!stowed) {
-        stowed = std::make_shared<Stowed>(shelf);
-        std::erase_if(shelf->calls, [](const auto& call) { return call.expired(); });
-        shelf->calls.push_back(stowed);
-      }
-      stowed->add(index, inputs[index]);
-    }
-  }
-  return stowed;
+  return stow_on(shelf_, inputs);
 }
 
 } // namespace dt::runtime

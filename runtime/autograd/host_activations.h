@@ -37,9 +37,14 @@ class HostActivations {
   /// there are none.
   [[nodiscard]] static std::shared_ptr<StowedInputs> stow(const std::vector<at::Tensor>& inputs);
 
+  /// Does the same for this engine, whether or not it asks for that. Its device is not the CPU.
+  [[nodiscard]] std::shared_ptr<StowedInputs> stow_here(const std::vector<at::Tensor>& inputs);
+  [[nodiscard]] static bool is_worth_stowing(const at::Tensor& input, c10::Device device);
+
   struct Shelf;
 
  private:
+  RankContext rank_;
   std::shared_ptr<Shelf> shelf_;
 };
 

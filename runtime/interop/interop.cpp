@@ -1,10 +1,15 @@
 #include "dt/interop.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/ScopeExit.h>
 
+#include <list>
+
 #include "dt/errors.h"
+#include "dt/resident.h"
 #include "runtime/access.h"
 #include "runtime/engine_impl.h"
+#include "simulator/cuda_card.h"
 
 namespace dt::interop {
 
@@ -73,6 +78,88 @@ void set_loss_scale(Engine& engine, double scale) {
     throw InputError("a loss scale must be above 0, and only an engine in fp16 has one.");
   }
   own.restore(std::max(scale, 1.0), 0);
+}
+
+at::Tensor lazy_copy(const at::Tensor& original, at::ScalarType dtype, at::Device device) {
+  at::Tensor copy = runtime::PagedStorage::make_tensor(original.sizes(), dtype, device);
+  runtime::PagedStorage::of(copy)->stand_for(original.tensor_data(), dtype);
+  return copy;
+}
+
+std::optional<at::Tensor> original_of(const at::Tensor& tensor) {
+  const runtime::PagedStorage* storage = runtime::PagedStorage::of(tensor);
+  if (storage == nullptr || storage->slot || !storage->stands_for().defined() || !runtime::covers_storage(tensor) ||
+      storage->stands_for().sizes() != tensor.sizes()) {
+    return std::nullopt;
+  }
+  return storage->stands_for().tensor_data();
+}
+
+std::int64_t writes_to(const at::Tensor& tensor) {
+  const runtime::PagedStorage* storage = runtime::PagedStorage::of(tensor);
+  return storage != nullptr ? storage->writes.load() : 0;
+}
+
+void call_resident(const std::vector<at::Tensor>& read, const std::vector<at::Tensor>& written,
+                   const std::function<void()>& kernel) {
+  std::vector<runtime::TensorUse> uses;
+  for (const auto* tensors : {&read, &written}) {
+    for (const at::Tensor& tensor : *tensors) {
+      if (runtime::PagedStorage* storage = runtime::PagedStorage::of(tensor)) {
+        uses.push_back({storage, tensors == &written});
+      }
+    }
+  }
+  if (runtime::WriteSet* writes = runtime::WriteSet::in_lockstep();
+      writes != nullptr && runtime::Nested::is_outermost()) {
+    writes->make_room(uses);
+  }
+  std::ranges::for_each(uses, runtime::route);
+  const runtime::Nested nested;
+  std::list<ResidentGuard> guards;
+  for (const auto* tensors : {&read, &written}) {
+    for (const at::Tensor& tensor : *tensors) {
+      guards.emplace_back(tensor);
+    }
+  }
+  kernel();
+  for (const runtime::TensorUse& use : uses) {
+    if (use.written) {
+      use.storage->write_back();
+    }
+  }
+}
+
+void call_with_paging(const std::function<void()>& code) {
+  const bool was_hidden = c10::impl::tls_is_dispatch_key_excluded(runtime::kPagingKey);
+  const auto hide =
+      c10::make_scope_exit([&] { c10::impl::tls_set_dispatch_key_excluded(runtime::kPagingKey, was_hidden); });
+  c10::impl::tls_set_dispatch_key_excluded(runtime::kPagingKey, false);
+  code();
+}
+
+std::int64_t loose_bytes(Engine& engine) {
+  const runtime::RankContext& rank = Access::impl(engine)->rank();
+  const c10::Device device = rank.device.id();
+  return device.is_cpu()
+             ? 0
+             : c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).allocated_bytes[0].current -
+                   rank.memory.ledger().total(offload::Tier::Device);
+}
+
+bool drop_weight_cache() {
+  return offload::relieve(0);
+}
+
+std::shared_ptr<SavedTensor> save_for_backward(Engine& engine, const at::Tensor& tensor, bool is_parameter) {
+  return Access::impl(engine)->saved_activations().save(tensor, is_parameter);
+}
+
+bool simulate_cuda(const Config& config) {
+  if (sim::cuda_value_bytes() > 0) {
+    sim::hook_cuda_operators(config.card.empty() ? sim::profiles().front() : sim::profile_named(config.card));
+  }
+  return sim::cuda_value_bytes() > 0;
 }
 
 } // namespace dt::interop

@@ -130,7 +130,7 @@ class HostState final : public OptimizerState {
         }) {
     const at::ScalarType gradient_type = tier.options.accumulates ? at::kFloat : bucket.dtype;
     gradient_ = tier.rank.memory.on_host(Purpose::Gradients, bucket.shard.size(), gradient_type,
-                                         gradient_type == bucket.dtype ? Pinned::Yes : Pinned::No);
+                                         gradient_type == bucket.dtype ? Pinned::IfRoom : Pinned::No);
     store_ = tier.make_store(bucket, layout_);
   }
 
@@ -149,9 +149,11 @@ class HostState final : public OptimizerState {
   }
 
   void expect(bool first) override {
-    if (!first) {
+    const bool pageable = tier_.rank.memory.is_short_of_pins();
+    if (!first || pageable) {
       tier_.reserve_landings();
     }
+    lands_always_ = pageable;
   }
 
   [[nodiscard]] at::Tensor first_gradient_place() const override {
@@ -160,7 +162,7 @@ class HostState final : public OptimizerState {
 
   offload::Fence receive(const at::Tensor& reduced, bool first) override {
     const RankContext& rank = tier_.rank;
-    const bool direct = first && reduced.scalar_type() == gradient_.scalar_type();
+    const bool direct = first && !lands_always_ && reduced.scalar_type() == gradient_.scalar_type();
     HostTier::Landing* landing = direct ? nullptr : &tier_.next_landing();
     const at::Tensor target =
         direct ? gradient_ : offload::view_as(landing->bytes, reduced.numel(), reduced.scalar_type());
@@ -417,6 +419,8 @@ class HostState final : public OptimizerState {
   std::atomic<offload::HostWorker::Job> last_addition_ = 0;
   double sum_of_squares_ = 0;
   std::atomic<bool> sum_is_stale_ = false;
+  /// The gradient's own memory is not pinned, so that a download straight into it would hold the host up.
+  std::atomic<bool> lands_always_ = false;
 };
 
 std::unique_ptr<OptimizerState> HostTier::make_state(Bucket& bucket) {

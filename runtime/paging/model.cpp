@@ -132,13 +132,13 @@ at::Tensor Model::values_of(const Incoming& incoming) const {
   if (incoming.stored) {
     return incoming.stored->read();
   }
+  const bool is_source = alone_ || rank_.world.rank() == 0;
+  const bool copies = !is_source || PagedStorage::of(incoming.tensor) != nullptr;
+  at::Tensor values =
+      incoming.tensor.detach().to(at::kCPU, incoming.tensor.scalar_type(), /*non_blocking=*/false, copies).contiguous();
   if (alone_) {
-    return incoming.tensor.detach().cpu().contiguous();
+    return values;
   }
-  const bool root = rank_.world.rank() == 0;
-  at::Tensor values = incoming.tensor.detach()
-                          .to(at::kCPU, incoming.tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/!root)
-                          .contiguous();
   rank_.sequencer.together(fmt::format("copying {} bytes of {}", values.nbytes(), incoming.name), [&] {
     rank_.world.broadcast({static_cast<std::byte*>(values.data_ptr()), values.nbytes()}, 0);
   });

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "dt/errors.h"
@@ -118,11 +119,15 @@ ModelInventory take_inventory(const std::vector<TrainedModel>& models, const std
     }
     result.alone = options.alone;
     const at::ScalarType dtype = options.dtype.value_or(default_dtype);
-    if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
+    const std::vector<NamedTensor> parameters = parameters_of(module);
+    const bool only_paged =
+        groups.empty() && !options.store_as_fp8 &&
+        std::ranges::all_of(parameters, [&](const NamedTensor& each) { return each.tensor.scalar_type() == dtype; });
+    if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf && !only_paged) {
       throw InputError(fmt::format("a model cannot compute in {}. Choose Float, BFloat16 or Half.", toString(dtype)));
     }
     const std::size_t first = result.parameters.size();
-    enlist(parameters_of(module), options, dtype, result.parameters, parameter_index);
+    enlist(parameters, options, dtype, result.parameters, parameter_index);
     enlist(buffers_of(module), options, dtype, result.buffers, buffer_index);
     for (std::size_t index = first; index < result.parameters.size(); ++index) {
       require_values(result.parameters[index], options);

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "dt/empty.h"
+#include "offload/shortage.h"
 #include "runtime/paging/write_set.h"
 
 namespace dt::runtime {
@@ -202,19 +203,6 @@ bool clears_in_place(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValu
   return true;
 }
 
-/// Decides where the operator's reads and writes of one storage go. See Note [Writes].
-void route(const TensorUse& use) {
-  PagedStorage& storage = *use.storage;
-  if (storage.slot && storage.slot->writes != nullptr && storage.slot->writes->check_out(use)) {
-    return;
-  }
-  if (use.written && storage.source != nullptr) {
-    storage.source->before_write(*storage.bucket, storage.parameter);
-  } else if (use.written) { // Its engine has ended, if it has a home at all.
-    storage.leave_home();
-  }
-}
-
 void run_paged(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack, bool outermost) {
   const c10::FunctionSchema& schema = op.schema();
   const c10::DispatchKeySet rest = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kPagingKey);
@@ -261,6 +249,27 @@ void run_paged(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   held.write_back();
 }
 
+/// The weight cache cannot give way while the operator holds weights in it. So one that changes none of its arguments
+/// lets go of them, and starts again.
+void run_outermost(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const std::size_t below = stack->size() - arguments.size();
+  const c10::SmallVector<c10::IValue, 8> kept(arguments.begin(), arguments.end());
+  try {
+    operator_can_repeat() = true;
+    const auto leave = c10::make_scope_exit([] { operator_can_repeat() = false; });
+    run_paged(op, keys, stack, /*outermost=*/true);
+    return;
+  } catch (const c10::OutOfMemoryError&) {
+    if (!offload::relieve(0)) {
+      throw;
+    }
+  }
+  stack->resize(below);
+  stack->insert(stack->end(), kept.begin(), kept.end());
+  run_paged(op, keys, stack, /*outermost=*/true);
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   if (split_lists(op, *stack)) {
     return;
@@ -271,7 +280,11 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   if (lockstep != nullptr) {
     lockstep->page_out_results();
   }
-  run_paged(op, keys, stack, outermost);
+  if (outermost && lockstep == nullptr && !op.schema().is_mutable()) {
+    run_outermost(op, keys, stack);
+  } else {
+    run_paged(op, keys, stack, outermost);
+  }
   const auto& returns = op.schema().returns();
   for (std::size_t index = 0; lockstep != nullptr && index < returns.size(); ++index) {
     const c10::IValue& result = torch::jit::peek(*stack, index, returns.size());
@@ -284,6 +297,23 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
 }
 
 } // namespace
+
+void route(const TensorUse& use) {
+  PagedStorage& storage = *use.storage;
+  if (storage.slot && storage.slot->writes != nullptr && storage.slot->writes->check_out(use)) {
+    return;
+  }
+  if (use.written && storage.source != nullptr) {
+    storage.source->before_write(*storage.bucket, storage.parameter);
+  } else if (use.written) { // Its engine has ended, if it has a home at all.
+    storage.leave_home();
+  }
+}
+
+bool& operator_can_repeat() {
+  thread_local bool can = false;
+  return can;
+}
 
 // The hook comes with the first paged tensor, so that merely linking dt changes nothing. It stays, since parameters may
 // outlive any engine.

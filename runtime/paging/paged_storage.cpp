@@ -20,6 +20,16 @@ constexpr const char* kNoAddress =
     "it. For an optimizer with kernels of its own, pass --offload_optimizer_device none. To save it, call .cpu() "
     "first.";
 
+// Before version 2.12, LibTorch has no call that lets a storage give its address again. An explicit instantiation may
+// name a private member, and this one hands it out.
+bool c10::StorageImpl::* refuses_address();
+
+template <bool c10::StorageImpl::* Member>
+struct PrivateFlag {
+  friend bool c10::StorageImpl::* refuses_address() { return Member; }
+};
+template struct PrivateFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
 } // namespace
 
 PagedStorage::PagedStorage(std::size_t bytes, c10::Device device)
@@ -58,10 +68,9 @@ c10::intrusive_ptr<PagedStorage> PagedStorage::install(const at::Tensor& tensor,
 
 void PagedStorage::set_memory(c10::DataPtr memory) {
   has_memory_ = memory.get() != nullptr;
+  this->*refuses_address() = false;
   set_data_ptr_noswap(std::move(memory));
-  if (has_memory_ || !guard_address_ || nbytes() == 0) {
-    clear_data_ptr_access_error_msg_();
-  } else {
+  if (!has_memory_ && guard_address_ && nbytes() > 0) {
     release_data_and_set_meta_custom_data_ptr_error_msg_(is_empty() ? why_empty_
                                                                     : (source != nullptr ? kAway : kNoAddress));
   }
@@ -158,6 +167,7 @@ void PagedStorage::let_go() noexcept {
 }
 
 void PagedStorage::write_back() {
+  ++writes;
   if (!stands_for_.defined()) {
     if (source != nullptr) {
       source->write_back(*bucket, parameter);

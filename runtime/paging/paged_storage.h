@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <atomic>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -125,6 +126,8 @@ class PagedStorage final : public c10::StorageImpl {
   std::size_t parameter = 0;
   /// Operators read a weight in its bucket, and any other tensor from its slot. Writes go to the slot.
   std::shared_ptr<Slot> slot;
+  /// Counts the writes of any rank.
+  std::atomic<std::int64_t> writes = 0;
 
  private:
   void set_memory(c10::DataPtr memory);
@@ -144,6 +147,12 @@ class PagedStorage final : public c10::StorageImpl {
 [[nodiscard]] inline bool covers_storage(const at::Tensor& tensor) {
   return tensor.is_contiguous() && tensor.nbytes() == tensor.storage().nbytes();
 }
+
+/// Decides where reads and writes of the storage go, before it is held. See Note [Writes].
+void route(const TensorUse& use);
+
+/// Whether this thread's operator will be run again if it runs out of memory, once the weight cache is gone.
+[[nodiscard]] bool& operator_can_repeat();
 
 /// Makes every operator on a paged tensor pass through dt. The first call does so for good.
 void install_operator_hook();

@@ -1,5 +1,7 @@
 #include "runtime/paging/pager.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <bit>
 #include <utility>
@@ -86,12 +88,12 @@ void Pager::bring(Residence& residence, bool news) {
     TORCH_INTERNAL_ASSERT(placed, "a new slab has no room");
   }
   if (residence.state == State::Placed) {
-    if (bucket.is_on_disk()) { // The launch may have to wait for the disk, which then has more to go on with.
+    if (bucket.is_staged()) { // The launch may have to wait for the disk, which then has more to go on with.
       read_ahead(residence);
     }
     launch(residence);
   }
-  if (news) {
+  if (news && launched_ < residences_.size()) {
     prefetch(bucket.id);
     read_ahead(residence);
   }
@@ -150,6 +152,7 @@ std::int64_t Pager::needed_in(const Residence& residence) const {
 void Pager::launch(Residence& residence) {
   residence.ticket = fetcher_.fetch(*residence.bucket, residence.whole, residence.guards, residence.ready);
   residence.state = State::Arriving;
+  ++launched_;
 }
 
 void Pager::arrive(Residence& residence) {
@@ -182,6 +185,7 @@ void Pager::evict(Residence& residence) {
     rank_.sequencer.wait(residence.ticket);
     last_uses = {residence.ready};
   }
+  launched_ -= residence.state == State::Placed ? 0 : 1;
   if (residence.slab != nullptr) {
     residence.slab->give_back(residence.offset, std::exchange(last_uses, {}));
   }
@@ -261,8 +265,8 @@ void Pager::prefetch(int current) {
     }
     const Bucket& bucket = *residence->bucket;
     if (residence->state == State::Placed &&
-        (bucket.is_on_disk() ? fetcher_.disk_prefetcher().is_ready(bucket)
-                             : bucket.is_sharded() || bucket.gate.is_open(rank_.device.clock().now()))) {
+        (bucket.is_staged() ? fetcher_.disk_prefetcher().is_ready(bucket)
+                            : bucket.is_sharded() || bucket.gate.is_open(rank_.device.clock().now()))) {
       launch(*residence);
     }
   }
@@ -277,7 +281,7 @@ void Pager::read_ahead(const Residence& current) {
   std::vector<DiskPrefetcher::Wish> wishes;
   const auto wish = [&](const Residence& residence, std::size_t /*ahead*/) {
     const Bucket* bucket = residence.bucket;
-    if (bucket->is_on_disk() && residence.state != State::Present &&
+    if (bucket->is_staged() && residence.state != State::Present &&
         std::ranges::find(wishes, bucket, &DiskPrefetcher::Wish::bucket) == wishes.end()) {
       wishes.push_back({bucket, residence.state == State::Arriving});
       room -= residence.state == State::Arriving ? 0 : bucket->shard_bytes();
@@ -297,22 +301,40 @@ std::int64_t Pager::paged_bytes() const {
   return total;
 }
 
+// The largest bucket finds a place on one side of whichever is in use, and smaller ones queue up behind it.
+std::int64_t Pager::least_room() const {
+  std::int64_t largest = 0;
+  for (const auto& [id, residence] : residences_) {
+    largest = std::max(largest, footprint(*residence.bucket));
+  }
+  return (2 * largest) + (4 * std::min(largest, bucket_size_));
+}
+
 void Pager::shrink() {
   const std::scoped_lock lock(mutex_);
-  std::int64_t largest = 0;
   for (auto& [id, residence] : residences_) {
     if (!residence.bucket->home->place().defined()) {
       evict(residence);
     }
-    largest = std::max(largest, footprint(*residence.bucket));
   }
   rank_.device.synchronize();
   slabs_.clear();
+  cache_ = nullptr;
   rank_.device.empty_cache();
-  // The largest bucket finds a place on one side of whichever is in use, and smaller ones queue up behind it.
-  const std::int64_t least = (2 * largest) + (4 * std::min(largest, bucket_size_));
-  lookahead_bytes_ = least / 2;
-  add_slab(Purpose::PagedWeights, std::min(least, paged_bytes()));
+  lookahead_bytes_ = least_room() / 2;
+  most_paged_bytes_ = paged_bytes();
+  add_slab(Purpose::PagedWeights, std::min(least_room(), paged_bytes()));
+}
+
+bool Pager::fit() {
+  const std::scoped_lock lock(mutex_);
+  most_paged_bytes_ = std::max(most_paged_bytes_, paged_bytes());
+  const bool has_least = !slabs_.empty() && &slabs_.front() != cache_;
+  if ((has_least ? slabs_.front().size() : 0) >= std::min(least_room(), paged_bytes())) {
+    return false;
+  }
+  shrink();
+  return true;
 }
 
 void Pager::grow(std::int64_t bytes) {
@@ -322,11 +344,36 @@ void Pager::grow(std::int64_t bytes) {
     room += slab.size();
   }
   // With room for everything the first slab counts for nothing: its free pieces may be too small to use.
-  add_slab(Purpose::CachedWeights, room < paged_bytes() ? std::min(bytes, paged_bytes()) : 0);
+  if (cache_ == nullptr && room < most_paged_bytes_ && bytes > 0) {
+    const offload::WithoutRelief only_what_is_spare;
+    add_slab(Purpose::CachedWeights, std::min(bytes, most_paged_bytes_));
+    cache_ = &slabs_.back();
+  }
+}
+
+offload::Answer Pager::drop_cache() {
+  const std::scoped_lock lock(mutex_);
+  if (cache_ == nullptr) {
+    return offload::Answer::NothingLeft;
+  }
+  const auto is_held = [&](const auto& entry) { return entry.second.slab == cache_ && entry.second.holders > 0; };
+  if (adding_slab_ || std::ranges::any_of(residences_, is_held)) {
+    return operator_can_repeat() ? offload::Answer::LetItFail : offload::Answer::NothingLeft;
+  }
+  for (auto& [id, residence] : residences_) {
+    if (residence.slab == cache_) {
+      evict(residence);
+    }
+  }
+  rank_.device.synchronize();
+  slabs_.remove_if([dropped = std::exchange(cache_, nullptr)](const offload::Slab& slab) { return &slab == dropped; });
+  return offload::Answer::Freed;
 }
 
 void Pager::add_slab(Purpose purpose, std::int64_t bytes) {
   if (bytes > 0) {
+    adding_slab_ = true;
+    const auto added = c10::make_scope_exit([this] { adding_slab_ = false; });
     at::Tensor block = rank_.memory.on_device(purpose, bytes, at::kByte);
     slabs_.emplace_back(std::move(block), offload::Fence(rank_.device.current()));
   }

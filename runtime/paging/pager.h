@@ -2,12 +2,13 @@
 
 #include <atomic>
 #include <cstdint>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "offload/shortage.h"
 #include "offload/slab.h"
 #include "partition/weight_fetcher.h"
 #include "runtime/paging/forecast.h"
@@ -41,6 +42,10 @@ class Pager final : public PageSource {
 
   /// Goes back to the least room in which transfers still overlap arithmetic. Waits for the device.
   void shrink();
+  /// Does that only if the buckets that have been added since need more than that least room. Returns whether they do.
+  bool fit();
+  /// Frees what grow() took, unless an operator is using it. It may be called from inside an allocation.
+  [[nodiscard]] offload::Answer drop_cache();
   /// Takes up to `bytes` more, to keep weights between their uses.
   void grow(std::int64_t bytes);
 
@@ -94,15 +99,24 @@ class Pager final : public PageSource {
   void store(Bucket& bucket, std::size_t parameter, const at::Tensor& weights, const at::Tensor& masters = {}) const;
   void add_slab(Purpose purpose, std::int64_t bytes);
   [[nodiscard]] std::int64_t paged_bytes() const;
+  /// The least room in which transfers still overlap arithmetic.
+  [[nodiscard]] std::int64_t least_room() const;
 
   RankContext rank_;
   partition::WeightFetcher& fetcher_;
   WriteSet& writes_;
   std::int64_t bucket_size_;
 
-  std::mutex mutex_; // Backward may run on several threads.
+  std::recursive_mutex mutex_; // Backward may run on several threads, and an allocation may call drop_cache().
   std::map<int, Residence> residences_;
-  std::deque<offload::Slab> slabs_;
+  /// This many of them are arriving or present. If that is all, there is nothing to foresee.
+  std::size_t launched_ = 0;
+  std::list<offload::Slab> slabs_;
+  /// This is the one of them that grow() took.
+  offload::Slab* cache_ = nullptr;
+  bool adding_slab_ = false;
+  /// The most that paged_bytes() has been since shrink(). A model may come and go in each step.
+  std::int64_t most_paged_bytes_ = 0;
   std::int64_t lookahead_bytes_ = 0;
   Forecast forecast_;
   int last_recorded_ = -1;

@@ -64,8 +64,16 @@ void Pager::write_back(Bucket& bucket, std::size_t parameter) {
   const Parameter& written = bucket.parameters.at(parameter);
   std::unique_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
-  residence.written = true;
   const at::Tensor weights = residence.whole.narrow(0, written.range.begin, written.range.size());
+  if (bucket.alone && bucket.home->tier() == offload::Tier::Host && !rank_.device.id().is_cpu()) {
+    // An average of weights is written in every step, so the host does not wait for this, and the copy stays.
+    const PlainTensors plain;
+    const auto change = bucket.gate.close();
+    bucket.home->memory().narrow(0, written.range.begin, written.range.size()).copy_(weights, /*non_blocking=*/true);
+    change->done = offload::Fence(rank_.device.current());
+    return;
+  }
+  residence.written = true;
   const auto kept = masters_before_write_.extract(&written);
   lock.unlock();
   store(bucket, parameter, weights, kept ? kept.mapped() : at::Tensor());
@@ -75,6 +83,7 @@ void Pager::store(Bucket& bucket, std::size_t parameter, const at::Tensor& weigh
   const c10::NoGradGuard no_grad;
   bucket.await_saved();
   static_cast<void>(bucket.gate.pass());
+  ++storage_of(bucket.parameters[parameter]).writes;
   if (auto copy = bucket.home->writable_copy()) {
     bucket.home = std::move(copy);
   }

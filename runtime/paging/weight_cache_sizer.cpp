@@ -54,6 +54,31 @@ bool WeightCacheSizer::make_room() {
   return cached;
 }
 
+offload::Answer WeightCacheSizer::give_way(bool in_backward) {
+  const offload::Answer answer = pager_.drop_cache();
+  if (answer != offload::Answer::Freed) {
+    return answer;
+  }
+  state_ = State::Shrunk;
+  if (planned_) {
+    (*planned_)[phase_] = halved((*planned_)[phase_]);
+    std::cerr << fmt::format("dt: {} ran out of device memory, and goes on with fewer cached weights.\n",
+                             rank_.memory.who());
+  }
+  needs_whole_step_ = true;
+  if (in_backward) {
+    before_backward();
+  }
+  return answer;
+}
+
+void WeightCacheSizer::after_lone_change() {
+  if (pager_.fit()) {
+    state_ = State::Shrunk;
+    refit();
+  }
+}
+
 void WeightCacheSizer::refit() {
   if (planned_ && state_ == State::Shrunk) {
     grow((*planned_)[phase_]);
@@ -100,7 +125,8 @@ void WeightCacheSizer::after_step() {
     sample();
     if (!budget || !unreported_peak_) { // On the CPU activations cannot be measured.
       room_ = cap_.value_or(0);
-    } else if (step_peak_ || ++measured_steps_ > 1) {
+    } else if (++measured_steps_ > 1 || (step_peak_ && !needs_whole_step_)) {
+      needs_whole_step_ = false;
       step_peak_ = std::max(step_peak_.value_or(0), measured_peak_);
       room_ =
           std::clamp<std::int64_t>(*budget - *step_peak_ - (*step_peak_ / kMarginDivisor), 0, cap_.value_or(*budget));

@@ -30,6 +30,11 @@ class WeightCacheSizer {
   /// Gives up part of this phase's cache for good. False if there is none.
   [[nodiscard]] bool make_room();
 
+  /// Frees the cache for an allocation that has no room. What comes back later leaves more room than it did.
+  [[nodiscard]] offload::Answer give_way(bool in_backward);
+  /// A model of this rank's own has come or gone, which as a rule leaves the cache as it is.
+  void after_lone_change();
+
   /// Gives the cache back, until the end of another step.
   void shrink();
   /// The models have changed, so a whole step must be measured again.
@@ -58,6 +63,8 @@ class WeightCacheSizer {
   State state_ = State::Shrunk;
   std::int64_t measured_peak_ = 0;
   int measured_steps_ = 0;
+  /// The cache has had to give way, so the earlier steps no longer show what one needs.
+  bool needs_whole_step_ = false;
   /// The most that whole steps have needed.
   std::optional<std::int64_t> step_peak_;
   /// What that leaves; negative while it is not known.

@@ -7,13 +7,13 @@
 #include <cmath>
 #include <fstream>
 
+#include "simulator/profile.h"
+
 namespace dt::runtime {
 namespace {
 
 constexpr std::int64_t kGiB = std::int64_t{1} << 30;
 constexpr std::int64_t kUnlimited = std::int64_t{1} << 50;
-/// What a GPU loses to its context, before a budget is taken of what is free.
-constexpr std::int64_t kContext = std::int64_t{384} << 20;
 /// This part of the budget stays free, half for cuDNN's workspaces and half for what the rehearsal gets wrong.
 constexpr std::int64_t kSlackDivisor = 16;
 /// On a small budget, cuBLAS's workspaces and the allocator's pages of 20 MiB need more than that.
@@ -26,18 +26,6 @@ std::int64_t resident_bytes() {
   std::int64_t pages = 0;
   std::ifstream("/proc/self/statm") >> size >> pages;
   return pages * ::sysconf(_SC_PAGESIZE);
-}
-
-/// A profile has no bearing on memory. Its rates decide among plans that fit.
-std::string nearest_card(const offload::Backend& backend) {
-  if (!backend.device.is_cpu() && backend.architecture.compute_capability < 80) {
-    return "t4";
-  }
-  const std::int64_t bytes = backend.budget.value_or(0);
-  if (bytes > 32 * kGiB) {
-    return "a100-80gb";
-  }
-  return bytes > 16 * kGiB ? "rtx-4090" : "rtx-3060";
 }
 
 } // namespace
@@ -57,7 +45,10 @@ HardwareBudget HardwareBudget::measure(const RankContext& rank, const Config& re
   return {.ranks = world.size(),
           .local_ranks = world.local_size(),
           .device = resolved.device,
-          .card = resolved.card.empty() ? nearest_card(backend) : resolved.card,
+          // A profile has no bearing on memory. Its rates decide among plans that fit.
+          .card = resolved.card.empty()
+                      ? sim::nearest_profile(backend.architecture.compute_capability, backend.budget.value_or(0)).name
+                      : resolved.card,
           .device_bytes = static_cast<std::int64_t>(-worst[0]),
           .host_bytes = std::llround(-worst[1] * world.local_size()),
           .process_bytes = static_cast<std::int64_t>(worst[2]),
@@ -66,7 +57,7 @@ HardwareBudget HardwareBudget::measure(const RankContext& rank, const Config& re
 }
 
 bool HardwareBudget::has_cuda() const {
-  return device == DeviceKind::Cuda || (device == DeviceKind::Sim && device_bytes > kGiB);
+  return device == DeviceKind::Cuda || (device == DeviceKind::Sim && device_bytes > offload::kLargestToyGpu);
 }
 
 std::int64_t HardwareBudget::usable_device_bytes() const {
@@ -74,8 +65,12 @@ std::int64_t HardwareBudget::usable_device_bytes() const {
     return device_bytes;
   }
   // A real GPU's `device_bytes` is its budget already.
-  const std::int64_t budget =
-      has_cuda() && device == DeviceKind::Sim ? offload::budget_within(device_bytes - kContext) : device_bytes;
+  const std::int64_t budget = has_cuda() && device == DeviceKind::Sim
+                                  ? offload::budget_within(device_bytes - offload::kContextBytes)
+                                  : device_bytes;
+  if (is_script) {
+    return budget;
+  }
   const std::int64_t usable = budget / kSlackDivisor * (kSlackDivisor - 1);
   return has_cuda() ? std::clamp<std::int64_t>(budget - kLeastSlack, 0, usable) : usable;
 }

@@ -28,6 +28,8 @@ struct HardwareBudget {
   offload::Architecture architecture;
   /// Whether the allocator has no expandable segments.
   bool fragments = false;
+  /// The run is a script's, on LibTorch's own allocator and with its workspaces, so the budget needs no slack.
+  bool is_script = false;
 
   /// Collective.
   [[nodiscard]] static HardwareBudget measure(const RankContext& rank, const Config& resolved);

@@ -146,10 +146,15 @@ std::string ask_the_child(const Question& question) {
 Plan plan(Engine& engine, const PlanRequest& request) {
   std::shared_ptr<runtime::EngineImpl>& impl = runtime::Access::impl(engine);
   runtime::check_request(request, *impl);
+  // A plan names the least budget that would do, so its bucket size must not follow the budget.
+  Config asked = impl->asked();
+  Config on_this_device = asked;
+  on_this_device.device = impl->config().device;
+  asked.bucket_size = partition::resolve_placement(on_this_device).bucket_size;
   const runtime::Question question{.hardware = rehearsing()
                                                    ? runtime::HardwareBudget::of_rehearsal()
                                                    : runtime::HardwareBudget::measure(impl->rank(), impl->config()),
-                                   .asked = impl->asked(),
+                                   .asked = asked,
                                    .request = request,
                                    .free_disk = runtime::free_space(impl->asked().nvme_path)};
   if (rehearsing()) {

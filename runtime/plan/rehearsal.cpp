@@ -12,7 +12,9 @@
 
 #include "dt/errors.h"
 #include "runtime/plan/hardware_budget.h"
+#include "runtime/plan/script_platform.h"
 #include "runtime/setup.h"
+#include "simulator/cuda_card.h"
 #include "simulator/simulator.h"
 
 namespace dt::runtime {
@@ -38,6 +40,7 @@ class RehearsalPlatform final : public Platform {
   }
 
   [[nodiscard]] bool is_cpu(const offload::Backend& /*backend*/) const override { return hardware_.on_cpu(); }
+  [[nodiscard]] bool gives_way() const override { return false; }
 
  private:
   HardwareBudget hardware_ = HardwareBudget::of_rehearsal();
@@ -46,7 +49,10 @@ class RehearsalPlatform final : public Platform {
 // The program makes its engine before it calls dt::plan, so the platform is chosen when the program is loaded.
 const bool kRehearsalChosen = [] {
   platform_chooser() = []() -> std::unique_ptr<Platform> {
-    return rehearsing() ? std::make_unique<RehearsalPlatform>() : std::make_unique<Platform>();
+    if (rehearsing()) {
+      return std::make_unique<RehearsalPlatform>();
+    }
+    return dry_run() && sim::cuda_value_bytes() > 0 ? script_platform() : std::make_unique<Platform>();
   };
   return true;
 }();

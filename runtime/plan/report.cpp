@@ -117,10 +117,15 @@ std::string list_homes(const Holdings& bytes) {
 
 std::string describe_setup(const Question& question, const Setup& setup) {
   const Config& config = setup.config;
-  std::string text =
-      fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps, setup.choices.micro_batch);
+  const bool is_script = question.hardware.is_script;
+  std::string text = is_script ? "  Step:    the script's own"
+                               : fmt::format("  Step:    {} x {} samples", config.gradient_accumulation_steps,
+                                             setup.choices.micro_batch);
   if (question.hardware.ranks > 1) {
     text += fmt::format(" on each of {} ranks, ZeRO stage {}", question.hardware.ranks, config.zero_stage.value_or(3));
+  }
+  if (is_script) {
+    return text + "\n";
   }
   text += setup.choices.recompute ? ", activations recomputed" : ", activations kept";
   text += config.offload_activation_device == Offload::Cpu ? " from the host\n" : "\n";
@@ -194,8 +199,12 @@ std::string advise(const Question& question, const Verdict& verdict) {
   }
   if (host_short) {
     wants.push_back("--host_memory " + as_flag(least.host));
-    if (asked.nvme_path.empty()) {
+    const Holdings& held = verdict.record.phase(kTrainingPhase)->on_host;
+    if (asked.nvme_path.empty() && !hardware.is_script) {
       remedies.emplace_back("--nvme_path DIR, to keep state on disk");
+    } else if (hardware.is_script && asked.offload_optimizer_device != Offload::Nvme &&
+               4 * total(held, {Purpose::OptimizerState}) > total(held)) {
+      remedies.emplace_back("--offload_optimizer_device nvme --nvme_path DIR, to keep AdamW's state on disk");
     }
     if (asked.zero_stage == 0 && hardware.ranks > 1) {
       remedies.emplace_back("--zero_stage 3");

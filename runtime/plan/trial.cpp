@@ -222,8 +222,8 @@ std::size_t core_count() {
 // These bounds were fitted to the real allocator's figures for the full-size runs, which `bench/run stand_in` checks.
 // Expandable segments could do with less, but only by waiting for the device and mapping pages anew in every block.
 std::int64_t PhaseRecord::fragmentation(const HardwareBudget& hardware) const {
-  if (!hardware.has_cuda()) {
-    return 0;
+  if (gaps || !hardware.has_cuda()) {
+    return gaps.value_or(0);
   }
   const std::int64_t activations = std::max<std::int64_t>(device_peak - total(on_device), 0);
   if (!hardware.fragments) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -55,6 +56,9 @@ struct PhaseRecord {
   /// These two are for all of the real run's phase, or for one step if the phase is training.
   double disk_bytes = 0;
   double seconds = 0;
+
+  /// This is fragmentation(), where it has been seen and need not be estimated.
+  std::optional<std::int64_t> gaps;
 
   /// What LibTorch's CUDA allocator reserves beyond the peak, in gaps between tensors.
   [[nodiscard]] std::int64_t fragmentation(const HardwareBudget& hardware) const;

@@ -75,11 +75,11 @@ Table& table() {
 } // namespace
 
 bool take_from_card(int card, std::size_t bytes) {
-  if (bytes > settings().memory_bytes) {
+  if (bytes > settings().memory_bytes && !settings().overcommit) {
     return false;
   }
   table().own(card) += bytes;
-  if (table().taken(card) <= settings().memory_bytes) {
+  if (table().taken(card) <= settings().memory_bytes || settings().overcommit) {
     return true;
   }
   give_back_to_card(card, bytes);

@@ -27,6 +27,10 @@ int multiply(const char* call, std::initializer_list<Pointer> operands) {
     log_refusal(call, "an operand is not in device memory");
     return kCublasExecutionFailed;
   }
+  if (holds_all_values()) {
+    log_refusal(call, "the product would compute nothing");
+    return kCublasExecutionFailed;
+  }
   forget_values();
   count(Count::Products);
   return 0;

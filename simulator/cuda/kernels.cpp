@@ -4,6 +4,7 @@
 #include <vector_types.h>
 
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 #include <mutex>
 #include <optional>
@@ -91,6 +92,10 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block) {
   if (!within(threads, 1024) || !within(block.z, 64) || !within(grid.x, 0x7FFFFFFF) || !within(grid.y, 0xFFFF) ||
       !within(grid.z, 0xFFFF)) {
     return refuse(cudaErrorInvalidConfiguration, "cudaLaunchKernel", "the grid or the block is past CUDA's limits");
+  }
+  if (holds_all_values()) {
+    std::fputs("dt: the simulated GPU runs PyTorch's operators, and no other CUDA kernel.\n", stderr);
+    return refuse(cudaErrorNotSupported, "cudaLaunchKernel", "the kernel would compute nothing");
   }
   forget_values();
   count(Count::Kernels);

@@ -78,7 +78,8 @@ std::optional<bool> cross_link(const void* host, std::size_t bytes, Count direct
 
 void* reserve_addresses(std::size_t bytes) {
   const std::size_t size = whole_granules(bytes);
-  void* start = ::mmap(nullptr, size + kGranule, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const int access = holds_values(1) ? PROT_READ | PROT_WRITE : PROT_NONE;
+  void* start = ::mmap(nullptr, size + kGranule, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) {
     return nullptr;
   }
@@ -119,7 +120,11 @@ void map_range(const void* start, Range range) {
 std::optional<Range> unmap_range(const void* start) {
   const std::scoped_lock lock(space().mutex);
   const auto range = remove_range(space().device, start);
-  write_values(start, range.value_or(Range{}).bytes, std::nullopt);
+  if (range && holds_values(1)) {
+    ::madvise(const_cast<void*>(start), range->bytes, MADV_DONTNEED);
+  } else {
+    write_values(start, range.value_or(Range{}).bytes, std::nullopt);
+  }
   return range;
 }
 
@@ -195,13 +200,15 @@ cudaError_t copy(const char* call, void* to, const void* from, std::size_t bytes
   }
 
   const auto* source = static_cast<const std::byte*>(from);
-  if (to_device && from_device) {
+  if (holds_values(bytes) || (!to_device && !from_device)) {
+    std::memmove(to, from, bytes);
+  } else if (holds_values(1)) { // Pinned memory is left untouched, where it is zeros already and costs nothing.
+    std::memset(to, 0, to_device || *pinned ? 0 : bytes);
+  } else if (to_device && from_device) {
     write_values(to, bytes, read_values(from, bytes));
   } else if (to_device) {
     const bool kept = !*pinned && bytes <= kMostValueBytes;
     write_values(to, bytes, kept ? Values(std::in_place, source, source + bytes) : std::nullopt);
-  } else if (!from_device) {
-    std::memmove(to, from, bytes);
   } else if (const Values values = read_values(from, bytes)) {
     std::memcpy(to, values->data(), bytes);
   } else {
@@ -210,7 +217,18 @@ cudaError_t copy(const char* call, void* to, const void* from, std::size_t bytes
   return cudaSuccess;
 }
 
+bool holds_values(std::size_t bytes) {
+  return bytes > 0 && bytes <= settings().value_bytes;
+}
+
+bool holds_all_values() {
+  return holds_values(settings().memory_bytes);
+}
+
 Values read_values(const void* start, std::size_t bytes) {
+  if (const auto* first = static_cast<const std::byte*>(start); holds_values(bytes)) {
+    return std::vector(first, first + bytes);
+  }
   const std::scoped_lock lock(space().mutex);
   const Address begin = address_of(start);
   Values found;
@@ -226,6 +244,11 @@ Values read_values(const void* start, std::size_t bytes) {
 }
 
 void write_values(const void* start, std::size_t bytes, Values values) {
+  if (holds_values(bytes)) {
+    std::ranges::copy(values.value_or(std::vector<std::byte>(bytes)),
+                      static_cast<std::byte*>(const_cast<void*>(start)));
+    return;
+  }
   const std::scoped_lock lock(space().mutex);
   auto& runs = space().values;
   const Address begin = address_of(start);

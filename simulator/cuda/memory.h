@@ -12,6 +12,9 @@
 // No kernel runs, so device memory reads as zeros. The exception is a modest upload from pageable memory, whose bytes
 // follow copies and collectives until the next kernel, which might have written anywhere. That is enough for a program
 // to test a link by sending noise through it.
+//
+// With CUDA_STAND_IN_VALUE_MIB, device memory is the host's own instead, so that dt can compute on it with the CPU's
+// kernels (simulator/cuda_card.h). Copies up to that size move their bytes, and larger ones are dropped.
 namespace dt::stand_in {
 
 inline constexpr std::size_t kGranule = std::size_t{2} << 20;
@@ -52,5 +55,9 @@ cudaError_t copy(const char* call, void* to, const void* from, std::size_t bytes
 [[nodiscard]] Values read_values(const void* start, std::size_t bytes);
 void write_values(const void* start, std::size_t bytes, Values values);
 void forget_values();
+/// Whether bytes of this size are really in device memory.
+[[nodiscard]] bool holds_values(std::size_t bytes);
+/// Whether everything is, so that a dropped kernel would be a wrong result.
+[[nodiscard]] bool holds_all_values();
 
 } // namespace dt::stand_in

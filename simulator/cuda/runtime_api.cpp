@@ -215,12 +215,16 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int /*to_device*/, const void* from, i
   return copy(__func__, to, from, bytes, cudaMemcpyDeviceToDevice);
 }
 
-cudaError_t cudaMemsetAsync(void* data, int /*value*/, std::size_t bytes) {
+cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes) {
   if (const cudaError_t error = enter_context(__func__)) {
     return error;
   }
-  write_values(data, bytes, std::nullopt);
-  return on_device(data, bytes) ? cudaSuccess : refuse(cudaErrorInvalidValue, __func__, "that is not device memory");
+  if (!on_device(data, bytes)) {
+    return refuse(cudaErrorInvalidValue, __func__, "that is not device memory");
+  }
+  write_values(data, bytes,
+               holds_values(bytes) ? Values(std::in_place, bytes, static_cast<std::byte>(value)) : Values());
+  return cudaSuccess;
 }
 
 cudaError_t cudaMemset(void* data, int value, std::size_t bytes) {

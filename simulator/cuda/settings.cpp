@@ -38,11 +38,18 @@ const Settings& settings() {
                         .context_bytes = number("CUDA_STAND_IN_CONTEXT_MIB", 384) * kMiB,
                         .pinned_bytes = number("CUDA_STAND_IN_PINNED_MIB", 1 << 30) * kMiB,
                         .workspace_bytes = number("CUDA_STAND_IN_WORKSPACE_MIB", 0) * kMiB,
+                        .value_bytes = number("CUDA_STAND_IN_VALUE_MIB", 0) * kMiB,
                         .virtual_memory = number("CUDA_STAND_IN_VIRTUAL_MEMORY", 1) != 0,
+                        .overcommit = number("CUDA_STAND_IN_OVERCOMMIT", 0) != 0,
                         .thin_host = number("CUDA_STAND_IN_THIN_HOST", 0) != 0,
                         .log = log != nullptr ? log : ""};
   }();
   return *read;
+}
+
+/// dt looks this up to learn that it runs on the stand-in, and which operators it is to compute.
+extern "C" std::size_t dt_stand_in_value_bytes() {
+  return settings().value_bytes;
 }
 
 } // namespace dt::stand_in

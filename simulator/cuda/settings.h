@@ -24,7 +24,11 @@ struct Settings {
   std::size_t pinned_bytes;
   /// What cuDNN's first choice for a convolution wants as its workspace.
   std::size_t workspace_bytes;
+  /// Copies of up to this size really move their bytes. See Note [Values].
+  std::size_t value_bytes;
   bool virtual_memory;
+  /// A GPU gives out more memory than it has, so that a dry run can learn how much would do.
+  bool overcommit;
   bool thin_host;
   std::string log;
 };

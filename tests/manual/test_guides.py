@@ -23,6 +23,9 @@ GUIDES = [
 #: All that differs between a command in a guide and the command that runs here.
 SUBSTITUTES = {
     "black-forest-labs/FLUX.1-dev": str(ROOT / "examples/train_controlnet/demo/base"),
+    "Qwen/Qwen-Image": str(ROOT / "examples/train_controlnet/demo/base"),
+    "examples/any_transformer": str(ROOT / "examples/any_transformer"),
+    "--height 1024 --width 1024 --steps 500": "--height 32 --width 32 --steps 2",
     "--resolution 512": "--resolution 32 --max_sequence_length 4 --validation_inference_steps 1",
     "--num_double_layers 4": "--num_double_layers 1",
     "--max_train_steps 500": "--max_train_steps 2",

@@ -46,3 +46,9 @@ def dt_launch(programs, package):
         return run([*([*MPIRUN, ranks] if ranks > 1 else []), programs / "dt_launch", *flags, *words], **options)
 
     return launch
+
+
+@pytest.fixture(scope="session")
+def stand_in(programs):
+    if not (programs.parent / "cuda_stand_in").is_dir():
+        pytest.skip("this build has no CUDA stand-in, which needs a LibTorch with CUDA")

@@ -9,7 +9,7 @@ import pytest
 HABITS = Path(__file__).with_name("scripts") / "habits.py"
 FUNCTIONS = [node for node in ast.parse(HABITS.read_text()).body if isinstance(node, ast.FunctionDef)]
 CASES = [function.name for function in FUNCTIONS if not function.args.args]
-NEED_A_CARD = {"autocast_keeps_no_copy_of_the_model", "validation_gets_the_room_of_the_cache"}
+NEED_A_CARD = {"autocast_keeps_no_copy_of_the_model"}
 
 
 @pytest.fixture(scope="module", params=[("cpu", 1), ("sim", 2)], ids=str)

@@ -47,7 +47,7 @@ def test_random_programs_agree_with_plain_pytorch(layout, python, dt_launch, tmp
     seeds = [FIRST + COUNT * list(LAYOUTS).index(layout), COUNT]
     python(PROGRAMS, tmp_path / "plain.pt", *seeds, "cpu", "plain", PYTHONPATH="")
     flags = ["--device", device, "--bucket_size", "8KiB", *flags]
-    dt_launch(PROGRAMS, tmp_path / "dt.pt", *seeds, device, style, ranks=ranks, flags=flags)
+    dt_launch(PROGRAMS, tmp_path / "dt.pt", *seeds, device.replace("sim", "cuda"), style, ranks=ranks, flags=flags)
 
     expected, actual = torch.load(tmp_path / "plain.pt"), torch.load(tmp_path / "dt.pt")
     assert not [seen[0][1] for seen in expected.values() if seen[0][0] == "failed"]

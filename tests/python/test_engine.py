@@ -5,15 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-PAGES = ["own-script.md", "embedding.md"]
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_the_manuals_example_learns(dt_launch, tmp_path, page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def test_the_manuals_example_learns(dt_launch, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/embedding.md").read_text(), re.DOTALL)
     (tmp_path / "train.py").write_text(example)
     done = dt_launch("--device", "sim", "--mixed_precision", "bf16", "train.py", ranks=2, cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"^loss (\S+)", done.stdout, re.MULTILINE)]

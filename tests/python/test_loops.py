@@ -33,7 +33,7 @@ def plain_loops(python, tmp_path_factory):
 def test_any_optimizer_and_loop_trains_a_model_larger_than_the_gpu(
     ranks, dt_launch, plain_loops, tmp_path, record_property
 ):
-    words = [SCRIPTS / "loops.py", tmp_path / "dt.pt", "sim", *OPTIMIZERS, *LOOPS[:2]]
+    words = [SCRIPTS / "loops.py", tmp_path / "dt.pt", "cuda", *OPTIMIZERS, *LOOPS[:2]]
     dt_launch(*words, ranks=ranks, flags=SMALL_GPU)
     errors = {name: error_of(result, plain_loops[name]) for name, result in torch.load(tmp_path / "dt.pt").items()}
     record_property("errors", errors)
@@ -48,7 +48,7 @@ def test_loops_on_the_cpu(dt_launch, plain_loops, tmp_path):
 
 def test_a_run_of_which_dt_takes_nothing_stops_at_its_first_step(dt_launch, tmp_path):
     done = dt_launch("--device", "sim", SCRIPTS / "loops.py", tmp_path / "dt.pt", "cpu", "sgd", status=2)
-    assert "dt has taken nothing over: none of SGD's parameters is on sim" in done.stderr
+    assert "dt has taken nothing over: none of SGD's parameters is on cuda" in done.stderr
 
 
 def test_a_program_gets_the_variables_of_torchrun_and_accelerate(dt_launch):

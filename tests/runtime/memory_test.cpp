@@ -348,6 +348,28 @@ TEST_F(Simulated, ASteadyStepPinsNothingAndWaitsOnlyForTheNorm) {
   }
 }
 
+TEST_F(Simulated, UnderASmallPinningLimitNoTransferIsPageable) {
+  const auto result = [&](std::int64_t pinned_capacity) {
+    Engine engine({.device = DeviceKind::Sim, .weight_cache = 0, .bucket_size = 16 << 10});
+    sim::Options options = sim::options();
+    options.pinned_capacity = pinned_capacity;
+    sim::install(options);
+    Chain chain(engine, 40, 40, 64);
+    const at::Tensor input = chain.model.input();
+    for (int step = 0; step < 4; ++step) {
+      sim::reset_counters();
+      chain.step(input);
+    }
+    EXPECT_TRUE(ranks() > 1 || sim::counters().pageable_copies == 0); // Ranks may gather through the host.
+    EXPECT_GT(sim::counters().uploaded_bytes, 1 << 20);
+    return flat(chain.model, &engine);
+  };
+  ::testing::internal::CaptureStderr();
+  const at::Tensor through_the_ring = result(400 << 10);
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("refused to pin"));
+  EXPECT_TRUE(through_the_ring.equal(result(sim::Options().pinned_capacity)));
+}
+
 TEST_F(Simulated, RefusedPinningOnlyCostsSpeed) {
   const auto result = [&](bool pinning) {
     Engine engine(config_);

@@ -25,13 +25,7 @@ from dt_runtime._torch.distributed import Replica, replicate
 # Within a folder of save_state: the engine's checkpoint.
 ENGINE_STATE = "dt"
 
-_NOT_NEEDED = {
-    **dict.fromkeys(
-        ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin"),
-        "dt shards and offloads, as dt_launch's --zero_stage and offload flags say",
-    ),
-    **dict.fromkeys(("dynamo_backend", "dynamo_plugin"), "dt compiles nothing at run time"),
-}
+_NOT_NEEDED = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin")
 _REFUSED = ("megatron_lm_plugin", "torch_tp_plugin", "parallelism_config")
 _HANDLERS_NOT_NEEDED = {
     DistributedDataParallelKwargs: "dt finds unused parameters and sizes its buckets by itself",
@@ -68,9 +62,11 @@ def _start(settings: dict[str, Any]) -> session.Session:
     ):
         running.reconfigure(config)
 
-    for name, reason in _NOT_NEEDED.items():
-        if settings.pop(name, None) not in (None, "no", "NO"):
-            running.say_once(f"{name} is not needed: {reason}.")
+    for name in _NOT_NEEDED:
+        if settings.pop(name, None) is not None:
+            running.say_once(
+                f"{name} is not needed: dt shards and offloads, as dt_launch's --zero_stage and offload flags say."
+            )
     for handler in settings.get("kwargs_handlers") or ():
         if reason := _HANDLERS_NOT_NEEDED.get(type(handler), ""):
             running.say_once(f"{type(handler).__name__} is not needed: {reason}.")
@@ -130,10 +126,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Any:
         inner = model.module if isinstance(model, Replica) else model
         replicate(self._session, inner, paged=self.device_placement if device_placement is None else device_placement)
-        super().prepare_model(inner, device_placement=False, evaluation_mode=True)
+        compiled = super().prepare_model(inner, device_placement=False, evaluation_mode=True)
         inner._is_accelerate_prepared = True
+        if inner is not model:
+            return model
         replicated = self.num_processes > 1 and not evaluation_mode and any(p.requires_grad for p in inner.parameters())
-        return Replica(inner, _replicated=True) if replicated and inner is model else model
+        shares_buffers = self.ddp_handler is None or self.ddp_handler.broadcast_buffers
+        return Replica(compiled, _replicated=True, broadcast_buffers=shares_buffers) if replicated else compiled
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """Collective. Takes the options of Tensor.backward. No `.grad` of what is prepared shows the loss scale."""

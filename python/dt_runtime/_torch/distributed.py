@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.utils import _to_kwargs
 
 from dt_runtime import _C
 from dt_runtime._torch.session import Session, start
@@ -127,8 +128,6 @@ def replicate(session: Session, model: torch.nn.Module, *, paged: bool = True) -
     if engine.world_size > 1:
         for buffer in model.buffers():
             buffer.detach().copy_(engine.all_gather(buffer.cpu())[0])
-        if any(getattr(each, "track_running_stats", False) and each.training for each in model.modules()):
-            session.say_once("each rank keeps running statistics of its own. Rank 0's are those that DDP would have.")
 
 
 class Replica(torch.nn.parallel.DistributedDataParallel):
@@ -138,12 +137,15 @@ class Replica(torch.nn.parallel.DistributedDataParallel):
     static_graph = False
     require_backward_grad_sync = False
 
-    def __init__(self, module: torch.nn.Module, *_args: Any, _replicated: bool = False, **options: Any) -> None:
+    def __init__(self, module: torch.nn.Module, *args: Any, _replicated: bool = False, **options: Any) -> None:
         torch.nn.Module.__init__(self)
         self.module = module
+        self._moves_inputs = bool(options.get("device_ids") or (args and args[0]))
+        session = start()
+        if session.engine.world_size > 1 and options.get("broadcast_buffers") is not False:
+            session.replicas[module] = None
         if _replicated:
             return
-        session = start()
         group = options.get("process_group")
         if options.get("mixed_precision") or (group is not None and group.size() != session.engine.world_size):
             raise _C.InputError("dt's DistributedDataParallel spans all ranks, and leaves mixed precision to autocast.")
@@ -161,6 +163,10 @@ class Replica(torch.nn.parallel.DistributedDataParallel):
         return {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._moves_inputs:
+            (args,), (kwargs,) = (
+                _to_kwargs(args, kwargs, start().engine.device, False) if args or kwargs else ([()], [{}])
+            )
         return self.module(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -171,7 +177,12 @@ class Replica(torch.nn.parallel.DistributedDataParallel):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        yield
+        session = start()
+        before, session.without_sync = session.without_sync, True
+        try:
+            yield
+        finally:
+            session.without_sync = before
 
     train = torch.nn.Module.train
     __getstate__ = torch.nn.Module.__getstate__

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from dt_runtime import _C
-from dt_runtime._torch.placement import in_pieces
+from dt_runtime._torch.frozen import in_pieces
 from dt_runtime._torch.session import Session
 
 # Ordinary gradients travel in pieces of about this size.
 PIECE_BYTES = 1 << 25
+# A larger buffer is mostly a constant, such as a mask, and travels only once it has been changed.
+LARGE_BUFFER_BYTES = 1 << 18
 
 
 def present(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -33,6 +35,13 @@ def reaches(roots: Sequence[torch.Tensor], is_wanted: Callable[[torch.Tensor], b
     return any(root.is_leaf and is_wanted(root) for root in roots)
 
 
+def explain_no_sync(session: Session) -> None:
+    session.say_once(
+        "gradients from under no_sync were used without another backward. They are the mean over the ranks, where "
+        "DistributedDataParallel's would be each rank's own. For those, call torch.autograd.grad."
+    )
+
+
 def backward(
     session: Session,
     roots: Sequence[torch.Tensor],
@@ -49,6 +58,10 @@ def backward(
             "gradient penalty, call torch.autograd.grad with it, and add the result to the loss."
         )
     engine = session.meet()
+    units = session.placement.trained_units
+    if session.has_local_gradients and all(p.grad is None for unit in units for p in unit.parameters):
+        explain_no_sync(session)
+    session.has_local_gradients = session.without_sync and engine.world_size > 1
     session.in_backward = True
     try:
         if session.placement.trained_units:
@@ -57,7 +70,26 @@ def backward(
             run()
     finally:
         session.in_backward = False
-        session.placement.may_have_changed = True
+        session.placement.on_change()
+    if complete and not session.without_sync:
+        _share_buffers(session)
+
+
+def _share_buffers(session: Session) -> None:
+    """Collective. DistributedDataParallel does this before the next forward, where one rank may be alone under dt."""
+    buffers = [buffer for model in session.replicas for buffer in model.buffers() if buffer.numel() > 0]
+    if large := [buffer for buffer in buffers if buffer.nbytes > LARGE_BUFFER_BYTES]:
+        changed = session.engine.all_reduce([session.sent.get(each) != each._version for each in large], "max")
+        unchanged = {id(buffer) for buffer, is_changed in zip(large, changed, strict=True) if not is_changed}
+        buffers = [buffer for buffer in buffers if id(buffer) not in unchanged]
+    for piece in in_pieces(buffers, PIECE_BYTES):
+        flat = torch.cat([each.data.to(piece[0].device).contiguous().view(-1).view(torch.uint8) for each in piece])
+        first = session.engine.all_gather(flat.cpu())[0]
+        for each, part in zip(piece, first.split([each.nbytes for each in piece]), strict=True):
+            if session.engine.rank > 0:
+                each.data.copy_(part.clone().view(each.dtype).view(each.shape))
+    for buffer in large:
+        session.sent[buffer] = buffer._version
 
 
 def average(session: Session, parameters: Sequence[torch.Tensor]) -> None:
@@ -67,6 +99,9 @@ def average(session: Session, parameters: Sequence[torch.Tensor]) -> None:
     engine = session.engine
     anywhere = engine.all_reduce([parameter.grad is not None for parameter in parameters], "max")
     used = [parameter for parameter, has_one in zip(parameters, anywhere, strict=True) if has_one]
+    sparse = engine.all_reduce(
+        [p.grad.sparse_dim() if p.grad is not None and p.grad.is_sparse else 0 for p in used], "max"
+    )
     for parameter in used:
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
     with torch.no_grad():
@@ -75,6 +110,9 @@ def average(session: Session, parameters: Sequence[torch.Tensor]) -> None:
             mean = engine.all_gather(torch.cat(flat)).mean(0)
             for each, part in zip(piece, mean.split([each.numel() for each in piece]), strict=True):
                 each.copy_(part.view_as(each))
+    for parameter, dimensions in zip(used, sparse, strict=True):
+        if dimensions and parameter.grad is not None:
+            parameter.grad = parameter.grad.to_sparse(int(dimensions))
 
 
 def are_finite(parameters: Iterable[torch.Tensor]) -> bool:

@@ -5,16 +5,14 @@ import functools
 import itertools
 import os
 import tempfile
-import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dt_runtime import _C
-from dt_runtime._torch import session, training_patches
-from dt_runtime._torch.placement import set_data
+from dt_runtime._torch import kernels, loading, moving, saved_tensors, session, training_patches
+from dt_runtime._torch.parts import is_plain, set_data
 from dt_runtime._torch.saved_weight import SavedWeight
 from dt_runtime._torch.wrapping import Function, call_with, wrap
 
@@ -22,73 +20,29 @@ from dt_runtime._torch.wrapping import Function, call_with, wrap
 SPOOLED_BYTES = 1 << 20
 
 _spool = contextvars.ContextVar[Path | None]("spool", default=None)
-_converting = contextvars.ContextVar("converting", default=False)
-_moving = contextvars.ContextVar("moving", default=False)
 _occasion = contextvars.ContextVar[int | None]("occasion", default=None)
 _occasions = itertools.count()
 
 
-def _apply(original: Function, module: torch.nn.Module, function: Function, *args: Any, **kwargs: Any) -> Any:
-    """What every `to`, `half` and `cpu` comes down to. Parameters that the engine has, or is to get, do not move."""
-    running = session.current()
-    if running is None or _converting.get():
-        return original(module, function, *args, **kwargs)
-    placement = running.placement
-    placement.convert(module, function)
-    arriving = {id(p) for p in module.parameters() if _moving.get() and placement.wants(p)}
-
-    def spare(tensor: torch.Tensor) -> Any:
-        if id(tensor) in arriving:
-            return tensor.to(function(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype)
-        return tensor if placement.unit_of(tensor) else function(tensor)
-
-    result = call_with(_converting, True, lambda: original(module, spare, *args, **kwargs))
-    if arriving:
-        placement.adopt(module, together=False)
-    return result
-
-
-def _move(device: torch.device | None, module: torch.nn.Module, call: Callable[[], Any]) -> Any:
-    if device is not None and device.type == "cuda" and torch.cuda.is_available():
-        session.start()
-    running = session.current()
-    # A single layer that requires gradients is an adapter, or a new embedding table, on its way to an optimizer.
-    is_new_layer = next(module.children(), None) is None and all(p.requires_grad for p in module.parameters())
-    to_engine = running is not None and device is not None and running.placement.is_device(device)
-    return call_with(_moving, to_engine and not is_new_layer, call)
-
-
-def _to(original: Function, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(each, str) and each.startswith("sim") for each in (*args[:1], kwargs.get("device"))):
-        session.start()  # torch knows the simulated device only once an engine has opened it.
-    return _move(torch._C._nn._parse_to(*args, **kwargs)[0], module, lambda: original(module, *args, **kwargs))
-
-
-def _cuda(original: Function, module: torch.nn.Module, device: Any = None) -> Any:
-    target = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
-    return _move(target, module, lambda: original(module, device))
-
-
 def _state_dict(original: Function, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    occasion = _occasion.get()
-    return call_with(
-        _occasion, next(_occasions) if occasion is None else occasion, lambda: original(module, *args, **kwargs)
-    )
+    if _occasion.get() is not None:
+        return original(module, *args, **kwargs)
+    occasion = next(_occasions)
+    result = call_with(_occasion, occasion, lambda: original(module, *args, **kwargs))
+    for name, value in result.items():  # A quantised layer writes its entries itself.
+        if type(value) is torch.Tensor and _C.is_paged(value):
+            result[name] = SavedWeight.of(value, occasion)
+    return result
 
 
 def _save_to_state_dict(
     original: Function, module: torch.nn.Module, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
     original(module, destination, prefix, keep_vars)
-    running, occasion = session.current(), _occasion.get()
-    if running is None or keep_vars:
-        return
-    placement = running.placement
+    occasion = _occasion.get()
     for name, parameter in module._parameters.items():
-        if parameter is not None and placement.unit_of(parameter):
-            destination[prefix + name] = SavedWeight.of(
-                placement, parameter, next(_occasions) if occasion is None else occasion
-            )
+        if not keep_vars and type(parameter) is torch.nn.Parameter and _C.is_paged(parameter):
+            destination[prefix + name] = SavedWeight.of(parameter, next(_occasions) if occasion is None else occasion)
 
 
 def _on_a_copy(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -126,25 +80,28 @@ def _assign_data(parameter: torch.nn.Parameter, values: torch.Tensor) -> None:
     running = session.current()
     if running is None or not isinstance(values, torch.Tensor) or not running.placement.trained_unit_of(parameter):
         set_data(parameter, values)
-    elif values is not parameter and not running.placement.assign(parameter, values):
-        running.placement.take_back([parameter], together=False)
-        running.placement.may_have_changed = True
+    elif (
+        _C._storage_id(values) == _C._storage_id(parameter)
+        and values.shape == parameter.shape
+        and values.is_contiguous()
+        and values.dtype == parameter.dtype
+    ):
+        pass
+    elif running.placement.assign(parameter, values):
+        running.say_once("a tensor that is assigned to a trained parameter's .data is copied, and does not follow it.")
+    else:
+        running.placement.detach([parameter])
+        running.placement.on_change()
         set_data(parameter, values)
 
 
 def _copy_parameter(original: Function, parameter: torch.nn.Parameter, memo: dict[int, Any]) -> Any:
     """A copy of a paged model is paged too."""
     running = session.current()
-    if running is None or id(parameter) in memo or not running.placement.unit_of(parameter):
+    if running is None or id(parameter) in memo or not is_plain(parameter) or not running.placement.has(parameter):
         return original(parameter, memo)
     memo[id(parameter)] = running.placement.copy(parameter)
     return memo[id(parameter)]
-
-
-def _set_state(original: Function, module: torch.nn.Module, state: object) -> None:
-    original(module, state)
-    if running := session.current():
-        running.placement.note_owner(module)
 
 
 def _cpu(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -152,22 +109,11 @@ def _cpu(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) ->
     return result.clone() if _C.is_paged(result) else result
 
 
-def _before_forward(module: torch.nn.Module, _inputs: object) -> None:
-    if threading.current_thread() is threading.main_thread():
-        training_patches.before_forward()
-        if running := session.current():
-            running.headroom.before_forward(running.engine, module)
-
-
 @functools.cache
 def install() -> None:
     """Changes torch for good. It starts no engine, since the script may want none, or make its own."""
-    wrap(torch.nn.Module, "_apply", _apply)
-    wrap(torch.nn.Module, "to", _to)
-    wrap(torch.nn.Module, "cuda", _cuda)
     wrap(torch.nn.Module, "state_dict", _state_dict)
     wrap(torch.nn.Module, "_save_to_state_dict", _save_to_state_dict)
-    wrap(torch.nn.Module, "__setstate__", _set_state)
     for name in ("numpy", "tolist"):
         wrap(torch.Tensor, name, _on_a_copy)
     wrap(torch.Tensor, "__reduce_ex__", _reduce)
@@ -176,5 +122,5 @@ def install() -> None:
     wrap(torch, "save", _save)
     wrap(torch.nn.Parameter, "__deepcopy__", _copy_parameter)
     torch.nn.Parameter.data = property(vars(torch._C.TensorBase)["data"].__get__, _assign_data)  # type: ignore[assignment]
-    torch.nn.modules.module.register_module_forward_pre_hook(_before_forward)
-    training_patches.install()
+    for part in (kernels, loading, moving, saved_tensors, training_patches):
+        part.install()

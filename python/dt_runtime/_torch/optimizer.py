@@ -13,7 +13,8 @@ import torch
 
 from dt_runtime import _C
 from dt_runtime._torch import gradients, state
-from dt_runtime._torch.placement import Unit, is_manageable
+from dt_runtime._torch.parts import is_trainable
+from dt_runtime._torch.placement import Unit
 from dt_runtime._torch.session import Session
 
 Closure = Callable[[], Any]
@@ -134,7 +135,7 @@ class ManagedOptimizer:
         # An optimizer that runs its own code can do so on another's parameters, and leaves them where they are.
         gc.collect()  # The ranks must agree on which optimizers still exist.
         others = {unit for unit in self._placement.trained_units if unit.owner() and not self._fusable}
-        wanted = [p for p in trained if self._resident or self._placement.unit_of(p) not in others]
+        wanted = [p for p in trained if self._resident or self._placement.trained_unit_of(p) not in others]
         self._train([p for p in wanted if anywhere or self._placement.is_device(p.device)], models)
 
     def catch_up(self, *, mid_graph: bool) -> None:
@@ -152,11 +153,11 @@ class ManagedOptimizer:
         optimizer, placement, engine = self.optimizer, self._placement, self._session.meet()
         if self._resident:
             placement.keep_resident(parameters, together=True)
-        elif any(map(is_manageable, parameters)):
+        elif any(map(is_trainable, parameters)):
             # A unit goes as a whole, so what else of this optimizer's it held comes along.
-            own = [p for unit in self.units for p in unit.parameters if placement.unit_of(p) is unit]
-            placement.take_back(parameters, together=True)
-            taken = {id(p) for p in parameters + own if is_manageable(p) and not placement.trained_unit_of(p)}
+            own = [p for unit in self.units for p in unit.parameters if placement.trained_unit_of(p) is unit]
+            placement.take_back(parameters)
+            taken = {id(p) for p in parameters + own if is_trainable(p) and not placement.trained_unit_of(p)}
             self._prepare(taken, models)
         ordinary = [p for p in parameters if not _C.is_paged(p)]
         for parameter in ordinary if engine.world_size > 1 else ():
@@ -194,7 +195,7 @@ class ManagedOptimizer:
         entries = self.optimizer.state
         for unit in self.units:
             for parameter in unit.parameters if unit.fused else ():
-                if self._placement.unit_of(parameter) is unit:
+                if self._placement.trained_unit_of(parameter) is unit:
                     yield unit, parameter, entries.get(parameter, {})
 
     def _update_engine_state(self) -> bool:
@@ -263,7 +264,7 @@ class ManagedOptimizer:
         for group in optimizer.param_groups:
             numbers: dict[Unit, int] = {}
             for parameter in group["params"]:
-                unit = self._placement.unit_of(parameter)
+                unit = self._placement.trained_unit_of(parameter)
                 if unit is None or unit not in plans:
                     others.add(id(parameter))
                     continue
@@ -302,7 +303,7 @@ class ManagedOptimizer:
             finite = math.isfinite(self._session.meet().clip_grad_norm(whole, math.inf)) and finite
         self.skipped = not finite
         for unit in units:
-            first = next((p for p in unit.parameters if placement.unit_of(p) is unit), None)
+            first = next((p for p in unit.parameters if placement.trained_unit_of(p) is unit), None)
             if first is None:
                 continue
             if not finite:  # The engine then skips the step, and lowers the loss scale.

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from dt_runtime import _C
-from dt_runtime._torch.placement import Placement
+from dt_runtime._torch import session
 
 # What looks at a tensor's memory without going through an operator.
 _RAW = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__array__", "tolist", "__reduce_ex__"}
@@ -16,16 +16,20 @@ _RAW = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "numpy", "__
 class _HostCopy:
     """Read when it is first needed, and again once the parameter has changed."""
 
-    def __init__(self, placement: Placement, parameter: torch.Tensor) -> None:
-        self._placement = placement
+    def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter
         self._dtype = parameter.dtype
-        self._values: tuple[tuple[int, int], torch.Tensor] | None = None
+        self._values: tuple[tuple[int, ...], torch.Tensor] | None = None
 
     def like(self, view: torch.Tensor) -> torch.Tensor:
-        version = (self._placement.updates, self._parameter._version)
+        running = session.current()
+        updates = running.placement.updates if running else 0
+        version = (updates, self._parameter._version, _C._storage_id(self._parameter), _C._writes_to(self._parameter))
         if self._values is None or self._values[0] != version:
-            self._values = version, self._placement.read(self._parameter, self._dtype)
+            if running:
+                self._values = version, running.placement.read(self._parameter, self._dtype)
+            else:  # A lazy copy needs no engine.
+                self._values = version, self._parameter.detach().to("cpu", self._dtype, copy=True)
         return self._values[1].view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
 
@@ -47,9 +51,9 @@ class SavedWeight(torch.Tensor):
     _host: _HostCopy
 
     @classmethod
-    def of(cls, placement: Placement, parameter: torch.Tensor, occasion: int) -> Self:
+    def of(cls, parameter: torch.Tensor, occasion: int) -> Self:
         """Entries of one `occasion` share their copies."""
-        host = _copies.setdefault((occasion, id(parameter)), _HostCopy(placement, parameter))
+        host = _copies.setdefault((occasion, id(parameter)), _HostCopy(parameter))
         return cls._over(parameter.detach(), host)
 
     @classmethod
@@ -73,8 +77,9 @@ class SavedWeight(torch.Tensor):
                 return func(*args, **kwargs)
             if name in _RAW or _asks_for_cpu(name, args, kwargs):
                 return func(own._host.like(own), *args[1:], **kwargs)
-            if name == "__deepcopy__":
-                return own._host.like(own).clone()
+            if name == "__deepcopy__":  # It takes none of the device's memory until it is written to.
+                values = own._host.like(own).clone(memory_format=torch.contiguous_format)
+                return values if own.is_cpu else _C._lazy_copy(values, own.dtype, own.device)
             result = func(*args, **kwargs)
             is_view = type(result) is torch.Tensor and _C.is_paged(result)
             return cls._over(result, own._host) if is_view and name != "__get__" else result

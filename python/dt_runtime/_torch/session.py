@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,19 +12,64 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.utils.weak
+from torch.utils.hooks import RemovableHandle
 
 from dt_runtime import _C
-from dt_runtime._torch.headroom import Headroom
+from dt_runtime._torch import saved_tensors
+from dt_runtime._torch.loose import LooseTensors
 from dt_runtime._torch.placement import Placement
+
+
+class Changes:
+    """Calls `before_forward` at the next forward once the script has had a chance to thaw, add or move parameters.
+
+    Any hook on all modules slows every call of one, so it is there only until then.
+    """
+
+    def __init__(self) -> None:
+        self.before_forward: Callable[[], bool] = lambda: True
+        """Returns whether it has seen to the changes."""
+        self._hook: RemovableHandle | None = None
+
+    def note(self) -> None:
+        if self._hook is None:
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
+
+    def _on_forward(self, _module: torch.nn.Module, _inputs: object) -> None:
+        if torch.compiler.is_compiling() or threading.current_thread() is not threading.main_thread():
+            return
+        if self._hook is not None and self.before_forward():
+            self._hook.remove()
+            self._hook = None
+
+
+changes = Changes()
+optimizers = weakref.WeakSet[torch.optim.Optimizer]()
+"""All that the script has made."""
+
+
+def _optimizer_state() -> set[int]:
+    return {id(value) for optimizer in optimizers for entry in optimizer.state.values() for value in entry.values()}
 
 
 class Session:
     def __init__(self, config: _C.Config) -> None:
         self.engine = _C.Engine(config)
         self.placement = Placement(self.engine)
-        self.headroom = Headroom()
+        self.placement.on_change = changes.note
+        self.loose = LooseTensors(self.placement, _optimizer_state)
+        saved_tensors.hooks.serve(self.engine)
+        self._all_have_orphans = False
         self.models = weakref.WeakKeyDictionary[torch.nn.Module, None]()
         """The models whose gradients are averaged over the ranks, in the order in which they came."""
+        self.replicas = weakref.WeakKeyDictionary[torch.nn.Module, None]()
+        """Those of them whose buffers follow rank 0's."""
+        self.sent = torch.utils.weak.WeakIdKeyDictionary()
+        """The version at which each large buffer last did."""
+        self.without_sync = False
+        self.has_local_gradients = False
+        """The last backward was under no_sync."""
         self.in_backward = False
         self.in_lockstep = False
         self.engines_made = 1
@@ -35,7 +81,9 @@ class Session:
         self.meet()
         with self.placement.set_aside():
             self.engine.close()
-            self.engine = self.placement.engine = _C.Engine(config)
+            self.engine = self.placement.frozen.engine = _C.Engine(config)
+            self.loose = LooseTensors(self.placement, _optimizer_state)
+            saved_tensors.hooks.serve(self.engine)
             self.engines_made += 1
 
     @property
@@ -48,8 +96,12 @@ class Session:
             return bool(self.engine.all_reduce([self.placement.is_in_use(parameters)], "max")[0])
 
     def after_step(self) -> None:
-        self.headroom.after_step()
-        self.placement.may_have_changed = True
+        """Collective."""
+        changes.note()
+        if not self.is_busy:
+            self.placement.free_orphans(together=self._all_have_orphans)
+            self.placement.frozen.after_step()
+            self.loose.after_step()
 
     @contextlib.contextmanager
     def lockstep(self) -> Iterator[None]:
@@ -102,7 +154,8 @@ class Session:
 
     def _save_if_asked(self, folder: Path | None) -> bool:
         path = list(os.fsencode(folder.absolute())) if folder else []
-        length = int(self.engine.all_reduce([len(path)], "max")[0])
+        longest, lacks_orphans = self.engine.all_reduce([len(path), not self.placement.has_shared_orphans], "max")
+        length, self._all_have_orphans = int(longest), not lacks_orphans
         if length > 0:
             padded = torch.tensor(path + [0] * (length - len(path)), dtype=torch.uint8, device="cpu")
             first = next(row for row in self.engine.all_gather(padded).tolist() if row[0] != 0)
@@ -128,18 +181,18 @@ script = Script()
 _sessions: list[Session] = []
 
 
-def _has_own_engine() -> bool:
+def has_own_engine() -> bool:
     return _C._engines_made() > sum(session.engines_made for session in _sessions)
 
 
 def takes_plain_loops() -> bool:
     """Whether dt is to take over optimizers that the script has given to nobody."""
-    return script.launched and not script.has_accelerator and not _has_own_engine()
+    return script.launched and not script.has_accelerator and not has_own_engine()
 
 
 def was_asked_in_vain() -> bool:
     """Whether dt_launch was given settings or ranks that have had no effect so far."""
-    if not script.launched or _has_own_engine():
+    if not script.launched or has_own_engine():
         return False
     running, given, default = start(), _C.Config.from_environment(), _C.Config()
     settings = [name for name, value in vars(_C.Config).items() if isinstance(value, property)]
@@ -171,6 +224,7 @@ def ending() -> Iterator[None]:
             _sessions[0].meet()
     finally:
         if _sessions:
+            saved_tensors.hooks.serve(None)
             _sessions.pop().engine.__exit__(*sys.exc_info())
 
 

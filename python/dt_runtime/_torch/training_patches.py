@@ -1,6 +1,8 @@
 """Sends backward, optimizers' steps and clipping through the engine, so that a training loop needs no change."""
 
+import collections
 import functools
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,9 +16,12 @@ from dt_runtime._torch.optimizer import ManagedOptimizer, parameters_of
 from dt_runtime._torch.wrapping import Function, wrap
 
 _managed = weakref.WeakKeyDictionary[torch.optim.Optimizer, ManagedOptimizer]()
-_unclaimed = weakref.WeakKeyDictionary[torch.optim.Optimizer, bool]()
-"""The optimizers that the script has made and dt has not taken over, and whether a forward has come since."""
+_unclaimed = weakref.WeakKeyDictionary[torch.optim.Optimizer, None]()
+"""The optimizers that the script has made and dt has not taken over, in the order of their making."""
 _stepping: set[int] = set()
+_HOOKS = [
+    f"_optimizer_{call}_{when}_hooks" for call in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")
+]
 _with_late_hooks = torch.utils.weak.WeakIdKeyDictionary()
 
 
@@ -40,8 +45,17 @@ def _can_take(optimizer: torch.optim.Optimizer) -> bool:
     """A loop without an Accelerator gives dt each optimizer that trains something on the engine's device."""
     if not session.takes_plain_loops():
         return False
-    placement = session.start().placement
-    return any(p.requires_grad and placement.is_device(p.device) for p in parameters_of(optimizer))
+    running = session.start()
+    trains = any(p.requires_grad and running.placement.is_device(p.device) for p in parameters_of(optimizer))
+    return trains and not _is_each_ranks_own(running, optimizer)
+
+
+def _is_each_ranks_own(running: session.Session, optimizer: torch.optim.Optimizer) -> bool:
+    """A script that wraps models in DistributedDataParallel has said which parameters its ranks share."""
+    if running.engine.world_size == 1 or not running.models:
+        return False
+    shared = {id(parameter) for model in running.models for parameter in model.parameters()}
+    return shared.isdisjoint(map(id, parameters_of(optimizer)))
 
 
 def _take_plain(optimizer: torch.optim.Optimizer) -> ManagedOptimizer:
@@ -51,26 +65,23 @@ def _take_plain(optimizer: torch.optim.Optimizer) -> ManagedOptimizer:
             "--mixed_precision and --gradient_accumulation_steps are passed on to accelerate. This script has no "
             "Accelerator, so it does its own autocast and accumulation."
         )
+    shared = {id(parameter) for model in running.models for parameter in model.parameters()}
+    if running.engine.world_size > 1 and shared and not shared.issuperset(map(id, parameters_of(optimizer))):
+        running.say_once("an optimizer also has parameters outside DistributedDataParallel. All ranks share those too.")
     return manage(optimizer)
 
 
-def before_forward() -> None:
+def _before_forward() -> bool:
     """The last moment at which the engine can take parameters over without a graph that holds their old data."""
     running = session.current()
     if not torch.is_grad_enabled() or (running is not None and running.is_busy):
-        return
-    if _unclaimed and session.takes_plain_loops():
-        moved = running is not None and running.placement.may_have_changed
-        for optimizer in [each for each, seen in _unclaimed.items() if moved or not seen]:
-            _unclaimed[optimizer] = True  # If it is not taken now, it has another chance at its first step.
-            if _can_take(optimizer):
-                running = session.start()
-                if not running.is_in_use(parameters_of(optimizer)):
-                    _take_plain(optimizer)
-    if running is not None and running.placement.may_have_changed:
-        for managed in managed_optimizers():
-            managed.catch_up(mid_graph=True)
-        running.placement.may_have_changed = False
+        return False
+    for optimizer in list(_unclaimed):  # One that is not taken now has another chance at its first step.
+        if _can_take(optimizer) and not session.start().is_in_use(parameters_of(optimizer)):
+            _take_plain(optimizer)
+    for managed in managed_optimizers() if running else ():
+        managed.catch_up(mid_graph=True)
+    return True
 
 
 def _step(own_step: Function, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +105,8 @@ def _step(own_step: Function, optimizer: torch.optim.Optimizer, *args: Any, **kw
         _leave_alone(optimizer)
         return own_step(optimizer, *args, **kwargs)
 
+    if running is not None and running.has_local_gradients:
+        gradients.explain_no_sync(running)
     takes_closure = "closure" in kwargs or (bool(args) and (args[0] is None or callable(args[0])))
     closure = kwargs.pop("closure") if "closure" in kwargs else args[0] if takes_closure else None
     rest = args[1:] if takes_closure else args
@@ -103,21 +116,21 @@ def _step(own_step: Function, optimizer: torch.optim.Optimizer, *args: Any, **kw
 
     _stepping.add(id(optimizer))
     try:
-        return managed.step(call, closure)
+        result = managed.step(call, closure)
     finally:
         _stepping.discard(id(optimizer))
         vars(optimizer)["_opt_called"] = True  # Without it a scheduler warns that it steps first.
-        session.start().after_step()
+    session.start().after_step()
+    return result
 
 
 def _leave_alone(optimizer: torch.optim.Optimizer) -> None:
     """An optimizer that dt does not manage is about to step whatever has a `.grad`."""
     running, name = session.current(), type(optimizer).__name__
-    paged = [p for p in parameters_of(optimizer) if p.grad is not None and running and running.placement.unit_of(p)]
+    paged = [p for p in parameters_of(optimizer) if p.grad is not None and running and running.placement.has(p)]
     if running and paged:
-        running.say_once(
-            f"{name} was not given to accelerator.prepare, so its parameters and state stay on the device."
-        )
+        why = "was not given to accelerator.prepare" if session.script.has_accelerator else "is this rank's own"
+        running.say_once(f"{name} {why}, so its parameters and state stay on the device.")
         running.placement.keep_resident(paged, together=False)
         state.move_to_parameters(optimizer, paged)
     elif session.was_asked_in_vain():
@@ -131,11 +144,19 @@ def _leave_alone(optimizer: torch.optim.Optimizer) -> None:
 
 def _adapt_step(optimizer: torch.optim.Optimizer) -> None:
     kind = type(optimizer)
+    if kind.__name__ == "ZeroRedundancyOptimizer":
+        raise _C.InputError("dt shards every optimizer. Use the one that ZeroRedundancyOptimizer is given, as it is.")
+    for hooks in _HOOKS:  # A wrapper such as Lookahead may have skipped torch's constructor.
+        if not hasattr(optimizer, hooks):
+            setattr(optimizer, hooks, collections.OrderedDict())
     if not hasattr(kind.step, "runs_under_dt"):
-        own_step = vars(kind.step)["__wrapped__"]  # torch has put the hooks around it.
-        inner = functools.wraps(own_step)(lambda *args, **kwargs: _step(own_step, *args, **kwargs))
-        step = torch.optim.Optimizer.profile_hook_step(inner)
-        vars(step).update(hooked=True, runs_under_dt=True)
+        has_hooks = hasattr(kind.step, "hooked")
+        own_step = vars(kind.step)["__wrapped__"] if has_hooks else kind.step
+        step: Function = functools.wraps(own_step)(lambda *args, **kwargs: _step(own_step, *args, **kwargs))
+        if has_hooks:
+            step = torch.optim.Optimizer.profile_hook_step(step)
+            vars(step)["hooked"] = True
+        vars(step)["runs_under_dt"] = True
         kind.step = step  # type: ignore[method-assign]
     # A scheduler that was made before dt was imported has bound the old step, to learn that it is called.
     bound = vars(optimizer).get("step")
@@ -148,22 +169,25 @@ def _start_optimizer(original: Function, optimizer: torch.optim.Optimizer, *args
     original(optimizer, *args, **kwargs)
     _adapt_step(optimizer)
     if optimizer not in _managed:
-        _unclaimed[optimizer] = False
+        _unclaimed[optimizer] = None
+        session.optimizers.add(optimizer)
+        session.changes.note()
 
 
 def _load_state_value(original: Function, parameter: torch.Tensor, value: torch.Tensor, *args: Any) -> Any:
     """Loaded state waits on the CPU, since all of it may not fit the device. The engine's own keeps its type."""
     running = session.current()
-    unit = running.placement.unit_of(parameter) if running else None
-    if unit is None:
+    if running is None or not running.placement.has(parameter):
         return original(parameter, value, *args)
-    return value if unit.fused else original(torch.empty(0, dtype=parameter.dtype, device="cpu"), value, *args)
+    unit = running.placement.trained_unit_of(parameter)
+    return value if unit and unit.fused else original(torch.empty(0, dtype=parameter.dtype, device="cpu"), value, *args)
 
 
 def ordinary_parameters(running: session.Session) -> list[torch.Tensor]:
     """Those that the ranks train together, and whose gradients are ordinary tensors."""
-    optimizers = [*_managed, *(_unclaimed if session.takes_plain_loops() else ())]
-    everything = [p for model in running.models for p in model.parameters()]
+    unclaimed = _unclaimed if session.takes_plain_loops() else ()
+    optimizers = [*_managed, *(each for each in unclaimed if not _is_each_ranks_own(running, each))]
+    everything: list[torch.Tensor] = [p for model in running.models for p in model.parameters()]
     everything += [p for optimizer in optimizers for p in parameters_of(optimizer)]
     return list({id(p): p for p in everything if p.requires_grad and not running.placement.trained_unit_of(p)}.values())
 
@@ -242,6 +266,8 @@ def _clip_grad_norm(
 
 def install() -> None:
     optimizer = torch.optim.Optimizer
+    session.changes.before_forward = _before_forward
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")  # They are dt's.
     wrap(optimizer, "_patch_step_function", _start_optimizer)  # Both making and unpickling an optimizer call it.
     wrap(optimizer, "_process_value_according_to_param_policy", _load_state_value)
     wrap(torch.autograd, "backward", _backward)

@@ -23,12 +23,13 @@ struct ModelOptions {
   /// Where each parameter's values come from, by its name in the module; buffers found there are read too. Without
   /// it, the values are those that the module holds on rank 0.
   std::optional<Weights> weights;
-  /// The type that the model computes in. Without it, Engine::dtype().
+  /// The type that the model computes in. Without it, Engine::dtype(). Frozen parameters that all have one type, such
+  /// as quantised bytes, may keep any.
   std::optional<at::ScalarType> dtype;
   /// Stores and moves the large frozen weights as fp8, which changes them. They still compute in `dtype`.
   bool store_as_fp8 = false;
   /// For Engine::manage: the model is this rank's own, whole and with the values that it holds here. Neither manage()
-  /// nor release() is then collective.
+  /// nor release() is then collective. If it is offloaded and has `weights` in files, it stays in those.
   bool alone = false;
   /// Code that asks for the address of a parameter that is away, as torch::save does, gets an exception. Without this
   /// it gets null, which suits libraries that only compare addresses.
@@ -117,8 +118,8 @@ class Engine {
   /// Collective.
   void barrier();
 
-  /// Frees the device memory that caches weights. Call it before work that needs more memory than a training step,
-  /// such as validation; the cache comes back after the next step. One rank may call it alone.
+  /// Frees the device memory that caches weights. That cache gives way by itself to an allocation of LibTorch's, so
+  /// call it to make room for others. It comes back after the next step. One rank may call it alone.
   /// On one rank, after a micro-batch has failed, it also lets Optimizer::zero_grad discard the unfinished step.
   void trim();
 

@@ -6,10 +6,13 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "dt/engine.h"
+#include "dt/plan.h"
 
 // What a binding needs to give a loop that knows nothing of dt the results of plain PyTorch. The Python package is
 // built on it. Gradients and optimizer state become paged tensors, which operators may read and write like weights.
@@ -64,5 +67,44 @@ void page_out(Engine& engine, const at::Tensor& tensor);
 
 /// Takes up a loss scale that was saved elsewhere. Only an engine in fp16 has one.
 void set_loss_scale(Engine& engine, double scale);
+
+/// Returns a paged tensor on `device` that is converted from `original` for each use, and holds no memory between them.
+/// Once it is written to, it is a tensor of its own.
+[[nodiscard]] at::Tensor lazy_copy(const at::Tensor& original, at::ScalarType dtype, at::Device device);
+/// Returns what a whole lazy_copy() is converted from, which after a write is its own memory.
+[[nodiscard]] std::optional<at::Tensor> original_of(const at::Tensor& tensor);
+/// Counts the writes to a paged tensor that this rank has made or has learnt of. An optimizer's steps are left out.
+[[nodiscard]] std::int64_t writes_to(const at::Tensor& tensor);
+
+/// Calls a kernel that is no operator, while those of its tensors that are paged have an address.
+void call_resident(const std::vector<at::Tensor>& read, const std::vector<at::Tensor>& written,
+                   const std::function<void()>& kernel);
+/// Calls code inside which LibTorch would hide paged tensors from dt, as it does in a subclass's __torch_dispatch__.
+void call_with_paging(const std::function<void()>& code);
+/// The bytes of the tensors on the device that are not the engine's.
+[[nodiscard]] std::int64_t loose_bytes(Engine& engine);
+/// Frees the weight cache, after a failed allocation that it could not give way to. Returns whether there was one.
+[[nodiscard]] bool drop_weight_cache();
+
+/// A tensor that autograd has saved for backward, and that may wait in host memory.
+class SavedTensor {
+ public:
+  virtual ~SavedTensor() = default;
+  [[nodiscard]] virtual at::Tensor get() = 0;
+};
+/// This is the pack hook that lets saved activations give way. A parameter is kept as the tensor that it is.
+[[nodiscard]] std::shared_ptr<SavedTensor> save_for_backward(Engine& engine, const at::Tensor& tensor,
+                                                             bool is_parameter);
+
+/// If the process has the simulated CUDA GPU, makes that compute the operators that have been registered so far, and
+/// returns true.
+bool simulate_cuda(const Config& config);
+
+// In a dry run on that GPU, a binding says what the script is doing. The first phase is "loading".
+void see_phase(Engine& engine, const std::string& name);
+/// Comes after each optimizer step. The last one gives the plan its times.
+void see_step(Engine& engine);
+/// Collective.
+[[nodiscard]] Plan end_dry_run(Engine& engine);
 
 } // namespace dt::interop

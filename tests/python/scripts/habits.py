@@ -223,7 +223,7 @@ def the_ranks_talk():
 def misuse_is_named():
     model = stack()
     model, optimizer = accelerator.prepare(model, adamw(model))
-    with pytest.raises(dt_runtime.InputError, match="torch.autograd.grad"):
+    with pytest.raises(dt_runtime.InputError, match=r"torch\.autograd\.grad"):
         accelerator.backward(loss_of(model, 0), create_graph=True)
     accelerator.backward(loss_of(model, 0))
     weight = next(model.parameters())
@@ -231,9 +231,9 @@ def misuse_is_named():
         weight.grad.data_ptr()
     if ranks == 1:  # A failure in the middle of backward would leave the other ranks behind.
         optimizer.zero_grad()
-        with weight.register_post_accumulate_grad_hook(lambda _: optimizer.step()):
-            with pytest.raises(dt_runtime.InputError, match="while backward is running"):
-                accelerator.backward(loss_of(model, 0))
+        hook = weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+        with hook, pytest.raises(dt_runtime.InputError, match="while backward is running"):
+            accelerator.backward(loss_of(model, 0))
     accelerator.save_state(folder / "early")
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
@@ -292,21 +292,46 @@ def a_checkpoint_is_the_state_at_its_call():
         assert_same(model, then)
 
 
-def validation_gets_the_room_of_the_cache():
-    model, encoder = stack(width=256, depth=40), stack(width=256).to(device)
-    model, optimizer = accelerator.prepare(model, adamw(model))
-    for _ in range(3):
-        with torch.no_grad():
-            x = encoder(torch.ones(1, 256, device=device))
-        accelerator.backward(model(x).sum())
-        optimizer.step()
-        optimizer.zero_grad()
-    with torch.no_grad():
-        x = encoder(x)
-        list(torch.utils.data.DataLoader([torch.ones(1)], num_workers=1, collate_fn=torch.nn.Identity()))
-        assert engine.memory().device["cached weights"] > 0
-        model(x)
-        assert not engine.memory().device.get("cached weights")
+def buffers_follow_rank_0():
+    model = torch.nn.Sequential(stack(), torch.nn.BatchNorm1d(32))
+    plain = copy.deepcopy(model)
+    model, _ = accelerator.prepare(model, adamw(model))
+    accelerator.backward(loss_of(model, 0))
+    plain(torch.randn(6, 32, generator=torch.Generator().manual_seed(0)).chunk(ranks)[0])
+    torch.testing.assert_close([each.cpu() for each in model.buffers()], list(plain.buffers()))
+
+
+def a_kept_state_dict_follows_writes_and_its_copy_does_not():
+    model = stack().requires_grad_(False).to(device)
+    kept = model.state_dict()
+    copied = copy.deepcopy(kept)
+    before = kept["0.weight"].cpu().clone()
+    model[0].weight.data.mul_(2)
+    assert torch.equal(kept["0.weight"].cpu(), 2 * before)
+    assert torch.equal(copied["0.weight"].add_(kept["0.weight"]).cpu(), 3 * before)
+
+
+def tying_by_data_is_refused():
+    model = stack()
+    accelerator.prepare(model, adamw(model))
+    with pytest.raises(dt_runtime.InputError, match="register one parameter under both names"):
+        model[0].weight.data = model[2].weight.data
+
+
+def a_wrapper_that_skips_the_optimizers_constructor():
+    class Halving(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.defaults, self.state = inner, inner.param_groups, inner.defaults, {}
+
+        @torch.no_grad()
+        def step(self, closure=None):
+            self.inner.step(closure)
+            self.param_groups[0]["params"][0].mul_(0.5)
+
+        def zero_grad(self, set_to_none=True):
+            self.inner.zero_grad(set_to_none)
+
+    train_both(lambda model: Halving(torch.optim.SGD(model.parameters(), 0.1)))
 
 
 warnings.simplefilter("error", UserWarning)
