@@ -89,9 +89,7 @@ def main() -> None:
         if arguments.host_cost:
             compare_host_cost(rows[0][0], scratch)
             return
-        print(
-            "| Model | GPU | Host | Dry run | Planned | Reserved | Difference | Planned host | Disk in a step | Modelled step |"
-        )
+        print("| Model | GPU | Host | Dry run | Planned | Reserved | Difference | Host peak | Disk | Step |")
         verdicts = [fits_as_planned(*row, scratch) for row in rows]
     if not all(verdicts):
         raise SystemExit("A plan did not hold.")

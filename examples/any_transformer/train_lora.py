@@ -29,7 +29,7 @@ accelerator = Accelerator()
 set_seed(0, device_specific=True)
 
 
-class OneStep(FlowMatchEulerDiscreteScheduler):  # type: ignore[misc]
+class OneStep(FlowMatchEulerDiscreteScheduler):
     sigma = 1.0
 
     def set_timesteps(
@@ -46,9 +46,9 @@ dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_pr
 pipe = DiffusionPipeline.from_pretrained(args.model, torch_dtype={"default": dtype, "vae": torch.float32})
 if "FlowMatch" not in type(pipe.scheduler).__name__ and not pipe.scheduler.config.get("use_flow_sigmas"):
     raise SystemExit(f"{args.model} does not use flow matching.")
-pipe.scheduler = scheduler = OneStep()
+pipe.scheduler = scheduler = OneStep.from_config({})
 pipe.set_progress_bar_config(disable=True)
-models = {
+models: dict[str, Any] = {
     name: part.requires_grad_(False) for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)
 }
 pipe.to(accelerator.device)  # Under dt_launch this copies nothing, however large the models are.

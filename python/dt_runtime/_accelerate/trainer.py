@@ -29,7 +29,7 @@ def _settings_of(config: Path) -> dict[str, str]:
         "/usr/bin/env",
         "-0",
     ]
-    done = subprocess.run(command, capture_output=True, text=True, env=outside, check=False)
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=outside, check=False)
     if done.returncode != 0:
         raise _C.InputError(done.stderr.strip().removeprefix("error: "))
     if os.environ.get("RANK", "0") == "0":
@@ -57,7 +57,7 @@ def _read_arguments(original: Function, arguments: Any) -> None:
 
 def _load_optimizer(original: Function, *args: Any, **kwargs: Any) -> Any:
     """On several ranks Trainer would load the whole state onto the device."""
-    load = torch.load
+    load: Function = torch.load
     with unittest.mock.patch("torch.load", lambda *given, **options: load(*given, **options | {"map_location": "cpu"})):
         return original(*args, **kwargs)
 

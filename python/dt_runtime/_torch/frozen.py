@@ -169,7 +169,7 @@ class FrozenTensors:
 
     def detach(self, tensors: Iterable[torch.Tensor]) -> None:
         """Makes them ordinary tensors on the CPU, on this rank alone."""
-        units = {}
+        units: dict[FrozenUnit, None] = {}
         for tensor in tensors:
             if unit := self.unit_of(tensor):
                 units[unit] = None

@@ -154,5 +154,5 @@ def install() -> None:
         return _apply_function(own_apply.__get__(None, kind), kind, *args, **kwargs)
 
     hide_from_compiler(apply, _apply_function)
-    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
+    torch.autograd.Function.apply = classmethod(apply)
     wrap(torch.autograd.function.BackwardCFunction, "apply", _run_backward)

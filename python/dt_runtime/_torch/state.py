@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from dt_runtime import _C
-from dt_runtime._torch.placement import Unit, set_data
+from dt_runtime._torch.parts import set_data
+from dt_runtime._torch.placement import Unit
 from dt_runtime._torch.session import Session
 
 Entry = dict[str, Any]

@@ -43,7 +43,7 @@ def call_with(variable: contextvars.ContextVar[Any], value: object, call: Callab
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
+        self.actions: dict[str, list[Callable[[ModuleType], object]]] = {}
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(fullname, path) if fullname in self.actions else None
@@ -60,7 +60,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 _finder = _Finder()
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Calls `action` once the script has imported the module. Importing it here would cost every script seconds."""
     if name in sys.modules:
         action(sys.modules[name])
