@@ -36,8 +36,9 @@ std::string extension_of(const fs::path& path) {
 
 bool has_image_extension(const fs::path& path) {
   constexpr auto kExtensions = std::to_array<std::string_view>(
-      {".png",  ".jpg",  ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic",
-       ".heif", ".avif", ".jxl",  ".jp2", ".j2k",  ".hif",  ".mpo", ".ppm", ".pgm", ".pbm",  ".dng"});
+      {".png",  ".jpg",  ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff",
+       ".heic", ".heif", ".avif", ".jxl", ".jp2",  ".j2k",  ".hif", ".mpo", ".ppm", ".pgm",
+       ".pbm",  ".dng",  ".dib",  ".ico", ".tga",  ".pcx",  ".sgi", ".qoi", ".dds"});
   return std::ranges::find(kExtensions, extension_of(path)) != kExtensions.end();
 }
 

@@ -24,13 +24,26 @@ struct Format {
   const char* loader = nullptr;
   /// The decoder holds the whole image so many times over, at four samples a pixel.
   int copies = 0;
+  /// This is dt's own reader, for a format that has no loader.
+  StoredImage (*open)(std::string_view) = nullptr;
+  /// Other files start so too, so only a file's name can say that it is meant as an image.
+  bool ambiguous = false;
 };
+
+constexpr Format own(std::string_view name, std::string_view signature, decltype(Format::open) open) {
+  return {.name = name, .offset = 0, .signature = signature, .open = open};
+}
+
+constexpr Format ambiguous(std::string_view name, std::size_t offset, std::string_view signature,
+                           decltype(Format::open) open) {
+  return {.name = name, .offset = offset, .signature = signature, .open = open, .ambiguous = true};
+}
 
 constexpr auto kFormats = std::to_array<Format>({{"PNG", 0, "\x89PNG\r\n\x1a\n", "pngload_source"},
                                                  {"JPEG", 0, "\xff\xd8\xff", "jpegload_source"},
                                                  {"WebP", 8, "WEBP", "webpload_source", 4},
                                                  {"GIF", 0, "GIF8", "gifload_source", 2},
-                                                 {"BMP", 0, "BM"},
+                                                 own("BMP", "BM", open_bmp),
                                                  {"camera raw", 8, "CR\2\0"sv},
                                                  {"camera raw", 4, "ftypcrx "},
                                                  {"TIFF", 0, "II*\0"sv, "tiffload_source", 2},
@@ -49,7 +62,20 @@ constexpr auto kFormats = std::to_array<Format>({{"PNG", 0, "\x89PNG\r\n\x1a\n",
                                                  {"PGM", 0, "P5\n", "ppmload_source", 1},
                                                  {"PPM", 0, "P6\n", "ppmload_source", 1},
                                                  {"Photoshop", 0, "8BPS"},
-                                                 {"OpenEXR", 0, "v/1\x01"}});
+                                                 {"OpenEXR", 0, "v/1\x01"},
+                                                 own("QOI", "qoif", open_qoi),
+                                                 own("DDS", "DDS |\0"sv, open_dds),
+                                                 own("SGI", "\x01\xda", open_sgi),
+                                                 ambiguous("ICO", 0, "\0\0\1\0"sv, open_ico),
+                                                 ambiguous("DIB", 0, "(\0\0\0"sv, open_dib),
+                                                 ambiguous("PCX", 0, "\n\5\1", open_pcx),
+                                                 ambiguous("PCX", 0, "\n\2\1", open_pcx),
+                                                 ambiguous("TGA", 1, "\1\1", open_tga),
+                                                 ambiguous("TGA", 1, "\1\x09", open_tga),
+                                                 ambiguous("TGA", 1, "\0\2"sv, open_tga),
+                                                 ambiguous("TGA", 1, "\0\x0a"sv, open_tga),
+                                                 ambiguous("TGA", 1, "\0\3"sv, open_tga),
+                                                 ambiguous("TGA", 1, "\0\x0b"sv, open_tga)});
 
 const Format* format_of(std::string_view bytes) {
   const auto* found = std::ranges::find_if(kFormats, [&](const Format& format) {
@@ -95,15 +121,8 @@ bool is_camera_raw(std::string_view tiff) {
 /// A PNG's EXIF data may follow its pixels, where libvips does not look.
 std::uint64_t png_orientation(std::string_view png) {
   constexpr std::uint64_t kOrientation = 274;
-  constexpr std::uint64_t kFrameBytes = 12; // This is a chunk's length, type and checksum.
-  const HeaderNumbers numbers{png, /*big_endian=*/true};
-  for (std::uint64_t chunk = 8; chunk + kFrameBytes <= png.size(); chunk += kFrameBytes + numbers.at(chunk, 4)) {
-    if (const std::string_view type = png.substr(chunk + 4, 4); type == "eXIf" || type == "IEND") {
-      const std::string_view exif = png.substr(chunk + 8, numbers.at(chunk, 4));
-      return tiff_tag(exif.substr(exif.starts_with("Exif\0\0"sv) ? 6 : 0), kOrientation);
-    }
-  }
-  return 0;
+  const std::string_view exif = png_chunk(png, "eXIf", "IEND");
+  return tiff_tag(exif.substr(exif.starts_with("Exif\0\0"sv) ? 6 : 0), kOrientation);
 }
 
 /// Encoders write about ten scans. Each costs a pass over the image, however few bytes it has.
@@ -139,7 +158,8 @@ Size checked_size(std::uint64_t width, std::uint64_t height) {
 }
 
 bool starts_like_an_image(std::string_view bytes) {
-  return format_of(bytes) != nullptr;
+  const Format* format = format_of(bytes);
+  return format != nullptr && !format->ambiguous;
 }
 
 StoredImage open_stored(std::string_view bytes) {
@@ -147,8 +167,8 @@ StoredImage open_stored(std::string_view bytes) {
   if (format == nullptr) {
     refuse_unknown(bytes);
   }
-  if (format->name == "BMP") {
-    return open_bmp(bytes);
+  if (format->open != nullptr) {
+    return format->open(bytes);
   }
   if (format->loader == nullptr || is_camera_raw(bytes)) {
     throw InputError(fmt::format("it is {}, which must be exported as JPEG or PNG first",
@@ -157,6 +177,9 @@ StoredImage open_stored(std::string_view bytes) {
   StoredImage stored = open_with_vips(bytes, format->loader, format->name);
   if (format->name == "PNG") {
     stored.orientation = png_orientation(bytes);
+    stored.space = png_colour_space(bytes, !stored.profile.empty());
+  } else if (format->loader == "heifload_source"sv && stored.profile.empty()) {
+    stored.space = heif_colour_space(bytes);
   } else if (format->name == "JPEG" && stored.scratch_bytes > 0) {
     limit_scans(bytes);
   }

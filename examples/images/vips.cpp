@@ -54,6 +54,17 @@ std::string_view profile_in(const VipsImage* image) {
   return {static_cast<const char*>(data), size};
 }
 
+/// A camera that is set to Adobe RGB embeds no profile, and says so only by this mark in its EXIF data.
+std::optional<ColourSpace> exif_colour_space(const VipsImage* image) {
+  constexpr const char* kField = "exif-ifd4-InteroperabilityIndex";
+  const char* mark = "";
+  if (vips_image_get_typeof(image, kField) == 0 || vips_image_get_string(image, kField, &mark) != 0 ||
+      !std::string_view(mark).starts_with("R03")) {
+    return std::nullopt;
+  }
+  return ColourSpace{{0.3127, 0.329, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06}, Curve::Power, 2.2};
+}
+
 std::string encode(const Image& image, const char* suffix) {
   start_vips();
   const auto pixels = owned(vips_image_new_from_memory(image.pixels.data(), image.pixels.size(), image.width,
@@ -90,6 +101,7 @@ StoredImage open_with_vips(std::string_view bytes, const char* loader, std::stri
   }
   if (has_device_colours(*image)) {
     stored.profile = profile_in(made);
+    stored.space = stored.profile.empty() ? exif_colour_space(made) : std::nullopt;
   } else {
     require(vips_colourspace(image.get(), &made, VIPS_INTERPRETATION_sRGB, nullptr));
     image = owned(made);

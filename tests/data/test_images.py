@@ -75,6 +75,43 @@ def test_formats_are_told_by_content(readers, tmp_path, kind, mode, settings):
     assert_decodes_like_pillow(readers, tmp_path / "image.gif")
 
 
+@pytest.mark.parametrize(
+    ("kind", "modes", "settings"),
+    [
+        *(("TGA", "RGB RGBA L LA P", {"rle": rle, "orientation": up}) for rle, up in [(False, -1), (True, 1)]),
+        ("PCX", "RGB L P 1", {}),
+        ("QOI", "RGB RGBA", {}),
+        *(("SGI", "RGB RGBA L", {"bpc": depth}) for depth in (1, 2)),
+        ("DDS", "RGB RGBA L LA", {}),
+        ("DIB", "RGB L P 1", {}),
+        ("ICO", "RGB RGBA", {}),
+        ("ICO", "RGB RGBA L P", {"bitmap_format": "bmp"}),
+    ],
+)
+def test_formats_that_libvips_lacks(readers, tmp_path, kind, modes, settings):
+    image = with_alpha(37, 35)
+    image.paste((200, 9, 255, 90), (3, 2, 37, 9))
+    # QOI has a code for each size of step between neighbours.
+    image.paste(
+        Image.fromarray(
+            np.cumsum(np.asarray(image) % [3, 3, 3, 1], 1).astype(np.uint8) + np.uint8([0, 0, 0, 255])
+        ).crop((0, 0, 37, 8)),
+        (0, 12),
+    )
+    for mode in modes.split():
+        (image.convert("RGB") if mode == "P" else image).convert(mode).save(tmp_path / "image", kind, **settings)
+        assert_decodes_like_pillow(readers, tmp_path / "image")
+
+
+def test_an_sgi_file_in_runs_and_an_icon_with_holes(readers, tmp_path):
+    header = struct.pack(">HBBHHHH", 474, 1, 1, 2, 5, 2, 1).ljust(512, b"\0") + struct.pack(">4I", 528, 531, 3, 6)
+    (tmp_path / "runs.sgi").write_bytes(header + bytes([5, 70, 0, 0x82, 1, 2, 3, 9, 0]))
+    assert decoded(readers, tmp_path / "runs.sgi")[..., 0].tolist() == [[1, 2, 9, 9, 9], [70] * 5]
+    bitmap = struct.pack("<IiiHH24x", 40, 4, 4, 1, 24) + bytes(range(24)) + b"\xa0\0\0\0\x10\0\0\0"
+    (tmp_path / "holes.ico").write_bytes(struct.pack("<3H4B2H2I", 0, 1, 1, 4, 2, 0, 0, 1, 24, len(bitmap), 22) + bitmap)
+    assert decoded(readers, tmp_path / "holes.ico")[..., 2].tolist() == [[12, 15, 18, 255], [255, 3, 255, 9]]
+
+
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 @pytest.mark.parametrize(("kind", "orientation"), [("HEIF", 1), ("HEIF", 6), ("AVIF", 2), ("AVIF", 8), ("JXL", 1)])
 def test_a_phones_photo_is_upright_and_in_srgb(readers, tmp_path, kind, mode, orientation):
@@ -149,7 +186,27 @@ def test_resizing_gives_pillows_very_pixels(readers, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "kind", ["PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "JPEG2000", "PPM", "AVIF", "HEIF", "JXL"]
+    "kind",
+    [
+        "PNG",
+        "JPEG",
+        "WEBP",
+        "BMP",
+        "GIF",
+        "TIFF",
+        "JPEG2000",
+        "PPM",
+        "AVIF",
+        "HEIF",
+        "JXL",
+        "TGA",
+        "PCX",
+        "QOI",
+        "SGI",
+        "DDS",
+        "DIB",
+        "ICO",
+    ],
 )
 def test_a_file_that_is_cut_short_is_named(readers, tmp_path, kind):
     whole = io.BytesIO()
@@ -239,6 +296,10 @@ def with_scans(count):
         (b"", "the file is empty"),
         (saved(random_image(6, 6), "TIFF", tiffinfo={254: 1}), "it is camera raw"),
         (saved(Image.new("F", (6, 6)), "TIFF"), "not 8 or 16 bits"),
+        (
+            saved(random_image(8, 8), "DDS", pixel_format="DXT1"),
+            "DDS of a .*compressed kind, which must be saved as PNG",
+        ),
         (with_scans(200), "limit of 100 scans"),
         (b"\n<!DOCTYPE html><title>404</title>", "it is a web page"),
         (b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>', "an SVG drawing"),
