@@ -119,6 +119,8 @@ bool has_free_tags(std::string_view caption, const CaptionOptions& options) {
 void complete_captions(std::span<Record> records, const CaptionOptions& options, Problems& problems, Notes& notes) {
   const bool some_have_their_own =
       std::ranges::any_of(records, [](const Record& record) { return !record.captions.empty(); });
+  const std::string prefix = options.prefix.empty() ? "" : with_trigger(options.prefix, options) + " ";
+  const std::string suffix = options.suffix.empty() ? "" : " " + with_trigger(options.suffix, options);
   for (Record& record : records) {
     if (record.captions.empty()) {
       record.captions = {options.prompt.value_or("")};
@@ -142,8 +144,7 @@ void complete_captions(std::span<Record> records, const CaptionOptions& options,
         lines = {caption};
       }
       for (const std::string_view line : lines) {
-        completed.push_back(fmt::format("{}{}{}{}{}", options.prefix, options.prefix.empty() ? "" : " ", line,
-                                        options.suffix.empty() ? "" : " ", options.suffix));
+        completed.push_back(fmt::format("{}{}{}", prefix, line, suffix));
       }
     }
     record.captions = std::move(completed);

@@ -56,7 +56,8 @@ std::vector<std::string> caption_endings(const std::string& extension) {
 struct IndexedFolder {
   FolderListing listing;
   NameIndex captions;
-  NameIndex masks;
+  /// The names of these mark them as the masks or conditions that the run takes.
+  NameIndex labels;
   NameIndex overlays;
 };
 
@@ -121,7 +122,9 @@ class FolderReader {
         continue;
       }
       if (const auto stem = masked_stem(file.name); stem && options_.overlay == Content::Mask) {
-        folder.masks.add(*stem, file);
+        folder.labels.add(*stem, file);
+      } else if (file.kind == FileKind::Condition && options_.overlay == Content::Colour) {
+        folder.labels.add(conditioned_stem(file.name), file);
       }
       if (file.kind == FileKind::Image) {
         folder.overlays.add(has_image_extension(file.name) ? without_extension(file.name) : file.name, file);
@@ -225,7 +228,11 @@ class FolderReader {
                    Record& record) {
     const char* noun = options_.overlay == Content::Mask ? "mask" : "conditioning image";
     const auto look_in = [&](const IndexedFolder& folder, const NameIndex& index) {
-      const std::vector<ListedFile*> found = index.find_for(image);
+      std::vector<ListedFile*> found = index.find_for(image);
+      // A photo may be its own condition, as for a tile ControlNet, but its brightness is no mask.
+      if (&folder == &own && &index == &own.overlays && options_.overlay == Content::Mask) {
+        found.clear();
+      }
       if (found.size() > 1) {
         problems_.push_back(fmt::format(R"({} has the {}s "{}" and "{}" in {}. Keep one.)", record.images[0].name(),
                                         noun, printable(found[0]->name), printable(found[1]->name),
@@ -240,13 +247,14 @@ class FolderReader {
       return !found.empty();
     };
     for (const IndexedFolder* folder : folders) {
-      if (look_in(*folder, folder->masks) || look_in(*folder, folder->overlays)) {
+      if (look_in(*folder, folder->labels) || look_in(*folder, folder->overlays)) {
         return;
       }
     }
-    if (!look_in(own, own.masks) && !folders.empty()) {
-      problems_.push_back(fmt::format(R"({} has no {}. Put an image with the stem "{}" in {}.)",
+    if (!look_in(own, own.labels) && !folders.empty()) {
+      problems_.push_back(fmt::format(R"({} has no {}. Put an image with the stem "{}{}" in {}.)",
                                       record.images[0].name(), noun, printable(without_extension(image)),
+                                      folders[0] == &own ? "-masklabel" : "",
                                       printable(folders[0]->listing.folder.string())));
     }
   }
@@ -271,7 +279,8 @@ class FolderReader {
       return "these lists are not read, since the folder is read as images. --dataset_name with --caption_column "
              "reads a metadata.jsonl or metadata.csv.";
     }
-    return "these files are passed over. If some are captions, name their ending with --caption_extension.";
+    return "these files are passed over. If some are captions, name their ending with --caption_extension, and if "
+           "some are images, save them as PNG or JPEG.";
   }
 
   void note_unused_files(const FolderListing& listing) {

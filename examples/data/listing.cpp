@@ -48,7 +48,7 @@ void mark_masks(std::vector<ListedFile>& files) {
     if (stem.ends_with(kMaskLabel)) {
       file.kind = FileKind::Mask;
     } else if (stem.ends_with(kConditionLabel)) {
-      file.kind = FileKind::Other;
+      file.kind = FileKind::Condition;
     } else if (stem.ends_with("mask") && masked_stem(file.name)) {
       doubtful.push_back(&file);
     }
@@ -134,6 +134,10 @@ std::optional<std::string> masked_stem(const std::string& name) {
     }
   }
   return std::nullopt;
+}
+
+std::string conditioned_stem(const std::string& name) {
+  return name.substr(0, without_extension(name).size() - kConditionLabel.size());
 }
 
 std::optional<RepeatedFolder> as_repeated_folder(std::string_view name) {

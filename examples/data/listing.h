@@ -15,6 +15,8 @@ enum class FileKind : std::uint8_t {
   Image,
   /// Its name marks it as the mask of another image, as 3-masklabel.png is that of 3.png.
   Mask,
+  /// Its name marks it as the conditioning image of another, as 3-condlabel.png is that of 3.png.
+  Condition,
   Other,
 };
 
@@ -46,6 +48,9 @@ struct FolderListing {
 
 /// Gives the stem of the image that a file is named as the mask of: "3" for 3-masklabel.png, 3_mask.png or 3.mask.png.
 [[nodiscard]] std::optional<std::string> masked_stem(const std::string& name);
+
+/// Gives the stem of the image that a file of the kind Condition belongs to.
+[[nodiscard]] std::string conditioned_stem(const std::string& name);
 
 /// This is a folder that is named as kohya's trainers expect, such as "10_sks dog".
 struct RepeatedFolder {

@@ -57,6 +57,19 @@ void ImageSet::require_unmasked_pixels() const {
       "what should count, or train without masks.");
 }
 
+bool ImageSet::masks_hide_pixels(std::size_t most) const {
+  const std::size_t count = std::min(most, items_.size());
+  for (std::size_t turn = 0; turn < count; ++turn) {
+    const std::size_t i = turn * items_.size() / count;
+    const Size whole = items_[i].framing.scaled;
+    if (records_[i].images.size() > 1 &&
+        std::ranges::min(records_[i].images[1].load({whole, whole}, filter_).pixels) < UINT8_MAX) {
+      return true;
+    }
+  }
+  return false;
+}
+
 void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {
   for (std::size_t i = 0; i < items_.size() && !crops_vary_; ++i) {
     items_[i].entry = images.size();

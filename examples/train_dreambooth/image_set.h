@@ -29,6 +29,8 @@ class ImageSet {
 
   /// Throws InputError if the masks leave nothing of any image.
   void require_unmasked_pixels() const;
+  /// Says whether a mask hides anything, among at most `most` that are spread over the set, since each is decoded.
+  [[nodiscard]] bool masks_hide_pixels(std::size_t most) const;
   /// Appends those that belong in the cache.
   void list_for_encoding(std::vector<FramedImage>& images);
 

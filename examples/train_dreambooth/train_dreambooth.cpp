@@ -50,6 +50,7 @@ class DreamBoothTask final : public DiffusionTask {
         learner_(run, options_, pipeline_) {
     read_images();
     instances_->require_unmasked_pixels();
+    note_opaque_images();
     first_prompt_ = pipeline_.add_captions(run_.options.validation_prompts);
     pipeline_.note_captions();
     note_unused_tokens();
@@ -220,6 +221,16 @@ class DreamBoothTask final : public DiffusionTask {
   void fill_mask(Tensors& row) const {
     if ((options_.masked_loss || options_.alpha_mask) && !row.contains("mask")) {
       row["mask"] = at::ones({1, row["noise"].size(1), row["noise"].size(2)});
+    }
+  }
+
+  void note_opaque_images() const {
+    constexpr std::size_t kMostDecoded = 16;
+    if (options_.alpha_mask && !instances_->masks_hide_pixels(kMostDecoded)) {
+      run_.console.say(
+          fmt::format("note: --alpha_mask hides nothing in an opaque image, and the {} of {} that were "
+                      "checked are all opaque. --masked_loss takes masks from other files.",
+                      std::min(kMostDecoded, instances_->count()), instances_->count()));
     }
   }
 

@@ -61,7 +61,7 @@ def test_a_checkpoint_holds_its_lora_and_another_run_starts_from_it(run, tiny_fl
     assert result.read_bytes() != (first.output / "checkpoint-1" / LORA).read_bytes()
     assert not list(first.output.glob(".*"))
     pipeline = diffusers.FluxPipeline.from_pretrained(tiny_flux)
-    pipeline.load_lora_weights(first.output / "checkpoint-2", weight_name=LORA)
+    pipeline.load_lora_weights(first.output / "checkpoint-2")
     layer = pipeline.transformer.transformer_blocks[0].attn.to_q
     change = changes_in(result)["transformer.transformer_blocks.0.attn.to_q"]
     assert change.norm() > 0

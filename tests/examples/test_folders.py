@@ -62,10 +62,30 @@ def test_a_mask_beside_its_image_is_never_trained_on_and_masks_its_loss(read, ma
     assert images(read(files, "--dataset_name @img --instance_prompt dog")) == images(plain)
 
 
+def test_a_photo_is_never_its_own_mask(read):
+    files = ["img/1.png", "img/1-masklabel.png", "img/2.png"]
+    reply = read(files, "--instance_data_dir @img --instance_prompt dog --masked_loss --conditioning_data_dir @img")
+    assert reply["problems"] == ['img/2.png has no mask. Put an image with the stem "2-masklabel" in img.']
+
+
+def test_a_condition_beside_its_image_is_taken_before_the_image_itself(read):
+    files = ["img/1.png", "img/1-condlabel.png", "img/2.png"]
+    reply = read(files, "--train_data_dir @img --conditioning_data_dir @img --instance_prompt dog", CONTROLNET)
+    assert [row[:2] for row in reply["rows"]] == [["img/1.png", "img/1-condlabel.png"], ["img/2.png", "img/2.png"]]
+
+
+def test_every_format_is_listed_or_named(read_folder):
+    taken = [f"img/{ending}.{ending}" for ending in ("TGA", "dds", "dib", "ico", "pcx", "qoi", "sgi")]
+    others = {"img/a.icns": "icns", "img/b.bin": b"\0\0\2\0"}
+    reply = read_folder(dict.fromkeys(taken, "") | others, "--instance_prompt dog")
+    assert images(reply) == taken
+    assert noted(reply, "save them as PNG") == list(others)
+
+
 def test_labels_without_their_image_are_no_images_either(read_folder):
-    reply = read_folder(["img/1.png", "img/1-condlabel.png", "img/2-masklabel.png"], "--instance_prompt dog")
+    reply = read_folder(["img/1.png", "img/3-condlabel.png", "img/2-masklabel.png"], "--instance_prompt dog")
     assert images(reply) == ["img/1.png"]
-    assert sorted(noted(reply, "")) == ["img/1-condlabel.png", "img/2-masklabel.png"]
+    assert sorted(noted(reply, "")) == ["img/2-masklabel.png", "img/3-condlabel.png"]
 
 
 def test_subfolders_with_repeats(read_folder):
@@ -189,6 +209,11 @@ def test_a_placeholder_stands_for_the_instance_prompt(read_caption, placeholder)
     reply = read_caption(f"{placeholder} on grass", "--instance_prompt 'sks dog'")
     assert captions(reply) == [["sks dog on grass"]]
     assert noted(reply, "takes the place of") == ["d/a.png"]
+
+
+def test_a_placeholder_may_be_in_the_prefix_or_suffix(read_caption):
+    reply = read_caption("on grass,", "--instance_prompt sks --caption_prefix [trigger] --caption_suffix [name]")
+    assert captions(reply) == [["sks on grass, sks"]]
 
 
 def test_a_trigger_that_nothing_defines_is_refused(read_caption):

@@ -7,7 +7,7 @@ import pytest
 from launching import launch
 from PIL import Image, ImageDraw
 from rows import write_rows
-from support.images import DISPLAY_P3, blended, in_srgb, random_image
+from support.images import DISPLAY_P3, blended, in_srgb, random_image, with_alpha
 
 pillow_heif.register_heif_opener()
 
@@ -25,6 +25,17 @@ def write_wild(folder):
     random_image(32, 32, 4).convert("L").save(folder / "4.jpg", "AVIF", quality=100)
     random_image(8, 8, 5).save(folder / "5.png")
     random_image(2, 3000, 6).save(folder / "6.png")
+    half_hidden.rotate(90).save(folder / "7.tga", rle=True)
+
+
+def test_an_alpha_mask_that_hides_nothing_is_noted(programs, tiny_sd1, subject, tmp_path):
+    folder = shutil.copytree(subject, tmp_path / "images")
+    flags = {"pretrained_model_name_or_path": tiny_sd1, "instance_data_dir": folder, "instance_prompt": "a dog"}
+    flags |= {"resolution": 32, "max_train_steps": 0, "rank": 1, "alpha_mask": True}
+    said = launch(programs / "dt_launch", tmp_path / "opaque", flags, trainer="train_dreambooth").stdout
+    assert "the 4 of 4 that were checked are all opaque" in said
+    with_alpha(32, 32).save(folder / "z.png")
+    assert "opaque." not in launch(programs / "dt_launch", tmp_path / "out", flags, trainer="train_dreambooth").stdout
 
 
 @pytest.mark.parametrize("trainer", ["train_controlnet", "train_dreambooth"])
@@ -43,7 +54,7 @@ def test_wild_images_train_as_their_twins(programs, tiny_flux, tmp_path, trainer
 
     def run(folder, **changes):
         flags = {"pretrained_model_name_or_path": tiny_flux, "resolution": 32, "seed": 1, "max_sequence_length": 4}
-        flags |= {"train_batch_size": 7, "max_train_steps": 1, "cache_dir": tmp_path / "cache"}
+        flags |= {"train_batch_size": 8, "max_train_steps": 1, "cache_dir": tmp_path / "cache"}
         if trainer == "train_controlnet":
             files = sorted(map(str, folder.iterdir()))
             rows = [{"image": file, "conditioning_image": file, "text": "a dog"} for file in files]

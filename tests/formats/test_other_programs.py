@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -201,6 +202,17 @@ def test_a_lora_is_read_at_its_strength(formats, tiny_sdxl, tmp_path, down, up, 
     torch.testing.assert_close(changes_in(tmp_path / "back.safetensors"), expected)
 
 
+def test_pefts_own_folder_has_its_alpha_in_its_config(formats, tiny_sdxl, tmp_path):
+    down, up, file = torch.randn(4, 32), torch.randn(32, 4), tmp_path / "adapter_model.safetensors"
+    save_file({f"base_model.model.{Q}.lora_A.weight": down, f"base_model.model.{Q}.lora_B.weight": up}, file)
+    with pytest.raises(InputError, match=r"alpha is in adapter_config\.json"):
+        formats("open", model=tiny_sdxl, lora=file)
+    peft.LoraConfig(r=4, lora_alpha=12, target_modules=["to_q"]).save_pretrained(tmp_path)
+    for start in (file, tmp_path):
+        formats("open", model=tiny_sdxl, lora=start, to_lora=tmp_path / "back.safetensors")
+        torch.testing.assert_close(changes_in(tmp_path / "back.safetensors"), {f"unet.{Q}": 3 * up @ down})
+
+
 def test_a_lora_on_a_joined_layer_reaches_each_of_its_parts(formats, tiny_flux, tmp_path):
     down, up, start = torch.randn(2, 32), torch.randn(96, 2), "diffusion_model.double_blocks.1.img_attn.qkv.lora_"
     save_file({start + "A.weight": down, start + "B.weight": up}, tmp_path / "lora.safetensors")
@@ -216,6 +228,14 @@ def test_a_lora_on_a_joined_layer_reaches_each_of_its_parts(formats, tiny_flux, 
         ({KOHYA_Q + ".hada_w1_a": (32, 4)}, "no part of a LoRA"),
         ({KOHYA_Q + ".lora_down.weight": (4, 32)}, "do not fit its weight"),
         ({KOHYA_Q + ".lora_down.weight": (4, 31), KOHYA_Q + ".lora_up.weight": (32, 4)}, "do not fit its weight"),
+        (
+            {
+                KOHYA_Q + ".lora_down.weight": (4, 32),
+                KOHYA_Q + ".lora_up.weight": (32, 4),
+                KOHYA_Q + ".dora_scale": (1, 32),
+            },
+            "a DoRA that scales the inputs",
+        ),
         ({"lora_unet_double_blocks_0_img_attn_qkv.lora_down.weight": (4, 32)}, "layers that this model lacks"),
     ],
 )

@@ -13,6 +13,7 @@
 #include "base/json.h"
 #include "dt/errors.h"
 #include "examples/diffusion/files/layout.h"
+#include "examples/diffusion/models/config_file.h"
 
 namespace dt::examples {
 namespace {
@@ -53,9 +54,20 @@ std::string undotted(std::string name) {
   return name;
 }
 
+// peft's save_pretrained writes these two, and keeps alpha in the second alone.
+constexpr const char* kPeftFile = "adapter_model.safetensors";
+constexpr const char* kPeftConfig = "adapter_config.json";
+
+std::filesystem::path lora_file_at(const std::filesystem::path& path) {
+  if (!is_folder(path)) {
+    return path;
+  }
+  return path / (!is_file(path / kLoraFile) && is_file(path / kPeftFile) ? kPeftFile : kLoraFile);
+}
+
 class LoraReader {
  public:
-  explicit LoraReader(const std::filesystem::path& path) : path_(is_folder(path) ? path / kLoraFile : path) {
+  explicit LoraReader(const std::filesystem::path& path) : path_(lora_file_at(path)) {
     refuse_pickle(path_);
     if (!is_file(path_)) {
       refuse("is missing. Name a LoRA's .safetensors file");
@@ -76,6 +88,11 @@ class LoraReader {
     }
     if (const auto header = file.metadata().find("lora_adapter_metadata"); header != file.metadata().end()) {
       header_ = header->second;
+    } else if (const auto config = path_.parent_path() / kPeftConfig; path_.filename() == kPeftFile) {
+      if (!is_file(config)) {
+        refuse(fmt::format("is peft's, whose alpha is in {}. Put that file beside it", kPeftConfig));
+      }
+      header_ = diffusion::read_json_object(config).dump();
     }
   }
 
@@ -141,6 +158,12 @@ class LoraReader {
 
   void check_shapes(const StoredAdapter& adapter, const std::vector<std::int64_t>& weight) const {
     const auto& [name, down, up, alpha, magnitude] = adapter;
+    // For a square weight, only the shape tells the lengths of its columns from those of its rows.
+    if (magnitude.defined() && magnitude.dim() == 2 && magnitude.size(0) == 1 && magnitude.size(1) > 1) {
+      refuse(fmt::format(R"(is a DoRA that scales the inputs of "{}", and dt's scales a layer's outputs. Name one )"
+                         "that was trained on the output axis, or merge this one into the model",
+                         name));
+    }
     if (!down.defined() || !up.defined() || down.dim() < 2 || up.dim() < 2 || weight.size() < 2 || down.numel() == 0 ||
         up.size(0) != weight[0] || up.numel() != weight[0] * down.size(0) ||
         down.numel() * weight[0] != down.size(0) * c10::multiply_integers(weight) ||
@@ -202,8 +225,9 @@ void read_lora(const std::filesystem::path& path, const FamilySpec& family, std:
       reader.take_layers(*family.find(part.name), part.name == family.denoiser(), part);
     }
   } catch (const nlohmann::json::exception& error) {
-    throw InputError(fmt::format("--network_weights: the lora_adapter_metadata of {} is damaged ({}). Fetch it again.",
-                                 path.string(), error.what()));
+    throw InputError(fmt::format(
+        "--network_weights: the settings of {}, in its header or beside it, are damaged ({}). Fetch it again.",
+        path.string(), error.what()));
   }
   reader.require_all_taken(family);
 }
