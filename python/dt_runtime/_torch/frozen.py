@@ -165,7 +165,7 @@ class FrozenTensors:
             for tensor in (alive for each in entry.tensors if (alive := each()) is not None):
                 set_data(tensor, entry.handle)
                 if tensor.is_leaf and tensor.grad is not None:
-                    tensor.grad = tensor.grad.to(tensor.device)
+                    tensor.grad = tensor.grad.to(tensor)
 
     def detach(self, tensors: Iterable[torch.Tensor]) -> None:
         """Makes them ordinary tensors on the CPU, on this rank alone."""

@@ -319,7 +319,7 @@ class Placement:
         values = [self.read(parameter) for parameter in kept]
         for parameter in kept:
             _keep_gradient(parameter)
-        for arrays in unit.state.values() if kept and unit.owner() else ():
+        for arrays in unit.state.values() if unit.owner() else ():
             for array in arrays.values():
                 _C._keep_values(array)
         self.engine.release({str(index): parameter for index, parameter in enumerate(unit.parameters)})
