@@ -33,10 +33,8 @@ function(dt_install_programs prefix)
     endif()
   endforeach()
   if(TARGET dt_cuda_stand_in)
-    # It answers for NVML too, and a wheel cannot hold a symbolic link.
-    foreach(name libcuda.so.1 libnvidia-ml.so.1)
-      install(FILES $<TARGET_FILE:dt_cuda_stand_in> RENAME ${name} DESTINATION ${prefix}libexec/cuda_stand_in ${ARGN})
-    endforeach()
+    install(FILES $<TARGET_FILE:dt_cuda_stand_in> $<TARGET_FILE_DIR:dt_cuda_stand_in>/libnvidia-ml.so.1
+            DESTINATION ${prefix}libexec/cuda_stand_in ${ARGN})
   endif()
   if(TARGET dt_starter)
     install(PROGRAMS $<TARGET_FILE:dt_starter> RENAME dt_launch DESTINATION ${prefix}bin ${ARGN})

@@ -230,6 +230,7 @@ int launch(int argc, char** argv, std::span<const Program> programs) {
   // A reader that has gone, or a file past `ulimit -f`, then fails a write and does not end the process.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  use_own_plugins();
   return line.help ? 0 : run([&] { line.built_in->run(line.flags, Config::from_environment()); });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <filesystem>
 #include <string>
 
 #include "base/environment.h"
@@ -26,6 +27,16 @@ inline void restore_library_path() {
     ::unsetenv("LD_LIBRARY_PATH");
   }
   ::unsetenv(kUsersLibraryPath);
+}
+
+/// A wheel from scripts/wheel has its own libvips and libheif, which would look for plug-ins where the system has them.
+/// This is for built-in programs alone, since a script may load another libvips.
+inline void use_own_plugins() {
+  const auto plugins = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../../lib/dt_plugins";
+  if (std::error_code ignored; std::filesystem::exists(plugins, ignored)) {
+    ::setenv("VIPSHOME", plugins.c_str(), 1);
+    ::setenv("LIBHEIF_PLUGIN_PATH", (plugins / "heif").c_str(), 1);
+  }
 }
 
 } // namespace dt::launcher

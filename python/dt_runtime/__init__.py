@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from dt_runtime import _ucx  # noqa: F401
 from dt_runtime._version import __version__
 
 # isort: split

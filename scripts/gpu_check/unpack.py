@@ -1,16 +1,38 @@
-"""Makes a bundle's programs ready to run, in the places where a build would have left them."""
+"""Installs a bundle's wheels and programs into the build folder, where the checks expect a build's."""
 
 import hashlib
 import json
 import platform
+import re
+import shutil
 import sys
-import tarfile
+import zipfile
 from pathlib import Path
 
 import machine
 from machine import UnfitError
 
-ARCHIVE = "programs.tar.xz"
+WHEELS = "wheels"
+#: This archive holds the C++ suites.
+PROGRAMS = "suites.zip"
+SUITES = ["runtime_cuda_test", "comm_cuda_test"]
+#: The build folder is laid out as a Python environment, since the wheel finds its MPI by that layout.
+PACKAGE = Path("lib/python3/site-packages/dt_runtime")
+LAUNCHER = "#!/usr/bin/env python3\nfrom _dt_launch import main\n\nmain()\n"
+MPI_VARIABLES = {
+    "OMPI_MCA_plm": "isolated",  # Any other looks for ssh.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_osc": "^ucx",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # Containers forbid reading another process's memory.
+}
+
+
+def digest(bundle: Path) -> str:
+    checksum = hashlib.sha256()
+    for file in sorted([*bundle.glob(f"{WHEELS}/*.whl"), *bundle.glob(PROGRAMS)]):
+        checksum.update(file.read_bytes())
+    return checksum.hexdigest()
 
 
 def find_torch(manifest: dict[str, str]) -> Path:
@@ -32,38 +54,45 @@ def find_torch(manifest: dict[str, str]) -> Path:
     return torch
 
 
-def open_mpi_variables(build: Path) -> dict[str, str]:
-    """Distributions compile each folder's path in, so a prefix alone would not move them."""
-    variables: dict[str, str] = {}
-    for project, folder in (("OPAL", "openmpi"), ("PMIX", "pmix")):
-        places = {"PREFIX": "", "SYSCONFDIR": "etc", "PKGLIBDIR": f"lib/{folder}", "PKGDATADIR": f"share/{folder}"}
-        variables |= {f"{project}_{name}": str(build / place) for name, place in places.items()}
-    return variables | {
-        "PMIX_MCA_mca_base_component_path": str(build / "lib/pmix"),
-        "HWLOC_PLUGINS_PATH": str(build / "lib/hwloc"),  # The machine's own would be for another hwloc.
-        "OMPI_MCA_plm": "isolated",  # Any other looks for ssh.
-        "OMPI_MCA_btl": "self,vader",
-        "OMPI_MCA_btl_vader_single_copy_mechanism": "none",  # Containers forbid reading another process's memory.
-    }
+def install(wheel: Path, build: Path) -> None:
+    """The machine's Python may have no pip."""
+    with zipfile.ZipFile(wheel) as files:
+        for member in files.infolist():
+            member.filename, is_data = re.subn(r"^[^/]+\.data/data/(?=.)", "", member.filename)
+            if not member.is_dir():
+                file = files.extract(member, build if is_data else build / PACKAGE.parent)
+                Path(file).chmod(member.external_attr >> 16 & 0o777)
+
+
+def lay_out(build: Path) -> None:
+    shutil.rmtree(build / PACKAGE, ignore_errors=True)
+    for wheel in machine.ROOT.glob(f"{WHEELS}/*.whl"):
+        install(wheel, build)
+    (build / "bin/dt_launch").write_text(LAUNCHER)
+    shutil.unpack_archive(machine.ROOT / PROGRAMS, build / "bin")
+    for name in ("dt_launch", *SUITES):
+        (build / "bin" / name).chmod(0o755)
+    for link, target in (("bin/dt_nccl_probe", "dt/dt_nccl_probe"), ("cuda_stand_in", "cuda_stand_in")):
+        (build / link).unlink(missing_ok=True)
+        (build / link).symlink_to(build / PACKAGE / "libexec" / target)
 
 
 def unpack(build: Path) -> dict[str, str]:
     """Returns the variables with which the programs find their libraries, and each other."""
     manifest = json.loads(machine.MANIFEST.read_text())
     torch = find_torch(manifest)
-    archive, stamp = machine.ROOT / ARCHIVE, build / "unpacked"
-    if not stamp.exists() or stamp.read_text() != manifest["sha256"]:
-        if not archive.exists() or hashlib.sha256(archive.read_bytes()).hexdigest() != manifest["sha256"]:
-            raise UnfitError(f"{archive} is missing or damaged. Copy the bundle again.")
+    stamp, version = build / "unpacked", f"{manifest['sha256']} in {build}"
+    if not stamp.exists() or stamp.read_text() != version:
+        if digest(machine.ROOT) != manifest["sha256"]:
+            raise UnfitError(f"a wheel or a program in {machine.ROOT} is missing or damaged. Copy the bundle again.")
         stamp.unlink(missing_ok=True)
-        with tarfile.open(archive) as files:
-            files.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4 on.
-            files.extractall(build)
-        stamp.write_text(manifest["sha256"])
+        lay_out(build)
+        stamp.write_text(version)
     # As under an installed dt_launch, the rest of CUDA is left to LibTorch's own run paths.
     cuda = [file.parent for name in ("cudart", "nccl") for file in torch.parent.glob(f"nvidia/*/lib/lib{name}.so.*")]
-    return open_mpi_variables(build) | {
-        "VIPSHOME": str(build),  # The checks read no HEIC, and the machine's own plug-ins would be for another libvips.
+    return MPI_VARIABLES | {
+        "DT_TORCH_DIR": str(torch),
         "PATH": machine.in_front("PATH", build / "bin"),
-        "LD_LIBRARY_PATH": machine.in_front("LD_LIBRARY_PATH", torch / "lib", *cuda, build / "lib"),
+        "PYTHONPATH": machine.in_front("PYTHONPATH", build / PACKAGE.parent),
+        "LD_LIBRARY_PATH": machine.in_front("LD_LIBRARY_PATH", torch / "lib", *cuda),
     }

@@ -15,5 +15,8 @@ target_link_libraries(dt_cuda_stand_in PRIVATE Threads::Threads ${CMAKE_DL_LIBS}
 target_link_options(dt_cuda_stand_in PRIVATE -Wl,-Bsymbolic)
 set(folder ${PROJECT_BINARY_DIR}/cuda_stand_in)
 set_target_properties(dt_cuda_stand_in PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${folder})
-add_custom_command(TARGET dt_cuda_stand_in POST_BUILD
-                   COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 ${folder}/libnvidia-ml.so.1)
+# It answers for NVML too, through an empty library that needs it. A wheel cannot hold a symbolic link, and a copy would
+# have settings and counts of its own.
+add_custom_command(TARGET dt_cuda_stand_in POST_BUILD WORKING_DIRECTORY ${folder} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -E rm -f libnvidia-ml.so.1
+                   COMMAND ${CMAKE_C_COMPILER} -shared -Wl,--no-as-needed libcuda.so.1 -o libnvidia-ml.so.1)

@@ -33,9 +33,6 @@ SUBSTITUTES = {
     "checkpoint-500": "checkpoint-1",
     "--host_memory 16GiB": "--host_memory 16MiB",
     "-np 16 -N 8": "-np 2",
-    # These start the tests, and the demo has a test of its own.
-    "scripts/demo": ":",
-    "scripts/test": ":",
 }
 
 

@@ -64,6 +64,6 @@ def test_each_situation_names_tests_that_exist():
 def test_the_first_guide_installs_every_package_that_the_build_needs():
     command = re.search(r"apt-get install((?:.*\\\n)*.*)", (ROOT / "docs" / "first-lora.md").read_text())[1]
     lines = (ROOT / "requirements" / "apt.txt").read_text().splitlines()
-    # pip brings its own CMake and Ninja, and the others serve only the tests, the bundle or a faster build.
+    # pip brings its own CMake and Ninja, and the others serve only the tests, scripts/wheel or a faster build.
     spared = {"cmake", "ninja-build", "ccache", "mold", "iproute2", "libgmock-dev", "libgtest-dev", "patchelf"}
     assert set(command.split()) - {"\\"} == {line for line in lines if not line.startswith("#")} - spared
