@@ -81,7 +81,8 @@ Path unescaped(const std::string& field) {
 /// it is made anew, and each of its entries is shown in turn.
 class ShieldedView {
  public:
-  explicit ShieldedView(const Path& scratch) : scratch_(scratch), root_(scratch / "root") {
+  ShieldedView(const Path& scratch, const std::vector<std::string>& arguments)
+      : scratch_(scratch), root_(scratch / "root") {
     std::ifstream mounts("/proc/self/mountinfo");
     for (std::string line; std::getline(mounts, line);) {
       std::string field;
@@ -89,9 +90,11 @@ class ShieldedView {
       split_above(unescaped(field));
     }
     // An overlay must copy each folder on the way to a write, and cannot copy one that belongs to another user.
-    std::error_code ignored;
-    split_above(std::filesystem::current_path());
-    split_above(std::filesystem::canonical(environment_variable("HOME"), ignored));
+    split_foreign(".");
+    split_foreign(environment_variable("HOME"));
+    for (const std::string& word : arguments) {
+      split_foreign(word.substr(word.find('=') + 1));
+    }
   }
 
   [[nodiscard]] const Path& root() const { return root_; }
@@ -117,6 +120,18 @@ class ShieldedView {
   void split_above(Path path) {
     while (path.has_relative_path()) {
       split_.insert(path = path.parent_path());
+    }
+  }
+
+  void split_foreign(const Path& given) {
+    std::error_code ignored;
+    Path path = std::filesystem::weakly_canonical(std::filesystem::absolute(given, ignored), ignored);
+    for (; path.has_relative_path(); path = path.parent_path()) {
+      if (struct stat facts{}; ::stat(path.c_str(), &facts) == 0 && S_ISDIR(facts.st_mode) &&
+                               ::stat(path.parent_path().c_str(), &facts) == 0 && facts.st_uid != ::geteuid()) {
+        split_above(path);
+        return;
+      }
     }
   }
 
@@ -168,11 +183,11 @@ class ShieldedView {
   int layers_ = 0;
 };
 
-void enter_view() {
+void enter_view(const std::vector<std::string>& arguments) {
   const Path here = std::filesystem::current_path();
   const Path scratch = "/proc/fs"; // Every Linux has this folder, and no script misses what the mount hides.
   require(::mount("tmpfs", scratch.c_str(), "tmpfs", 0, nullptr) == 0, "mounting memory for its writes");
-  ShieldedView view(scratch);
+  ShieldedView view(scratch, arguments);
   view.show("/");
   view.show("/dev/shm");
   require(::chroot(view.root().c_str()) == 0 && ::chdir(here.c_str()) == 0, "entering its view of the files");
@@ -220,11 +235,11 @@ void allow_only_scratch(bool has_ranks) {
 
 } // namespace
 
-void enter_sandbox(bool has_ranks) {
+void enter_sandbox(const std::vector<std::string>& arguments, bool has_ranks) {
   if (allows_namespaces()) {
     require(enter_namespaces(), "entering namespaces");
     start_loopback();
-    enter_view();
+    enter_view(arguments);
   } else {
     allow_only_scratch(has_ranks);
   }

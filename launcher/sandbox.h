@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
 namespace dt::launcher {
 
 /// Keeps this process, and all that it starts, from changing the user's files or reaching a service. It must have one
@@ -7,7 +10,7 @@ namespace dt::launcher {
 ///
 /// The process gets a view of the file system in which all writes go to memory and vanish with it, and a network of its
 /// own. Where namespaces are forbidden, as in most containers, it may write only to one temporary folder, and connect
-/// nowhere over TCP if it is a single rank.
-void enter_sandbox(bool has_ranks);
+/// nowhere over TCP if it is a single rank. The script's `arguments` hint at where it will write.
+void enter_sandbox(const std::vector<std::string>& arguments, bool has_ranks);
 
 } // namespace dt::launcher

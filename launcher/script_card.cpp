@@ -80,7 +80,7 @@ void prepare_dry_run(const CommandLine& line, const Job& job) {
   if (config.device == DeviceKind::Cpu) {
     throw InputError("a script's dry run plans for a GPU. Leave --device cpu out, and name one with --card.");
   }
-  enter_sandbox(line.num_processes > 1);
+  enter_sandbox(line.command, line.num_processes > 1);
   if (config.device != DeviceKind::Sim && config.card.empty() && !config.device_memory) {
     export_own_gpu(line);
   }

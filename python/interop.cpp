@@ -3,7 +3,9 @@
 #include <pybind11/functional.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "base/files.h"
 #include "base/mappings.h"
+#include "base/safetensors.h"
 #include "python/handle.h"
 
 namespace dt::python {
@@ -24,6 +26,14 @@ Weights in_files(const std::map<std::string, at::Tensor>& named) {
     ++entry;
   }
   return weights;
+}
+
+/// Returns a private mapping of its own, or nothing if the file has been written to since it was found.
+std::optional<at::Tensor> map_again(const Weights& found, const std::string& name) try {
+  file_range_of(found.at(name))->file->check_unchanged();
+  return found.at(name).read();
+} catch (const InputError&) {
+  return std::nullopt;
 }
 
 std::uintptr_t storage_id(const at::Tensor& tensor) {
@@ -51,6 +61,7 @@ bool is_upload_or_copy_of_paged(py::handle source, py::handle copy) {
 void bind_paging(py::module_& module) {
   using Tensors = std::vector<at::Tensor>;
   module.def("_in_files", &in_files, WithoutGil())
+      .def("_map_again", &map_again)
       .def("_lazy_copy", &interop::lazy_copy)
       .def("_original_of", &interop::original_of)
       .def("_writes_to", &interop::writes_to)

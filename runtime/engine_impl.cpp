@@ -446,7 +446,8 @@ at::Tensor EngineImpl::values(const at::Tensor& tensor, at::ScalarType dtype) {
   report_progress();
   const PlainTensors plain;
   const PagedStorage* storage = PagedStorage::of(tensor);
-  if (storage == nullptr || storage->source != &pager_) {
+  if (storage == nullptr || storage->source != &pager_ || !covers_storage(tensor) ||
+      tensor.scalar_type() != storage->bucket->dtype) {
     return tensor.detach().to(at::kCPU, dtype, /*non_blocking=*/false, /*copy=*/true).contiguous();
   }
   Bucket& bucket = *storage->bucket;

@@ -26,6 +26,7 @@ _OFFLINE = {
     "SWANLAB_MODE": "disabled",
     "CLEARML_OFFLINE_MODE": "1",
 }
+_PATIENCE = 8
 _UPLOADS = ("create_branch", "create_commit", "upload_file", "upload_folder", "upload_large_folder")
 
 
@@ -49,6 +50,15 @@ class _Watcher:
     def steps(self) -> int:
         return max(self._steps.values(), default=0)
 
+    @property
+    def idle_optimizers(self) -> list[str]:
+        return sorted(type(each).__name__ for each in session.optimizers if not self._steps[id(each)])
+
+    @property
+    def _last_step(self) -> int:
+        """One optimizer may step far more rarely than another, as a generator's does beside a critic's."""
+        return self._wanted_steps * (_PATIENCE if self.idle_optimizers else 1)
+
     def enter(self, phase: str) -> None:
         if phase != self._phase and (running := session.current()) and not running.is_busy:
             _C._see_phase(running.engine, phase)
@@ -60,7 +70,7 @@ class _Watcher:
             raise _C.InputError(
                 "a dry run cannot follow a script that makes its own dt_runtime.Engine. Try --device sim."
             )
-        is_done = self.steps >= self._wanted_steps
+        is_done = self.steps >= self._wanted_steps and self.steps >= self._last_step
         may_begin = self._phase != "training" or is_done
         if may_begin and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
             if is_done:
@@ -79,7 +89,7 @@ class _Watcher:
         )
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._steps[id(optimizer)] >= self._wanted_steps:
+        if self._steps[id(optimizer)] >= self._last_step:
             raise _Over
         self.enter("training")
 
@@ -112,6 +122,8 @@ def go_offline() -> None:
 
 def _describe(watcher: _Watcher, has_ended: bool) -> str:
     text = f"The dry run saw {', '.join(watcher.phases)} and {watcher.steps} optimizer steps"
+    if not has_ended and (idle := watcher.idle_optimizers):
+        return f"{text}. One {idle[0]} has not stepped yet, so its work is NOT in this plan: raise --dry_run_steps."
     if has_ended:
         return f"{text}, which is the whole script."
     unseen = " or ".join(phase for phase in ("validation", "saving") if phase not in watcher.phases)

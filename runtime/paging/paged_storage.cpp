@@ -161,7 +161,8 @@ void PagedStorage::let_go() noexcept {
     }
   }
   if (stand_in_holds_ + bucket_holds_ == 0 && converted_.defined()) {
-    set_memory(nullptr);
+    // A copy that has been written to is a tensor of its own, and keeps its address.
+    set_memory(!slot && converted_.is_same(stands_for_) && writes > 0 ? converted_.data_ptr() : nullptr);
     converted_.reset();
   }
 }

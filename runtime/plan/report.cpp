@@ -203,7 +203,7 @@ std::string advise(const Question& question, const Verdict& verdict) {
     if (asked.nvme_path.empty() && !hardware.is_script) {
       remedies.emplace_back("--nvme_path DIR, to keep state on disk");
     } else if (hardware.is_script && asked.offload_optimizer_device != Offload::Nvme &&
-               4 * total(held, {Purpose::OptimizerState}) > total(held)) {
+               4 * total(held, {Purpose::OptimizerState}) * hardware.local_ranks > needs.host) {
       remedies.emplace_back("--offload_optimizer_device nvme --nvme_path DIR, to keep AdamW's state on disk");
     }
     if (asked.zero_stage == 0 && hardware.ranks > 1) {

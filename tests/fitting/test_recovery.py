@@ -74,9 +74,16 @@ def test_a_gpu_that_fills_up_later_costs_no_step(programs, alone, tmp_path):
     assert [row[name] for row in rows for name in ("loss", "grad_norm")] == alone.figures
 
 
+def test_on_several_ranks_the_cache_gives_way_within_a_step(crowd, alone):
+    spare, cache = spare_kib(alone.plan)
+    run = crowd(2, spare + cache // 2, ranks=2)
+    assert "rank 1 of 2 ran out of device memory, and goes on with fewer cached weights" in run.stderr
+    assert run.figures == crowd(0, 0, ranks=2).figures
+
+
 def test_several_ranks_stop_and_name_a_smaller_budget(crowd, alone):
     spare, cache = spare_kib(alone.plan)
-    run = crowd(2, spare + cache // 2, ranks=2, status=3)
+    run = crowd(2, spare + 2 * cache, ranks=2, status=3)
     assert len(run.figures) == 2
     assert int(re.search(r"--device_memory (\d+)MiB --weight_cache 0", run.stderr)[1]) * 1024 <= GPU_KIB - cache // 2
 

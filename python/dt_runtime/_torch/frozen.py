@@ -40,8 +40,8 @@ def in_pieces(tensors: Iterable[torch.Tensor], least_bytes: int) -> Iterator[lis
 class Entry:
     handle: torch.Tensor
     tensors: list[weakref.ref[torch.Tensor]]
-    original: torch.Tensor | None
-    """The mapped tensor whose values it was given."""
+    source: tuple[_C.Weights, str] | None = None
+    """Where in a file its values came from."""
     idle_users: int = 0
 
     @property
@@ -80,6 +80,10 @@ class FrozenUnit:
         return any(entry.users > len(entry.attached()) for entry in self.entries)
 
 
+def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def _storage_behind(tensor: torch.Tensor) -> int:
     """A float8 weight that is widened for a forward still belongs to its unit."""
     original = None if _C._writes_to(tensor) else _C._original_of(tensor)
@@ -106,19 +110,17 @@ class FrozenTensors:
         """The values of one of a unit's tensors on the CPU, which are still in their file if they were."""
         entry = self._by_storage[_storage_behind(tensor)][1]
         alias = alias_of(tensor)
-        if (
-            entry.original is not None
-            and _C._storage_id(alias) == _C._storage_id(entry.handle)
-            and alias.shape == entry.handle.shape
-            and not _C._writes_to(entry.handle)
-        ):
-            return mapped.stand_in(entry.original, alias.dtype, _CPU)
+        is_as_loaded = _C._storage_id(alias) == _C._storage_id(entry.handle) and not _C._writes_to(entry.handle)
+        if entry.source and is_as_loaded and _form(alias) == _form(entry.handle):
+            original = _C._map_again(*entry.source)
+            if original is not None:
+                return mapped.stand_in(original, alias.dtype, _CPU)
         return self.read(alias)
 
     def recast(self, tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         """Widens a float8 weight or narrows it again at no cost, as layerwise casting does in every forward."""
         handle = self._by_storage[_storage_behind(tensor)][1].handle
-        if not is_float8(handle.dtype) or handle.shape != tensor.shape:
+        if not is_float8(handle.dtype) or _form(handle)[1:] != _form(tensor)[1:]:
             return False
         if dtype != handle.dtype and is_float8(dtype):
             return False
@@ -148,8 +150,8 @@ class FrozenTensors:
         entries: dict[object, Entry] = {}
         for tensor in tensors:
             alias = alias_of(tensor)
-            place = (_C._storage_id(alias), alias.storage_offset(), alias.shape, alias.stride())
-            entry = entries.setdefault(place, Entry(alias, [], mapped.original_of(alias) if in_files else None))
+            place = (_C._storage_id(alias), _form(alias))
+            entry = entries.setdefault(place, Entry(alias, []))
             entry.tensors.append(weakref.ref(tensor))
         alone = not (together or pinned)
         unit = FrozenUnit(list(entries.values()), together, in_page_cache=in_files and alone, born=self._steps)
@@ -158,7 +160,8 @@ class FrozenTensors:
         # Libraries compare the addresses of parameters to find those that are tied. Saving is seen to by other means.
         self.engine.manage(unit.named(), weights=weights, dtype=handles[0].dtype, alone=alone, guard_addresses=False)
         self.units.append(unit)
-        for entry in unit.entries:
+        for index, entry in enumerate(unit.entries):
+            entry.source = None if weights is None else (weights, str(index))
             entry.handle.untyped_storage()  # Its Python object counts as a user from when it is first made.
             entry.idle_users = _C._storage_users(entry.handle)
             self._by_storage[_C._storage_id(entry.handle)] = unit, entry
@@ -223,9 +226,9 @@ class FrozenTensors:
         tensors = []
         for entry in unit.entries:
             attached = entry.attached()
-            values = {tensor.dtype: self.on_host(tensor) for tensor in attached}  # Aliases stay aliases.
+            values = {_form(tensor): self.on_host(tensor) for tensor in attached}  # Aliases stay aliases.
             for tensor in attached:
-                set_data(tensor, values[tensor.dtype])
+                set_data(tensor, values[_form(tensor)])
             tensors += attached
         self._end(unit)
         return tensors

@@ -37,6 +37,23 @@ def on_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.data.to(dtype) if converted is None else converted
 
 
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Does the same for a tensor that stays on the CPU, and that must not follow later writes to its original."""
+    if not _C.is_paged(tensor):
+        found = find([tensor])
+        own = _C._map_again(found, "0") if found.keys() else None
+        return tensor.data.to(dtype) if own is None else on_host(own, dtype)
+    return on_host(tensor, dtype)
+
+
+def make_real(tensor: torch.Tensor) -> bool:
+    """Gives a lazy copy on the CPU memory of its own, in place. Returns whether it is one."""
+    is_lazy = tensor.is_cpu and _C._original_of(tensor) is not None
+    if is_lazy and not _C._writes_to(tensor):
+        tensor.data.copy_(tensor.data.clone())
+    return is_lazy
+
+
 def find(tensors: Sequence[torch.Tensor]) -> _C.Weights:
     """Those that are unchanged parts of files, under their places in the sequence."""
     originals = {str(index): original_of(tensor) for index, tensor in enumerate(tensors)}

@@ -1,5 +1,6 @@
 """The changes to torch's modules and tensors that a script needs. Each leaves unmanaged tensors as they were."""
 
+import contextlib
 import contextvars
 import functools
 import itertools
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from dt_runtime import _C
-from dt_runtime._torch import kernels, loading, moving, saved_tensors, session, training_patches
+from dt_runtime._torch import kernels, loading, mapped, moving, saved_tensors, session, training_patches
 from dt_runtime._torch.parts import is_plain, set_data
 from dt_runtime._torch.saved_weight import SavedWeight
 from dt_runtime._torch.wrapping import Function, call_with, wrap
@@ -52,6 +53,12 @@ def _on_a_copy(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: A
     return original(tensor, *args, **kwargs)
 
 
+def _numpy(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if type(tensor) is not SavedWeight and mapped.make_real(tensor):
+        return original(tensor, *args, **kwargs)
+    return _on_a_copy(original, tensor, *args, **kwargs)
+
+
 def _copy_tensor(original: Function, tensor: torch.Tensor, memo: dict[int, Any]) -> Any:
     """torch must not see a passing copy here: `memo` would keep its id, which the next tensor's copy may get."""
     if type(tensor) is SavedWeight or not _C.is_paged(tensor):
@@ -71,8 +78,20 @@ def _reduce(original: Function, tensor: torch.Tensor, protocol: int) -> Any:
     return original(mapped.view(tensor.shape).requires_grad_(tensor.requires_grad), protocol)
 
 
+def _names_in_use() -> bytes:
+    """Has a line that ends in the name of each file that the process has mapped or open."""
+    names = [Path("/proc/self/maps").read_bytes()]
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            names.append(os.fsencode(descriptor.readlink()) + b"\n")
+    return b"".join(names)
+
+
 def _save(original: Function, obj: object, f: Any, *args: Any, **kwargs: Any) -> Any:
     folder = Path(f).parent if isinstance(f, str | os.PathLike) else None
+    # Weights may still be read from the old file, and can be once it has no name.
+    if folder and os.path.isfile(f) and os.fsencode(os.path.realpath(f)) + b"\n" in _names_in_use():
+        os.unlink(os.path.realpath(f))
     return call_with(_spool, folder, lambda: original(obj, f, *args, **kwargs))
 
 
@@ -106,7 +125,7 @@ def _copy_parameter(original: Function, parameter: torch.nn.Parameter, memo: dic
 
 def _cpu(original: Function, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = original(tensor, *args, **kwargs)
-    return result.clone() if _C.is_paged(result) else result
+    return result.clone() if _C.is_paged(result) and not mapped.make_real(result) else result
 
 
 @functools.cache
@@ -114,8 +133,8 @@ def install() -> None:
     """Changes torch for good. It starts no engine, since the script may want none, or make its own."""
     wrap(torch.nn.Module, "state_dict", _state_dict)
     wrap(torch.nn.Module, "_save_to_state_dict", _save_to_state_dict)
-    for name in ("numpy", "tolist"):
-        wrap(torch.Tensor, name, _on_a_copy)
+    wrap(torch.Tensor, "numpy", _numpy)
+    wrap(torch.Tensor, "tolist", _on_a_copy)
     wrap(torch.Tensor, "__reduce_ex__", _reduce)
     wrap(torch.Tensor, "__deepcopy__", _copy_tensor)
     wrap(torch.Tensor, "cpu", _cpu)

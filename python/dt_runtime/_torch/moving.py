@@ -65,8 +65,10 @@ def _apply(original: Function, module: torch.nn.Module, function: Function, *arg
         if id(tensor) not in arriving and mapped.original_of(tensor) is None:
             return function(tensor)
         target = function(torch.empty(0, dtype=tensor.dtype, device="cpu" if id(tensor) in arriving else tensor.device))
-        if id(tensor) in arriving or (target.is_cpu and (target.dtype != tensor.dtype or _C.is_paged(tensor))):
+        if id(tensor) in arriving:
             return mapped.on_host(tensor, target.dtype)
+        if target.is_cpu and (target.dtype != tensor.dtype or _C.is_paged(tensor)):
+            return mapped.cast(tensor, target.dtype)
         return function(tensor)
 
     arrivals = _Arrivals(placement, running.loose.most_bytes) if running and _moving.get() else _Arrivals(None)

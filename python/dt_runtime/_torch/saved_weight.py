@@ -18,19 +18,31 @@ class _HostCopy:
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter
-        self._dtype = parameter.dtype
-        self._values: tuple[tuple[int, ...], torch.Tensor] | None = None
+        self._alias = parameter.detach()
+        self._version: tuple[int, ...] = ()
+        self._values = torch.empty(0, device="cpu")
 
     def like(self, view: torch.Tensor) -> torch.Tensor:
         running = session.current()
-        updates = running.placement.updates if running else 0
-        version = (updates, self._parameter._version, _C._storage_id(self._parameter), _C._writes_to(self._parameter))
-        if self._values is None or self._values[0] != version:
-            if running:
-                self._values = version, running.placement.read(self._parameter, self._dtype)
-            else:  # A lazy copy needs no engine.
-                self._values = version, self._parameter.detach().to("cpu", self._dtype, copy=True)
-        return self._values[1].view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+        # The alias loses its values when an optimizer takes the parameter over.
+        is_alive = _C._original_of(self._alias) is not None or (
+            running and running.placement.frozen.unit_of(self._alias)
+        )
+        source = self._alias if is_alive else self._parameter
+        version = (
+            running.placement.updates if running else 0,
+            source._version,
+            _C._storage_id(source),
+            _C._writes_to(source),
+        )
+        if self._version != (*version, self._values._version):
+            with torch.inference_mode(False):
+                dtype = self._alias.dtype
+                self._values = (
+                    running.placement.read(source, dtype) if running else source.detach().to("cpu", dtype, copy=True)
+                )
+            self._version = (*version, self._values._version)
+        return self._values.view(-1).view(view.dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 _copies = weakref.WeakValueDictionary[tuple[int, int], _HostCopy]()

@@ -205,6 +205,41 @@ def a_cast_model_is_saved_and_changed_like_any_other():
         assert_close(each.cpu().to(device)(rows(4, device)), reference(rows()))
 
 
+def moves_and_casts_of_mapped_weights_are_copies():
+    def load(state):
+        model = stack(2)
+        model.load_state_dict(state, assign=True)
+        return model.requires_grad_(False)
+
+    path, expected = folder / "small.pt", stack(2)[0].weight.detach()
+    torch.save(stack(2).state_dict(), path)
+    state = torch.load(path, mmap=True)
+    moved, cast, changed, turned = (
+        load(state).to(device),
+        load(state).double(),
+        load(state).double(),
+        load(state).to(device),
+    )
+    older = turned.state_dict()
+    turned[0].weight.data = turned[0].weight.data.t()
+    torch.save(moved.state_dict(), path)
+    moved.cpu()[0].weight.mul_(3)
+    assert torch.equal(state["0.weight"], expected)
+    state["0.weight"].zero_()
+    changed[0].weight.detach().numpy()[:] = 1
+    assert torch.equal(cast[0].weight, expected.double())
+    assert torch.equal(changed[0].weight, torch.ones_like(expected).double())
+    assert torch.equal(turned.cpu()[0].weight, expected.t())
+    assert torch.equal(older["0.weight"].cpu(), expected)
+    assert torch.equal(torch.load(path)["0.weight"], expected)
+
+
+def a_trained_model_is_cast_with_its_gradients():
+    model = train_both([4])
+    model(rows(4, device)).sum().backward()
+    assert {parameter.grad.dtype for parameter in model.bfloat16().parameters()} == {torch.bfloat16}
+
+
 def transformers_loads_past_the_gpu():
     sizes = {"hidden_size": WIDTH, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 64}
     path = saved(
