@@ -64,6 +64,7 @@ void bind_paging(py::module_& module) {
       .def("_map_again", &map_again)
       .def("_lazy_copy", &interop::lazy_copy)
       .def("_original_of", &interop::original_of)
+      .def("_has_home", &interop::has_home)
       .def("_writes_to", &interop::writes_to)
       // torch's own way to a storage makes a Python object for it, which then counts as a user.
       .def("_storage_id", &storage_id)

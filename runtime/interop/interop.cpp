@@ -95,6 +95,11 @@ std::optional<at::Tensor> original_of(const at::Tensor& tensor) {
   return storage->stands_for().tensor_data();
 }
 
+bool has_home(const at::Tensor& tensor) {
+  const runtime::PagedStorage* storage = runtime::PagedStorage::of(tensor);
+  return storage != nullptr && storage->slot;
+}
+
 std::int64_t writes_to(const at::Tensor& tensor) {
   const runtime::PagedStorage* storage = runtime::PagedStorage::of(tensor);
   return storage != nullptr ? storage->writes.load() : 0;

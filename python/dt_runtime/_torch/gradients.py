@@ -115,6 +115,19 @@ def average(session: Session, parameters: Sequence[torch.Tensor]) -> None:
             parameter.grad = parameter.grad.to_sparse(int(dimensions))
 
 
+def share_assigned(session: Session, parameters: Iterable[torch.Tensor]) -> None:
+    """Collective. A gradient that the script has assigned is its rank's own, and lockstep needs rank 0's on all."""
+    if session.engine.world_size == 1:
+        return
+    engine, gradients = session.meet(), [parameter.grad for parameter in parameters]
+    shared = engine.all_reduce([each is None or _C._has_home(each) for each in gradients], "max")
+    for gradient, is_shared in zip(gradients, shared, strict=True):
+        if gradient is not None and not is_shared and not gradient.is_sparse:
+            first = engine.all_gather(gradient.detach().to("cpu", copy=True))[0]
+            if engine.rank > 0:
+                gradient.data.copy_(first)
+
+
 def are_finite(parameters: Iterable[torch.Tensor]) -> bool:
     return all(bool(gradient.to_dense().isfinite().all()) for gradient in present(parameters))
 

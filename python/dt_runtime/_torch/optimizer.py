@@ -317,6 +317,7 @@ class ManagedOptimizer:
         optimizer, session = self.optimizer, self._session
         if self._resident:
             return own_step(closure)
+        gradients.share_assigned(session, filter(self._placement.trained_unit_of, parameters_of(optimizer)))
         with session.lockstep(), _groups_changed(optimizer, _one_at_a_time):
             result = own_step(closure and functools.partial(session.out_of_lockstep, closure))
             state.page_out(session, optimizer, arriving=False)

@@ -255,7 +255,8 @@ class Placement:
         for parameter in parameters:
             self._resident[parameter] = True
             set_data(parameter, parameter.data.to(self.engine.device, copy=_C.is_paged(parameter)))
-            parameter.grad = None if parameter.grad is None else parameter.grad.to(parameter.device, copy=True)
+            if (gradient := parameter.grad) is not None:  # The script may hold it, so it stays the same tensor.
+                set_data(gradient, gradient.data.to(parameter.device, copy=_C.is_paged(gradient)))
 
     def detach(self, parameters: Sequence[torch.Tensor]) -> None:
         """Those that the engine had become ordinary tensors on the CPU, on this rank alone."""

@@ -73,6 +73,8 @@ void set_loss_scale(Engine& engine, double scale);
 [[nodiscard]] at::Tensor lazy_copy(const at::Tensor& original, at::ScalarType dtype, at::Device device);
 /// Returns what a whole lazy_copy() is converted from, which after a write is its own memory.
 [[nodiscard]] std::optional<at::Tensor> original_of(const at::Tensor& tensor);
+/// Whether a paged tensor has a home that all ranks know, and is not this rank's own.
+[[nodiscard]] bool has_home(const at::Tensor& tensor);
 /// Counts the writes to a paged tensor that this rank has made or has learnt of. An optimizer's steps are left out.
 [[nodiscard]] std::int64_t writes_to(const at::Tensor& tensor);
 

@@ -2,7 +2,7 @@
 
 usage: programs.py OUTPUT FIRST_SEED COUNT DEVICE plain|accelerate
 
-It knows nothing of dt. Each rank takes its part of every batch, so any number of ranks must record the same.
+Each rank takes its part of every batch, so any number of ranks must record the same.
 """
 
 import copy
@@ -86,6 +86,11 @@ class Network(torch.nn.Module):
 def scale_gradient(parameter, factor):
     if parameter.grad is not None:
         parameter.grad.mul_(factor)
+
+
+def writes_alone(tensor):
+    """Only rank 0 writes to a tensor that dt pages. An ordinary tensor is its rank's own, as it is under PyTorch."""
+    return rank == 0 or not sys.modules["dt_runtime"].is_paged(tensor)
 
 
 class Program:
@@ -191,7 +196,7 @@ class Program:
 
     def edit_a_gradient_on_one_rank(self):
         p = self.pick()
-        if rank == 0 and p.grad is not None:
+        if p.grad is not None and writes_alone(p.grad):
             p.grad.mul_(-0.5)
         self.meet()
 
@@ -274,7 +279,7 @@ class Program:
                 p.data = old
 
     def write_a_weight_on_one_rank(self):
-        if rank == 0:
+        if writes_alone(self.parameters[-1]):
             self.parameters[-1].data.mul_(-1)
         self.meet()
 
