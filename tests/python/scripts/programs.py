@@ -108,6 +108,7 @@ class Program:
             self.random.choice(OPTIMIZERS)(each) for each in ([groups[:1], groups[1:]] if split else [groups])
         ]
         self.model = self.network
+        self.was_moved = False  # A part that has been moved is its rank's own until the next forward.
         if accelerator:
             self.model, *self.optimizers = accelerator.prepare(self.network, *self.optimizers)
         elif ranks > 1:
@@ -127,6 +128,7 @@ class Program:
         return (0.05 * torch.randn(like.shape, generator=generator)).to(like.device)
 
     def loss(self):
+        self.was_moved = False
         tokens = torch.tensor([self.random.randrange(40) for _ in range(8)]).chunk(ranks)[rank].to(device)
         return self.model(tokens, self.random.random() < 0.25, self.random.choice([None, None, "reentrant", "plain"]))
 
@@ -279,7 +281,7 @@ class Program:
                 p.data = old
 
     def write_a_weight_on_one_rank(self):
-        if writes_alone(self.parameters[-1]):
+        if self.was_moved or writes_alone(self.parameters[-1]):
             self.parameters[-1].data.mul_(-1)
         self.meet()
 
@@ -290,6 +292,7 @@ class Program:
         part.to(there)
         self.see("converted", (str(self.network.head.weight.dtype), there != "cpu" or self.network.head.weight.is_cpu))
         part.to(device, torch.float32)
+        self.was_moved = True
 
     def hook(self):
         p, way = self.pick(), self.random.randrange(4)
