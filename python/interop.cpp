@@ -145,6 +145,7 @@ void bind_interop(py::module_& module) {
             return std::pair(plan.fits == true, plan.summary);
           },
           WithoutGil());
+  module.def("_wait_for_autograd", &interop::wait_for_autograd, WithoutGil());
   bind_paging(module);
   bind_saving(module);
 }

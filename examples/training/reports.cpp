@@ -1,7 +1,6 @@
 #include "examples/training/reports.h"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
@@ -36,9 +35,13 @@ std::string describe_memory(const StepMetrics& metrics) {
   if (metrics.peak_device_bytes) {
     return "device " + format_bytes(*metrics.peak_device_bytes);
   }
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return "memory " + format_bytes(usage.ru_maxrss * 1024);
+  // getrusage() would start from the peak of the process that started this one.
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word && word != "VmHWM:";) {
+  }
+  std::int64_t kibibytes = 0;
+  status >> kibibytes;
+  return "memory " + format_bytes(kibibytes * 1024);
 }
 
 } // namespace

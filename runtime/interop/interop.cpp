@@ -1,8 +1,11 @@
 #include "dt/interop.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 
+#include <future>
 #include <list>
 
 #include "dt/errors.h"
@@ -158,6 +161,15 @@ bool drop_weight_cache() {
 
 std::shared_ptr<SavedTensor> save_for_backward(Engine& engine, const at::Tensor& tensor, bool is_parameter) {
   return Access::impl(engine)->saved_activations().save(tensor, is_parameter);
+}
+
+void wait_for_autograd(at::Device device) {
+  // The thread takes one task at a time, and a task from a new thread inherits nothing of Python's. A device that has
+  // failed cannot run it, and the script has been told of that failure already.
+  std::async(std::launch::async, [device] {
+    const at::Tensor nothing = at::empty({0}, device).requires_grad_();
+    torch::autograd::grad({nothing.alias()}, {nothing}, {nothing.detach()});
+  }).wait();
 }
 
 bool simulate_cuda(const Config& config) {

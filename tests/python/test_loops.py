@@ -51,6 +51,11 @@ def test_a_run_of_which_dt_takes_nothing_stops_at_its_first_step(dt_launch, tmp_
     assert "dt has taken nothing over: none of SGD's parameters is on cuda" in done.stderr
 
 
+def test_a_script_may_end_right_after_a_backward(dt_launch):
+    said = dt_launch("--device", "sim", SCRIPTS / "abrupt_end.py").stdout
+    assert said.splitlines()[-2:] == ["freed", "ending"]
+
+
 def test_a_program_gets_the_variables_of_torchrun_and_accelerate(dt_launch):
     flags = ["--num_processes", 2, "--mixed_precision", "bf16", "--gradient_accumulation_steps", 3]
     names = (

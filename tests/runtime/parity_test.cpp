@@ -26,8 +26,8 @@ constexpr int kLoneStep = 4;
 constexpr std::int64_t kWidth = 24;
 constexpr std::int64_t kTokens = 50;
 constexpr double kMaxNorm = 0.1;
-constexpr AdamW kMatrices{.lr = 1e-2, .weight_decay = 0.1};
-constexpr AdamW kVectors{.lr = 3e-3, .beta1 = 0.8, .beta2 = 0.99, .eps = 1e-6, .weight_decay = 0};
+const AdamW kMatrices{.lr = 1e-2, .weight_decay = 0.1};
+const AdamW kVectors{.lr = 3e-3, .beta1 = 0.8, .beta2 = 0.99, .eps = 1e-6, .weight_decay = 0};
 
 struct Sample {
   int step = 0;

@@ -20,7 +20,7 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-constexpr AdamW kAdamW{.lr = 1e-2, .eps = 1e-4};
+const AdamW kAdamW{.lr = 1e-2, .eps = 1e-4};
 constexpr double kClose = 2e-5;
 
 torch::optim::AdamW plain_adamw(const torch::nn::Module& module) {

@@ -225,7 +225,9 @@ def ending() -> Iterator[None]:
     finally:
         if _sessions:
             saved_tensors.hooks.serve(None)
+            device = _sessions[0].engine.device
             _sessions.pop().engine.__exit__(*sys.exc_info())
+            _C._wait_for_autograd(device)
 
 
 def _end_at_exit() -> None:

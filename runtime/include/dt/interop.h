@@ -98,6 +98,10 @@ class SavedTensor {
 [[nodiscard]] std::shared_ptr<SavedTensor> save_for_backward(Engine& engine, const at::Tensor& tensor,
                                                              bool is_parameter);
 
+/// A device's autograd thread lets go of a backward's objects only after that backward has returned. If they are
+/// Python's, and the interpreter is ending by then, the process aborts. This waits until the thread holds none.
+void wait_for_autograd(at::Device device);
+
 /// If the process has the simulated CUDA GPU, makes that compute the operators that have been registered so far, and
 /// returns true.
 bool simulate_cuda(const Config& config);

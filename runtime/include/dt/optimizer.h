@@ -30,7 +30,7 @@ enum class StateType : std::uint8_t {
 /// The settings that only Prodigy has, with the names and the defaults of the package prodigyopt.
 struct ProdigyOptions {
   /// The decay of the sums from which the step size is found. Without it, the root of `beta2`.
-  std::optional<double> beta3;
+  std::optional<double> beta3 = std::nullopt;
   /// Weights decay as in AdamW. Otherwise the decay is added to the gradient.
   bool decouple = true;
   bool use_bias_correction = false;
@@ -55,7 +55,7 @@ struct OptimizerOptions {
   /// These two are the same in all of an optimizer's groups, and are fixed once it is made.
   StateType state = StateType::Fp32;
   std::string rule = "adamw";
-  ProdigyOptions prodigy;
+  ProdigyOptions prodigy = {};
 };
 
 using AdamW = OptimizerOptions;
@@ -85,7 +85,7 @@ struct Prodigy {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;
-  ProdigyOptions prodigy;
+  ProdigyOptions prodigy = {};
 
   operator OptimizerOptions() const { // NOLINT(google-explicit-constructor): it is given wherever AdamW is.
     return {lr, beta1, beta2, eps, weight_decay, StateType::Fp32, kRule, prodigy};
