@@ -19,6 +19,7 @@
 
 #include "examples/diffusion/models/flux.h"
 #include "examples/diffusion/models/layers.h"
+#include "runtime/setup.h"
 
 namespace {
 
@@ -38,6 +39,7 @@ struct Options {
   std::int64_t steps = 8;
   bool recompute = false;
   bool bare = false;
+  bool no_shortcuts = false;
   bool json = false;
   std::string save;
 };
@@ -62,6 +64,7 @@ std::optional<Options> parse(int argc, char** argv) try {
   count("text_tokens", options.text_tokens, "of each rank");
   flags.add_options()("recompute", po::bool_switch(&options.recompute), "run each block again in backward");
   flags.add_options()("bare", po::bool_switch(&options.bare), "forward and backward alone, outside the engine");
+  flags.add_options()("no_shortcuts", po::bool_switch(&options.no_shortcuts), "page and gather on the CPU too");
   flags.add_options()("json", po::bool_switch(&options.json), "print a JSON object for each step");
   flags.add_options()("save", po::value(&options.save), "write the model and data to this folder, and do not train");
   flags.add_options()("help", "");
@@ -148,7 +151,21 @@ FluxTransformer build(const Options& options) {
   return FluxTransformer(options.model);
 }
 
+class WithoutShortcuts final : public dt::runtime::Platform {
+ public:
+  [[nodiscard]] dt::offload::Backend open_backend(const dt::Config& config, dt::comm::World& world) const override {
+    dt::offload::Backend backend = Platform::open_backend(config, world);
+    backend.works_in_place = false;
+    return backend;
+  }
+};
+
 void train(const Options& options) {
+  if (options.no_shortcuts) {
+    dt::runtime::platform_chooser() = []() -> std::unique_ptr<dt::runtime::Platform> {
+      return std::make_unique<WithoutShortcuts>();
+    };
+  }
   dt::Config config = dt::Config::from_environment();
   if (std::getenv("DT_MIXED_PRECISION") == nullptr) {
     config.mixed_precision = dt::Precision::Bf16;

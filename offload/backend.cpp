@@ -14,7 +14,7 @@
 namespace dt::offload {
 
 Backend open_cpu(const BackendRequest& request) {
-  return {.device = c10::kCPU, .budget = request.budget};
+  return {.device = c10::kCPU, .budget = request.budget, .works_in_place = true};
 }
 
 Backend open_simulator(const BackendRequest& request) {

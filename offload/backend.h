@@ -50,6 +50,9 @@ struct Backend {
   c10::Device device = c10::kCPU;
   /// Bytes that this rank may hold on the device, where there is a limit.
   std::optional<std::int64_t> budget;
+  /// On the CPU, operators read weights in their homes and gradients are summed from where autograd left them. A
+  /// benchmark turns that off, so that a run on the CPU pages, gathers and packs as one on a GPU does.
+  bool works_in_place = false;
   /// Makes a range of host memory fit for asynchronous copies. Returns false if that is refused.
   std::function<bool(void*, std::size_t)> pin = [](void*, std::size_t) { return true; };
   std::function<void(void*)> unpin = [](void*) {};

@@ -102,7 +102,7 @@ class Placer {
 
   /// Collective. The CPU ranks of one machine map their shards side by side, so that each sees whole buckets.
   void join_trained_shards() {
-    if (trained_.empty() || !on_cpu() || rank_.world.local_size() != rank_.world.size()) {
+    if (trained_.empty() || !rank_.device.backend().works_in_place || rank_.world.local_size() != rank_.world.size()) {
       return;
     }
     trained_file_ = share_on_machine(pages_of(trained_));

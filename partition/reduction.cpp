@@ -112,7 +112,7 @@ class InPlaceReduction final : public PackedReduction {
 } // namespace
 
 std::unique_ptr<Reduction> reduction_for(const RankContext& rank) {
-  if (rank.communicator.sums_pieces()) {
+  if (rank.device.backend().works_in_place && rank.communicator.sums_pieces()) {
     return std::make_unique<InPlaceReduction>(rank);
   }
   return std::make_unique<PackedReduction>(rank);

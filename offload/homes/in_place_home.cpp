@@ -25,8 +25,8 @@ class InPlaceHome final : public MemoryHome {
 std::shared_ptr<Home> in_place_home(const HomeRequest& request) {
   const StoredFormat& format = request.format;
   const bool sees_whole = request.shared || request.shard.size() == format.numel();
-  if (!request.resources.memory.device().id().is_cpu() || request.tier != Tier::Host || format.is_encoded() ||
-      !sees_whole) {
+  if (!request.resources.memory.device().backend().works_in_place || request.tier != Tier::Host ||
+      format.is_encoded() || !sees_whole) {
     return nullptr;
   }
   return std::make_shared<InPlaceHome>(request.host_memory(format.numel()), request.shard, request.resources.world);
