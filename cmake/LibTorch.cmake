@@ -1,7 +1,7 @@
 # Finds LibTorch, and the CUDA runtime and NCCL that it brings.
 #
 # Defines dt_torch, and dt_cuda when DT_HAS_CUDA is true. find_package(Torch) is of no use here: on a CUDA wheel it
-# fails without nvcc, which dt never needs.
+# fails without a CUDA toolkit, which dt never needs.
 
 include(${CMAKE_CURRENT_LIST_DIR}/LibTorchFolder.cmake)
 
@@ -30,16 +30,16 @@ set(DT_HAS_CUDA OFF)
 if(DT_WITH_CUDA AND EXISTS ${torch_root}/lib/libtorch_cuda.so)
   # A wheel's own copies come first: a second CUDA runtime or NCCL in the process would not be the one LibTorch uses.
   file(GLOB wheel_folders "${torch_root}/../nvidia/*")
-  set(cuda_roots ${wheel_folders} ${torch_root} ${DT_CUDA_HEADERS} $ENV{CUDA_HOME} /usr/local/cuda)
+  set(DT_CUDA_ROOTS ${wheel_folders} ${torch_root} ${DT_CUDA_HEADERS} $ENV{CUDA_HOME} /usr/local/cuda)
   foreach(variable DT_CUDA_INCLUDE DT_CUDA_CRT_INCLUDE DT_NCCL_INCLUDE DT_CUDART DT_NCCL)
     unset(${variable} CACHE)
   endforeach()
-  find_path(DT_CUDA_INCLUDE cuda_runtime_api.h HINTS ${cuda_roots} PATH_SUFFIXES include)
-  find_path(DT_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${cuda_roots} PATH_SUFFIXES include)
-  find_path(DT_NCCL_INCLUDE nccl.h HINTS ${cuda_roots} PATH_SUFFIXES include)
-  find_library(DT_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart NAMES_PER_DIR HINTS ${cuda_roots}
+  find_path(DT_CUDA_INCLUDE cuda_runtime_api.h HINTS ${DT_CUDA_ROOTS} PATH_SUFFIXES include)
+  find_path(DT_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${DT_CUDA_ROOTS} PATH_SUFFIXES include)
+  find_path(DT_NCCL_INCLUDE nccl.h HINTS ${DT_CUDA_ROOTS} PATH_SUFFIXES include)
+  find_library(DT_CUDART NAMES libcudart.so.13 libcudart.so.12 cudart NAMES_PER_DIR HINTS ${DT_CUDA_ROOTS}
                PATH_SUFFIXES lib lib64)
-  find_library(DT_NCCL NAMES libnccl.so.2 nccl NAMES_PER_DIR HINTS ${cuda_roots} PATH_SUFFIXES lib lib64)
+  find_library(DT_NCCL NAMES libnccl.so.2 nccl NAMES_PER_DIR HINTS ${DT_CUDA_ROOTS} PATH_SUFFIXES lib lib64)
   if(DT_CUDA_INCLUDE AND DT_CUDA_CRT_INCLUDE AND DT_NCCL_INCLUDE AND DT_CUDART AND DT_NCCL)
     set(DT_HAS_CUDA ON)
     add_library(dt_cuda INTERFACE)

@@ -39,7 +39,7 @@ def objection(root: Path, source: str, header: str) -> str | None:
 
 def wrong_includes(root: Path) -> Iterator[str]:
     for file in sorted(file for layer in LAYERS for file in (root / layer).rglob("*")):
-        if file.name.endswith((".cpp", ".h", ".cpp.in")):
+        if file.name.endswith((".cpp", ".cu", ".h", ".cpp.in")):
             source = file.relative_to(root).as_posix()
             for number, line in enumerate(file.read_text().splitlines(), start=1):
                 if (found := INCLUDE.match(line)) and (reason := objection(root, source, found[1])):

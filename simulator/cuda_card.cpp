@@ -99,7 +99,7 @@ class CudaKernel final : public c10::OperatorKernel {
       zero_small_results(op, results);
     }
     if (depth == 1 && !allocates_) {
-      count(arguments, results);
+      count(arguments, results.empty() ? written(op.schema(), arguments) : results);
     }
     std::ranges::move(results, std::back_inserter(*stack));
   }
@@ -183,6 +183,17 @@ class CudaKernel final : public c10::OperatorKernel {
         }
       });
     }
+  }
+
+  /// These are the results of an operator that works in place and returns nothing, as a fused optimizer does.
+  static torch::jit::Stack written(const c10::FunctionSchema& schema, Values arguments) {
+    torch::jit::Stack values;
+    for (std::size_t index = 0; index < arguments.size(); ++index) {
+      if (const c10::AliasInfo* alias = schema.arguments()[index].alias_info(); alias != nullptr && alias->isWrite()) {
+        values.push_back(arguments[index]);
+      }
+    }
+    return values;
   }
 
   void count(Values arguments, Values results) const {

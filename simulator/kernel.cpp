@@ -62,8 +62,10 @@ Kernel::Kernel(const c10::OperatorHandle& op) {
                           name == "aten::fill_" || name == "aten::zero_" || name == "aten::all" || name == "aten::any";
   multiplies_ = (name == "aten::mm" || name == "aten::addmm") && op.schema().overload_name().empty();
   gathers_ = name == "aten::index_select" || name == "aten::index" || name == "aten::gather";
-  updates_ = name.ends_with('_') && (op.hasTag(at::Tag::pointwise) || fused_optimizer_) && name != "aten::fill_" &&
-             name != "aten::zero_";
+  // An operator from outside LibTorch that works in place is taken to read what it writes.
+  updates_ = name.ends_with('_') &&
+             (op.hasTag(at::Tag::pointwise) || fused_optimizer_ || !name.starts_with("aten::")) &&
+             name != "aten::fill_" && name != "aten::zero_";
   if (name == "aten::index" || name == "aten::_index_put_impl_") {
     host_wait_ = HostWait::ForMasks;
   } else if (op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape)) {

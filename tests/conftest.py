@@ -29,6 +29,12 @@ def programs() -> Path:
 
 
 @pytest.fixture(scope="session")
+def has_nvcc(programs) -> bool:
+    """Whether the build has dt's own CUDA kernel."""
+    return "\nDT_NVCC:INTERNAL=/" in (programs.parent / "CMakeCache.txt").read_text()
+
+
+@pytest.fixture(scope="session")
 def tiny(programs, tmp_path_factory):
     """Gives a family's tiny random pipeline, saved by diffusers. It is shared: copy it before changing it."""
 

@@ -28,6 +28,7 @@ __all__ = [
 Settings = dict[str, str | list[str]]
 
 ROOT = Path(__file__).parents[2]
+NVCC_PACKAGES = ["nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-nvvm"]
 # Imports nothing of the package, and overlooks the working folder.
 QUESTION = """
 import sys
@@ -80,14 +81,16 @@ def torch_requirement(torch: Path | None) -> str:
     return "torch==" + search(r"^__version__ = '([^'+]+)", torch / "version.py")
 
 
-def cuda_headers_requirement(torch: Path | None) -> list[str]:
-    """The CUDA runtime's headers, which come with torch, include some that do not."""
+def cuda_requirements(torch: Path | None) -> list[str]:
+    """nvcc, and the headers that those of torch's CUDA runtime include. For CUDA 12 only the headers have a wheel."""
     if torch is None:
-        return [pinned("nvidia-cuda-crt", "build.txt")]
+        return [pinned(package, "build.txt") for package in NVCC_PACKAGES]
     cuda = search(r"^cuda\b.* = '(\d+\.\d+)", torch / "version.py")
-    if not cuda or any(torch.parent.glob("nvidia/*/include/crt/host_defines.h")):
+    if not cuda or any(torch.parent.glob("nvidia/*/bin/nvcc")):
         return []
-    return [f"{'nvidia-cuda-nvcc-cu12' if cuda.startswith('12.') else 'nvidia-cuda-crt'}=={cuda}.*"]
+    # nvcc takes the runtime's headers from beside itself, and pip would choose the newest.
+    packages = ["nvidia-cuda-nvcc-cu12"] if cuda.startswith("12.") else [*NVCC_PACKAGES, "nvidia-cuda-runtime"]
+    return [f"{package}=={cuda}.*" for package in packages]
 
 
 def dynamic_metadata(settings: Mapping[str, Any], _project: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,7 +110,7 @@ def get_requires_for_build_wheel(config_settings: Settings | None = None) -> lis
     return [
         *build.get_requires_for_build_wheel(config_settings),
         *([] if torch else [torch_requirement(None)]),
-        *cuda_headers_requirement(torch),
+        *cuda_requirements(torch),
         pinned("pyarrow", "parquet.txt"),
     ]
 

@@ -12,11 +12,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <limits>
 #include <type_traits>
 
 #include "base/simd-inl.h"
+#include "offload/kernels/adamw_factors.h"
 #include "offload/kernels/moment_codes.h"
 #include "offload/kernels/vector_kernels.h"
 
@@ -82,19 +82,8 @@ HWY_INLINE void store_master(Fp16 /*format*/, D d, hn::Vec<D> master, const Mast
 
 /// AdamW's arithmetic, however the moments are stored.
 template <typename Weight, typename Gradient>
-struct Formula {
-  explicit Formula(const AdamWRun& run)
-      : master(run.master),
-        gradients(run.gradient),
-        gradient_factor(static_cast<float>(run.gradient_factor)),
-        beta1(static_cast<float>(run.beta1)),
-        beta2(static_cast<float>(run.beta2)),
-        gain1(static_cast<float>(1 - run.beta1)),
-        gain2(static_cast<float>(1 - run.beta2)),
-        eps(static_cast<float>(run.eps)),
-        decay(static_cast<float>(1 - (run.lr * run.weight_decay))),
-        step_size(static_cast<float>(run.lr / (1 - std::pow(run.beta1, run.step)))),
-        root_correction(static_cast<float>(1 / std::sqrt(1 - std::pow(run.beta2, run.step)))) {}
+struct Formula : AdamWFactors {
+  explicit Formula(const AdamWRun& run) : AdamWFactors(of(run)), master(run.master), gradients(run.gradient) {}
 
   /// Adds the gradient to moments that have decayed already.
   template <typename D>
@@ -118,15 +107,6 @@ struct Formula {
 
   MasterWeights master;
   const void* gradients;
-  float gradient_factor;
-  float beta1;
-  float beta2;
-  float gain1;
-  float gain2;
-  float eps;
-  float decay;
-  float step_size;
-  float root_correction;
 };
 
 template <typename Weight, typename Gradient>

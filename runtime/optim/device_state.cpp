@@ -118,7 +118,7 @@ class DeviceState final : public OptimizerState {
 
   /// A rule with scratch may overwrite the gradient that it is given, so it gets a copy.
   [[nodiscard]] bool scales_gradient() const override {
-    return gradient_.scalar_type() == at::kFloat && tier_.scratch.empty();
+    return gradient_.scalar_type() == at::kFloat && tier_.scratch.empty() && !is_fused();
   }
 
   [[nodiscard]] at::Tensor read_array(std::size_t array, Range range) const override {
@@ -175,18 +175,21 @@ class DeviceState final : public OptimizerState {
     const bool visiting = bucket_.home->tier() == offload::Tier::Host;
     const at::Tensor weights =
         visiting ? offload::view_as(tier_.visiting, bucket_.shard.size(), bucket_.dtype) : weights_;
-    if (visiting && !masters_.defined()) {
+    if (visiting && (!masters_.defined() || is_fused())) {
       weights.copy_(weights_, /*non_blocking=*/true);
     }
     if (scales_gradient() && update.gradient_factor != 1) {
       gradient_.mul_(update.gradient_factor);
     }
+    const bool rounds = masters_.defined() && weights.defined();
     for (const Segment& segment : update.segments) {
       for (const Range piece : pieces(segment.range)) {
-        tier_.options.rule.step(run_of(update, segment, piece, masters_.defined() ? masters_ : weights));
+        TensorRun run = run_of(update, segment, piece, masters_.defined() ? masters_ : weights);
+        run.rounded = rounds && is_fused() ? entries(weights, piece) : at::Tensor();
+        tier_.options.rule.step(run);
       }
     }
-    if (masters_.defined() && weights.defined()) {
+    if (rounds && !is_fused()) {
       for (const Range piece : pieces(bucket_.shard)) {
         offload::round_masters(entries(weights, piece), entries(masters_, piece),
                                tier_.widened.narrow(0, 0, piece.size()));
@@ -199,6 +202,8 @@ class DeviceState final : public OptimizerState {
   }
 
  private:
+  [[nodiscard]] bool is_fused() const { return tier_.options.rule.is_fused(); }
+
   [[nodiscard]] at::Tensor entries(const at::Tensor& array, Range range, std::int64_t block = 1) const {
     return array.narrow(0, (range.begin - bucket_.shard.begin) / block, (range.size() + block - 1) / block);
   }
@@ -240,7 +245,9 @@ class DeviceState final : public OptimizerState {
                   .numbers = update.numbers,
                   .next_numbers = update.next_numbers};
     statistics_.attach(run, segment.parameter, piece);
-    if (!scales_gradient()) {
+    if (is_fused()) {
+      run.gradient_factor = factor;
+    } else if (!scales_gradient()) {
       run.gradient = tier_.widened.narrow(0, 0, piece.size()).copy_(run.gradient);
       run.gradient = factor == 1 ? run.gradient : run.gradient.mul_(factor);
     }
@@ -273,7 +280,8 @@ class DeviceState final : public OptimizerState {
 };
 
 std::unique_ptr<OptimizerState> DeviceTier::make_state(Bucket& bucket) {
-  if ((bucket.dtype != at::kFloat || options.rule.scratch_count(bucket.dtype) > 0) && !widened.defined()) {
+  const bool widens = bucket.dtype != at::kFloat || options.rule.scratch_count(bucket.dtype) > 0;
+  if (widens && !options.rule.is_fused() && !widened.defined()) {
     widened = rank.memory.on_device(Purpose::TransferBuffers, piece, at::kFloat);
   }
   while (scratch.size() < options.rule.scratch_count(bucket.dtype)) {

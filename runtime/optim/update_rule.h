@@ -67,7 +67,7 @@ struct TensorRun {
   std::int64_t step = 1;
   /// The fp32 masters, or the weights themselves if they have none.
   at::Tensor weights;
-  /// It is in fp32, unscaled and clipped. Only a rule with scratch may overwrite it.
+  /// It is in fp32, unscaled and clipped, unless the rule is fused. Only a rule with scratch may overwrite it.
   at::Tensor gradient;
   /// The entries of each of UpdateRule::arrays().
   std::vector<at::Tensor> arrays;
@@ -86,6 +86,11 @@ struct TensorRun {
   /// The rule's numbers before this step, and for step() also as UpdateRule::conclude() has left them.
   std::span<const double> numbers;
   std::span<const double> next_numbers;
+
+  /// A fused rule multiplies the gradient by this factor, and rounds the masters into these weights if they are
+  /// defined.
+  double gradient_factor = 1;
+  at::Tensor rounded;
 };
 
 /// Elements of one parameter in host memory, as the host's kernels take them.
@@ -111,6 +116,8 @@ class UpdateRule {
   [[nodiscard]] virtual std::vector<StateArray> arrays() const = 0;
   /// Updates the weights and the arrays with LibTorch's operators. It must not wait for the device.
   virtual void step(const TensorRun& run) const = 0;
+  /// A fused rule's step() is one pass, which takes the gradient in its own type and also writes the 16-bit weights.
+  [[nodiscard]] virtual bool is_fused() const { return false; }
   /// A rule with a fused kernel does the same in host memory. Any other is given host tensors in step().
   [[nodiscard]] virtual bool has_host_kernel() const { return false; }
   virtual void step_on_host(offload::HostKernels& /*kernels*/, std::span<const HostRun> /*runs*/) const {}

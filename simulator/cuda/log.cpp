@@ -44,6 +44,11 @@ void count_peak(Count what, std::size_t value) {
   }
 }
 
+/// A test looks this up to count the kernels of a part of its work.
+extern "C" std::size_t dt_stand_in_kernels() {
+  return counts.at(static_cast<std::size_t>(Count::Kernels));
+}
+
 void log_event(const char* event, const std::string& fields) {
   const int file = ::open(settings().log.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0644);
   if (file >= 0) {

@@ -22,12 +22,14 @@ def plan(programs, tmp_path_factory):
     return run
 
 
-def test_the_update_goes_to_the_host_where_that_is_faster_though_all_would_fit(plan):
-    chosen, on_device = plan(card="rtx-3060"), plan(card="rtx-3060", offload_optimizer_device="none")
-    assert on_device["fits"]
-    assert chosen["choices"]["offload_optimizer_device"] == "cpu"
-    assert chosen["seconds_per_step"] < on_device["seconds_per_step"]
-    assert chosen["seconds_per_step"] >= chosen["busy_seconds"]["host_update"] > 0.5
+def test_the_update_goes_where_it_is_faster_though_both_would_fit(plan, has_nvcc):
+    """On a GPU whose memory is slow, one kernel beats the host, and dozens of operators do not."""
+    faster, slower = ("none", "cpu") if has_nvcc else ("cpu", "none")
+    plans = {faster: plan(card="rtx-3060"), slower: plan(card="rtx-3060", offload_optimizer_device=slower)}
+    assert plans[slower]["fits"]
+    assert plans[faster]["choices"]["offload_optimizer_device"] == faster
+    assert plans[faster]["seconds_per_step"] < plans[slower]["seconds_per_step"]
+    assert plans["cpu"]["seconds_per_step"] >= plans["cpu"]["busy_seconds"]["host_update"] > 0.5
 
 
 def test_it_stays_on_a_gpu_whose_memory_is_fast(plan):

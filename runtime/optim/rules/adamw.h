@@ -17,4 +17,8 @@ class AdamWRule : public UpdateRule {
   virtual void point_at_moments(const HostRun& run, offload::AdamWRun& fused) const;
 };
 
+/// The rule with 8-bit moments. Without masters, bf16 weights are rounded stochastically. A step on the device is one
+/// kernel if `fused`, for which a GPU needs a build with nvcc, and otherwise dozens of LibTorch's operators.
+[[nodiscard]] const UpdateRule& coded_adamw_rule(bool has_masters, bool fused);
+
 } // namespace dt::runtime

@@ -1,13 +1,16 @@
-// AdamW with its moments in 8 bits; see Note [8-bit moments]. Here that coding is written in LibTorch's operators, for
-// any device, and rounds as the host's kernels do. Tensors have one row for each block. Nothing here waits for the
-// device, or allocates more than one row.
+// AdamW with its moments in 8 bits; see Note [8-bit moments]. On the device a step is dt's fused kernel. For a build
+// without nvcc, the coding is also written here in LibTorch's operators, and rounds as the kernels do. There tensors
+// have one row for each block, and nothing waits for the device or allocates more than one row.
 
 #include <ATen/ops/add.h>
 #include <ATen/ops/amax.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/sign.h>
 
+#include <array>
+
 #include "dt/errors.h"
+#include "offload/fused_update.h"
 #include "offload/kernels/moment_codes.h"
 #include "offload/range.h"
 #include "runtime/optim/rules/adamw.h"
@@ -99,8 +102,7 @@ void StochasticRounding::add_noise(const at::Tensor& bits, codes::Rounded kind, 
 
 class CodedAdamWRule final : public AdamWRule {
  public:
-  /// Without masters, bf16 weights are rounded stochastically.
-  explicit CodedAdamWRule(bool has_masters) : has_masters_(has_masters) {}
+  CodedAdamWRule(bool has_masters, bool fused) : has_masters_(has_masters), fused_(fused) {}
 
   [[nodiscard]] std::vector<StateArray> arrays() const override {
     return {{"exp_avg", at::kChar},
@@ -118,15 +120,44 @@ class CodedAdamWRule final : public AdamWRule {
     return has_masters_ && weights != at::kFloat;
   }
 
-  /// Scratch holds the decoded moments, and then the weights in fp32 if they have no masters.
+  [[nodiscard]] bool is_fused() const override { return fused_; }
+
+  /// The operators' scratch holds the decoded moments, and then the weights in fp32 if they have no masters.
   [[nodiscard]] std::size_t scratch_count(at::ScalarType weights) const override {
+    if (fused_) {
+      return 0;
+    }
     return has_masters_ || weights == at::kFloat ? 2 : 3;
   }
 
-  /// Decoding and rounding take dozens of operators.
-  [[nodiscard]] double device_bytes_moved() const override { return 307; }
+  /// The kernel reads at most 4 bytes of gradient, and reads and writes 2 of codes and 2 of weights. Masters add 6.
+  [[nodiscard]] double device_bytes_moved() const override {
+    const double in_one_pass = has_masters_ ? 18 : 12;
+    return fused_ ? in_one_pass : 307;
+  }
 
-  void step(const TensorRun& run) const override {
+  void step(const TensorRun& run) const override { fused_ ? step_in_one_kernel(run) : step_with_operators(run); }
+
+ private:
+  static void step_in_one_kernel(const TensorRun& run) {
+    offload::fused_adamw_8bit({.weights = run.weights,
+                               .rounded = run.rounded,
+                               .gradient = run.gradient,
+                               .exp_avg = run.arrays[0],
+                               .exp_avg_sq = run.arrays[1],
+                               .exp_avg_scale = run.arrays[2],
+                               .exp_avg_sq_scale = run.arrays[3],
+                               .block_indices = run.block_indices},
+                              {.gradient_factor = run.gradient_factor,
+                               .lr = run.options.lr,
+                               .beta1 = run.options.beta1,
+                               .beta2 = run.options.beta2,
+                               .eps = run.options.eps,
+                               .weight_decay = run.options.weight_decay,
+                               .step = run.step});
+  }
+
+  void step_with_operators(const TensorRun& run) const {
     const auto rows = [](const at::Tensor& flat) { return flat.view({-1, codes::kBlock}); };
     const CodedMoment coded_mean{codes::Rounded::Mean, rows(run.arrays[0]), run.arrays[2].unsqueeze(1)};
     const CodedMoment coded_square{codes::Rounded::Square, rows(run.arrays[1]), run.arrays[3].unsqueeze(1)};
@@ -147,7 +178,6 @@ class CodedAdamWRule final : public AdamWRule {
     }
   }
 
- private:
   void point_at_moments(const HostRun& run, offload::AdamWRun& fused) const override {
     fused.master.count = offload::round_up(run.master.count, codes::kBlock); // The padding is zeros, and stays so.
     fused.coded = {.exp_avg = static_cast<std::int8_t*>(run.arrays[0]),
@@ -158,17 +188,21 @@ class CodedAdamWRule final : public AdamWRule {
   }
 
   bool has_masters_;
+  bool fused_;
 };
 
 } // namespace
 
+const UpdateRule& coded_adamw_rule(bool has_masters, bool fused) {
+  static const std::array<CodedAdamWRule, 4> kRules{{{false, false}, {false, true}, {true, false}, {true, true}}};
+  return kRules.at((has_masters ? 2 : 0) + (fused ? 1 : 0));
+}
+
 const UpdateRule* adamw_8bit_rule(const OptimizerOptions& options) {
-  static const CodedAdamWRule kWithMasters(true);
-  static const CodedAdamWRule kWithoutMasters(false);
   if (options.rule != "adamw" || options.state == StateType::Fp32) {
     return nullptr;
   }
-  return options.state == StateType::EightBit ? &kWithMasters : &kWithoutMasters;
+  return &coded_adamw_rule(options.state == StateType::EightBit, offload::has_fused_gpu_kernel());
 }
 
 } // namespace dt::runtime
