@@ -44,7 +44,7 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB, or 8MiB on the CPU."},
     {"stall_timeout", "SECONDS",
      "How long a rank waits for another before it ends the job; 0 is for ever. Default: 1800."},
-    {"deterministic", "", "Use only deterministic kernels, so that a run on a GPU repeats bit for bit. Slower."},
+    {"deterministic", "", "Use deterministic kernels and sums, so that a run on a GPU repeats bit for bit. Slower."},
     {"trace", "FILE", "Writes a timeline of the first ten steps, which Perfetto opens."},
 });
 

@@ -73,11 +73,32 @@ void Communicator::all_gather(const at::Tensor& buffer) {
   }
 }
 
+void Communicator::choose_order(bool needs_rank_order) {
+  std::array facts{needs_rank_order || !can_sum() ? 1.0 : 0.0, static_cast<double>(world_.local_size())};
+  world_.all_reduce(facts, Combine::Max);
+  ranks_per_machine_ = facts[0] > 0 ? 0 : static_cast<std::int64_t>(facts[1]);
+}
+
+// An exchange brings each of a machine's ranks a slice from every rank elsewhere. A ring enters the machine once, and
+// brings it all slices but one, in fp32.
+bool Communicator::transport_sums(at::ScalarType dtype) const {
+  const std::int64_t exchanged = ranks_per_machine_ * (world_.size() - ranks_per_machine_);
+  return exchanged * at::elementSize(dtype) > (world_.size() - 1) * sizeof(float);
+}
+
+void Communicator::sum_floats(const at::Tensor& /*buffer*/) {
+  TORCH_INTERNAL_ASSERT(false, "this transport cannot sum");
+}
+
 // Scratch holds every rank's term for this rank's slice, and after them, on a device, fp32 sums of 16-bit terms. Sums
-// of fp32 terms use the place of this rank's own term, which stays in the buffer.
+// of fp32 terms use the place of this rank's own term, which stays in the buffer. Where the transport sums, scratch
+// holds the whole buffer in fp32.
 std::int64_t Communicator::scratch_bytes(std::int64_t numel, at::ScalarType dtype) const {
   if (world_.size() == 1 || sums_pieces()) {
     return 0;
+  }
+  if (transport_sums(dtype)) {
+    return aligned(numel * static_cast<std::int64_t>(sizeof(float)));
   }
   const std::int64_t terms = aligned(numel * static_cast<std::int64_t>(at::elementSize(dtype)));
   const std::int64_t sums = aligned(numel / world_.size() * static_cast<std::int64_t>(sizeof(float)));
@@ -111,6 +132,13 @@ void Communicator::reduce_scatter(const at::Tensor& buffer, const at::Tensor& sc
               "this sum needs a flat scratch tensor of ", needed, " bytes on ", buffer.device(),
               ", which starts at a multiple of 4");
   TORCH_CHECK(!overlap(buffer, scratch.narrow(0, 0, needed)), "the scratch tensor overlaps the buffer");
+  if (transport_sums(dtype)) { // In 16 bits it would round the sum at every rank, and fp16 could overflow.
+    const auto wide_bytes = buffer.numel() * static_cast<std::int64_t>(sizeof(float));
+    const at::Tensor wide = scratch.narrow(0, 0, wide_bytes).view(at::kFloat).copy_(buffer);
+    sum_floats(wide);
+    slice(buffer, rank, ranks).copy_(slice(wide, rank, ranks).mul_(factor));
+    return;
+  }
   const auto bytes = static_cast<std::int64_t>(buffer.nbytes());
   const at::Tensor received = scratch.narrow(0, 0, bytes).view(dtype);
   exchange_bytes(received.view(at::kByte), buffer.view(at::kByte));

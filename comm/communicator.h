@@ -25,7 +25,8 @@ class Communicator {
   void all_gather(const at::Tensor& buffer);
 
   /// Leaves `scale` times the sum over ranks in this rank's slice of `buffer`; the other slices become unspecified.
-  /// The sum is taken in fp32 in rank order and rounded once, so every back end gives the same bits.
+  /// The sum is taken in fp32 in rank order and rounded once, so every back end gives the same bits. Only
+  /// choose_order() can change that order.
   /// `scratch` is a byte tensor of at least scratch_bytes(), and may be undefined where that is 0.
   void reduce_scatter(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
@@ -38,6 +39,10 @@ class Communicator {
   void all_reduce(const at::Tensor& buffer, const at::Tensor& scratch, double scale);
 
   [[nodiscard]] std::int64_t scratch_bytes(std::int64_t numel, at::ScalarType dtype) const;
+
+  /// Collective, before any scratch is sized. Unless some rank `needs_rank_order`, a transport that can sum by itself
+  /// does so from now on, in fp32 and in an order of its own, wherever fewer bytes then pass between machines.
+  void choose_order(bool needs_rank_order);
 
   /// Throws if an earlier call has failed since it returned, or has outlasted the timeout. Poll it while idle.
   virtual void check() = 0;
@@ -58,12 +63,18 @@ class Communicator {
   virtual void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) = 0;
   /// It is called only where sums_pieces() is true, which may be in a world of one.
   virtual void sum_pieces(const at::Tensor& result, Pieces pieces, float scale);
+  /// Leaves the sum over ranks in this rank's slice of an fp32 buffer. It is called only where can_sum() is true.
+  virtual void sum_floats(const at::Tensor& buffer);
+  [[nodiscard]] virtual bool can_sum() const { return false; }
 
+  [[nodiscard]] bool transport_sums(at::ScalarType dtype) const;
   void check_tensor(const at::Tensor& tensor) const;
   void check_buffer(const at::Tensor& buffer) const;
 
   World& world_; // It must outlive the communicator.
   at::Device device_;
+  /// The most ranks of any machine, or 0 while sums must be in rank order.
+  std::int64_t ranks_per_machine_ = 0;
 };
 
 /// Collective. Chooses NCCL where each rank has a GPU of its own, shared memory for the CPU ranks of one machine,

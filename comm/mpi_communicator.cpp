@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "comm/backoff.h"
+#include "simulator/simulator.h"
+#include "simulator/timing.h"
 
 namespace dt::comm {
 namespace {
@@ -143,7 +145,8 @@ class StagedCommunicator final : public Communicator {
 };
 
 /// Exchanges nothing. What would arrive is uploaded from staging memory that is never written, which on a device that
-/// follows shapes alone costs the link's time and touches no byte.
+/// follows shapes alone costs the link's time and touches no byte. It stands for NCCL, whose rings enter each machine
+/// once.
 class RehearsedCommunicator final : public Communicator {
  public:
   RehearsedCommunicator(World& world, at::Device device, std::int64_t staging_bytes) : Communicator(world, device) {
@@ -156,17 +159,31 @@ class RehearsedCommunicator final : public Communicator {
   [[nodiscard]] std::string description() const override { return "none (a rehearsal)"; }
 
  private:
-  void gather_bytes(const at::Tensor& buffer) override {
+  void gather_bytes(const at::Tensor& buffer) override { take_in(buffer, world().size() - 1); }
+  void sum_floats(const at::Tensor& buffer) override { gather_bytes(buffer.view(at::kByte)); }
+  [[nodiscard]] bool can_sum() const override { return true; }
+
+  void exchange_bytes(const at::Tensor& receive, const at::Tensor& /*send*/) override {
+    take_in(receive, world().local_size() * (world().size() - world().local_size()));
+  }
+
+  /// The other ranks' slices come over the link, while `remote_slices` enter the machine. The slower way sets the time.
+  void take_in(const at::Tensor& buffer, int remote_slices) const {
     if (!staging_.defined()) {
       return;
     }
-    for (std::int64_t start = buffer.numel() / world().size(); start < buffer.numel(); start += staging_.numel()) {
+    const std::int64_t slice = buffer.numel() / world().size();
+    for (std::int64_t start = slice; start < buffer.numel(); start += staging_.numel()) {
       const std::int64_t run = std::min(staging_.numel(), buffer.numel() - start);
       buffer.narrow(0, start, run).copy_(staging_.narrow(0, 0, run), /*non_blocking=*/true);
     }
+    const sim::Profile profile = sim::options().profile;
+    const double link = static_cast<double>(buffer.numel() - slice) / profile.upload_bytes;
+    const double network = static_cast<double>(slice * remote_slices) / profile.network_bytes;
+    if (world().local_size() < world().size() && network > link) {
+      sim::occupy_stream(network - link);
+    }
   }
-
-  void exchange_bytes(const at::Tensor& receive, const at::Tensor& /*send*/) override { gather_bytes(receive); }
 
   at::Tensor staging_;
 };

@@ -51,6 +51,8 @@ class NcclCommunicator final : public Communicator {
  private:
   void gather_bytes(const at::Tensor& buffer) override { link_->gather(buffer); }
   void exchange_bytes(const at::Tensor& receive, const at::Tensor& send) override { link_->exchange(receive, send); }
+  void sum_floats(const at::Tensor& buffer) override { link_->reduce_scatter(buffer); }
+  [[nodiscard]] bool can_sum() const override { return true; }
 
   std::unique_ptr<Link> link_;
   std::string description_;

@@ -22,7 +22,7 @@ Coordinator::Coordinator(int ranks, Clock::duration patience) : patience_(patien
 
 void Coordinator::hear(int rank, const Note& note, Clock::time_point now) {
   if (note.kind == Note::Kind::Join) {
-    ranks_[rank].joined.push_back(note.text);
+    ranks_[rank].joined.push_back(note);
   } else if (note.kind == Note::Kind::Parked) {
     ranks_[rank].parked_at = note.count;
   } else if (note.kind == Note::Kind::Failed) {
@@ -84,18 +84,33 @@ std::optional<Note> Coordinator::next_joint() {
   if (std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.joined.empty(); })) {
     return std::nullopt;
   }
-  const std::string first = ranks_[0].joined.front();
-  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-    if (const std::string& own = ranks_[rank].joined.front(); own != first) {
-      stopped_ = true;
-      std::string text = "rank 0 is at ";
-      text.append(first).append(" while rank ").append(std::to_string(rank)).append(" is at ").append(own);
-      return Note{.kind = Note::Kind::StopForMismatch, .text = text};
+  const std::string first = ranks_[0].joined.front().text;
+  const auto other = std::ranges::find_if(ranks_, [&](const Rank& rank) { return rank.joined.front().text != first; });
+  if (other == ranks_.end()) {
+    for (Rank& rank : ranks_) {
+      rank.joined.pop_front();
     }
-    ranks_[rank].joined.pop_front();
+    ++joint_announced_;
+    return Note{.kind = Note::Kind::RunJoint};
   }
-  ++joint_announced_;
-  return Note{.kind = Note::Kind::RunJoint};
+  if (drop_tentative()) {
+    return Note{.kind = Note::Kind::DropTentative};
+  }
+  stopped_ = true;
+  std::string text = "rank 0 is at ";
+  text.append(first).append(" while rank ").append(std::to_string(other - ranks_.begin()));
+  return Note{.kind = Note::Kind::StopForMismatch, .text = text.append(" is at ").append(other->joined.front().text)};
+}
+
+bool Coordinator::drop_tentative() {
+  bool any = false;
+  for (Rank& rank : ranks_) {
+    if (rank.joined.front().key != 0) {
+      rank.joined.pop_front();
+      any = true;
+    }
+  }
+  return any;
 }
 
 } // namespace dt::partition

@@ -19,12 +19,13 @@ struct Note {
     Want,
     Need, // The rank is blocked on it.
     Withdraw,
-    Join,   // The rank's next joint task is `text`.
+    Join,   // The rank's next joint task is `text`. It is tentative if `key` is 1.
     Parked, // The rank is blocked on its joint task number `count`, from 1.
     Failed,
     // These kinds come from rank 0.
     RunKeyed,
     RunJoint,
+    DropTentative,   // A rank whose next joint task is tentative takes it back.
     StopForFailure,  // The rank that has failed is `key`.
     StopForMismatch, // Described by `text`.
   };
@@ -41,6 +42,7 @@ struct Note {
 ///
 /// A joint task runs when every rank has joined it. A keyed task runs when each rank either wants it or is parked at a
 /// joint task that others have yet to reach, or else when some rank has been blocked on it for `patience`.
+/// Where the ranks' next joint tasks differ, the tentative ones are dropped. If there is none, all ranks stop.
 class Coordinator {
  public:
   using Clock = std::chrono::steady_clock;
@@ -58,13 +60,14 @@ class Coordinator {
     std::optional<Clock::time_point> needed_since;
   };
   struct Rank {
-    std::deque<std::string> joined;
+    std::deque<Note> joined;
     std::int64_t parked_at = 0;
   };
 
   void hear_wish(int rank, const Note& note, Clock::time_point now);
   [[nodiscard]] bool due(const Wish& wish, Clock::time_point now) const;
   [[nodiscard]] std::optional<Note> next_joint();
+  [[nodiscard]] bool drop_tentative();
 
   Clock::duration patience_;
   std::vector<Rank> ranks_;

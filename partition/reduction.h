@@ -27,15 +27,15 @@ struct AccumulationWindow {
   double loss_scale = 1;
   /// The number of the backward that was last counted, from 1.
   std::int64_t last_backward = 0;
-  /// A step has found the window not yet full, and no gradient has come since.
+  /// A step has found the window not yet full, and no backward has reached it since.
   bool resting = false;
 
   /// A backward is a micro-batch of the optimizers that it reaches, on any rank.
   void count(std::int64_t backward, double scale) {
-    if (std::exchange(last_backward, backward) != backward && micro_batches++ == 0) {
-      loss_scale = scale;
+    if (std::exchange(last_backward, backward) != backward) {
+      loss_scale = micro_batches++ == 0 ? scale : loss_scale;
+      resting = false;
     }
-    resting = false;
   }
 };
 

@@ -28,6 +28,7 @@ struct Sequencer::Task {
   std::optional<std::int64_t> key;
   std::int64_t joint_number = 0;
   std::string name = "a transfer of weights";
+  bool tentative = false;
   bool begun = false;
   bool done = false;
 };
@@ -58,19 +59,30 @@ Sequencer::~Sequencer() {
 }
 
 Sequencer::Ticket Sequencer::join(std::string name, Work work) {
+  return submit(std::move(name), std::move(work), /*tentative=*/false);
+}
+
+Sequencer::Ticket Sequencer::submit(std::string name, Work work, bool tentative) {
   if (!thread_.joinable()) {
     work();
     return nullptr;
   }
   const std::scoped_lock lock(mutex_);
-  joined_.push_back(
-      std::make_shared<Task>(Task{.work = std::move(work), .joint_number = ++joint_count_, .name = name}));
-  tell_root({.kind = Note::Kind::Join, .text = std::move(name)});
+  joined_.push_back(std::make_shared<Task>(
+      Task{.work = std::move(work), .joint_number = ++joint_count_, .name = name, .tentative = tentative}));
+  tell_root({.kind = Note::Kind::Join, .key = tentative ? 1 : 0, .text = std::move(name)});
   return joined_.back();
 }
 
 void Sequencer::together(std::string name, Work work) {
-  wait(join(std::move(name), std::move(work)));
+  static_cast<void>(meet(std::move(name), std::move(work), /*tentative=*/false));
+}
+
+bool Sequencer::meet(std::string name, Work work, bool tentative) {
+  const auto meeting = thread_.joinable() ? callbacks_.before_meeting(name) : nullptr;
+  const Ticket ticket = submit(std::move(name), std::move(work), tentative);
+  wait(ticket);
+  return !ticket || ticket->begun;
 }
 
 Sequencer::Ticket Sequencer::ask(std::int64_t key, Work work) {
@@ -103,7 +115,7 @@ void Sequencer::wait(const Ticket& ticket) {
     return;
   }
   std::unique_lock lock(mutex_);
-  if (!ticket->begun) {
+  if (!ticket->begun && !ticket->done) {
     const auto& key = ticket->key;
     tell_root(key ? Note{.kind = Note::Kind::Need, .key = *key, .count = times_run_[*key]}
                   : Note{.kind = Note::Kind::Parked, .count = ticket->joint_number});
@@ -212,6 +224,15 @@ void Sequencer::run(const Note& announcement) {
   }
   Ticket task;
   std::unique_lock lock(mutex_);
+  if (announcement.kind == Note::Kind::DropTentative) {
+    if (joined_.front()->tentative) { // Its rank waits for it, so it is also the last that was joined.
+      joined_.front()->done = true;
+      joined_.pop_front();
+      --joint_count_;
+      progressed_.notify_all();
+    }
+    return;
+  }
   if (announcement.kind == Note::Kind::RunJoint) {
     task = std::move(joined_.front());
     joined_.pop_front();

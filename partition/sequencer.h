@@ -25,7 +25,8 @@ namespace dt::partition {
 /// A rank without peers has no thread: its tasks run in the call that submits them.
 ///
 /// A *joint* task is submitted by every rank, in the same order. A *keyed* task, such as gathering a bucket, may be
-/// asked for by any rank; those that did not ask take part through `serve`.
+/// asked for by any rank; those that did not ask take part through `serve`. A *meeting* is a joint task that a rank
+/// waits for at once, so that it cannot go on before the slowest rank has come as far.
 ///
 /// Note [Issued and done]
 /// A finished task has only *issued* its device work. A consumer waits here first, and then for the fence that the
@@ -41,6 +42,10 @@ class Sequencer {
     std::function<void(std::int64_t key)> serve;
     /// Polled while there is nothing to do; throws if the transport has failed.
     Work check = [] {};
+    /// Comes before each meeting with peers, on the thread that meets them. Its result lives until the meeting ends.
+    std::function<std::shared_ptr<void>(const std::string& name)> before_meeting = [](const std::string&) {
+      return nullptr;
+    };
   };
 
   /// From here on only this object's tasks may use `world`.
@@ -53,8 +58,11 @@ class Sequencer {
 
   /// Ranks that name different tasks at the same point all stop, with both names.
   [[nodiscard]] Ticket join(std::string name, Work work);
-  /// Joins and waits.
+  /// Joins and waits, which makes a meeting.
   void together(std::string name, Work work = [] {});
+  /// Does the same, and returns true. But a `tentative` meeting is taken back if another rank is at a different task:
+  /// the call then returns false, and that task is still to be joined.
+  [[nodiscard]] bool meet(std::string name, Work work, bool tentative);
   /// At most one request for a key is open at a time.
   [[nodiscard]] Ticket ask(std::int64_t key, Work work);
   /// Takes back a request, unless it has begun to run.
@@ -66,6 +74,7 @@ class Sequencer {
   void finish();
 
  private:
+  [[nodiscard]] Ticket submit(std::string name, Work work, bool tentative);
   void tell_root(Note note);
   void loop();
   bool exchange_notes();

@@ -111,8 +111,8 @@ void bind_saving(py::module_& module) {
 
 void bind_interop(py::module_& module) {
   using Stepping = std::vector<std::tuple<at::Tensor, std::size_t, std::int64_t>>;
-  const auto on_engine = []<typename... Arguments>(void (*function)(Engine&, Arguments...)) {
-    return [function](Handle& handle, Arguments... arguments) { function(handle.engine(), arguments...); };
+  const auto on_engine = []<typename Result, typename... Arguments>(Result (*function)(Engine&, Arguments...)) {
+    return [function](Handle& handle, Arguments... arguments) { return function(handle.engine(), arguments...); };
   };
   module.def("_expose", &interop::expose, WithoutGil())
       .def("_backward", on_engine(&interop::backward), WithoutGil())

@@ -37,10 +37,7 @@ EngineImpl::EngineImpl(const Config& config)
       worker_(device_.clock()),
       rank_{world_,
             *communicator_,
-            sequencer_.emplace(world_,
-                               partition::Sequencer::Callbacks{[this](std::int64_t key) { fetcher_.serve(key); },
-                                                               [this] { communicator_->check(); }},
-                               std::chrono::seconds(config_.stall_timeout)),
+            sequencer_.emplace(world_, sequencer_callbacks(), std::chrono::seconds(config_.stall_timeout)),
             device_,
             memory_,
             worker_,
@@ -64,13 +61,27 @@ EngineImpl::EngineImpl(const Config& config)
                                        c10::DeviceTypeName(device_.id().type(), true), config_.zero_stage.value_or(0),
                                        placement_.update_on_host, placement_.frozen.tier == offload::Tier::Host,
                                        toString(dtype()), config_.gradient_accumulation_steps, placement_.bucket_size),
-                           adopt_device);
+                           [&] {
+                             adopt_device();
+                             communicator_->choose_order(/*needs_rank_order=*/config_.deterministic);
+                           });
   if (world_.size() > 1 && config_.device == DeviceKind::Cuda) { // Only there can it be a slower fallback.
     say_once(world_, "the ranks communicate over " + communicator_->description());
   }
   if (platform_->gives_way()) {
     relief_.emplace([this](std::int64_t bytes) { return give_way(bytes); });
   }
+}
+
+partition::Sequencer::Callbacks EngineImpl::sequencer_callbacks() {
+  return {.serve = [this](std::int64_t key) { fetcher_.serve(key); },
+          .check = [this] { communicator_->check(); },
+          .before_meeting =
+              [this](const std::string& name) {
+                auto span = timeline_.span(offload::Lane::HostWait, "meeting for " + name);
+                flow_.conclude();
+                return span;
+              }};
 }
 
 // See Note [Memory gives way]. Freeing the cache waits for the engine's own threads, so those cannot ask for it.
@@ -127,13 +138,21 @@ void EngineImpl::wait_for_homes() {
 }
 
 void EngineImpl::settle_writes(const char* occasion, bool holds_back) {
-  std::vector<double> facts;
+  settle(occasion, holds_back, {}, /*tentative=*/false);
+}
+
+bool EngineImpl::settle(const char* occasion, bool holds_back, std::span<double> riders, bool tentative) {
+  flow_.conclude();
+  std::vector<double> facts(riders.begin(), riders.end());
   for (ExposedOptimizer& exposed : exposed_) {
     exposed.look(facts, holds_back);
   }
   facts.push_back(!holds_back && writes_.has_writes() ? 1 : 0);
-  rank_.sequencer.together(occasion, [&] { world_.all_reduce(facts, comm::Combine::Max); });
-  const double* cleared = facts.data();
+  if (!rank_.sequencer.meet(occasion, [&] { world_.all_reduce(facts, comm::Combine::Max); }, tentative)) {
+    return false;
+  }
+  std::copy_n(facts.begin(), riders.size(), riders.begin());
+  const double* cleared = facts.data() + riders.size();
   for (ExposedOptimizer& exposed : exposed_) {
     cleared = exposed.clear(cleared);
   }
@@ -141,6 +160,7 @@ void EngineImpl::settle_writes(const char* occasion, bool holds_back) {
     writes_.settle(holds_back);
   }
   fetcher_.forget_values();
+  return true;
 }
 
 bool EngineImpl::is_exposed(const ShardedOptimizer& sharded) const {
@@ -318,11 +338,11 @@ void EngineImpl::backward(const at::Tensor& loss) {
   }
   const c10::AutoGradMode with_gradients(true);
   const at::Tensor scaled = loss.to(at::kFloat).mul(loss_scale_.value() / config_.gradient_accumulation_steps);
-  backward({scaled}, [&] { scaled.backward(); }, loss_scale_.value(), /*complete=*/false);
+  backward({scaled}, [&] { scaled.backward(); }, loss_scale_.value(), /*complete=*/false, /*tentative=*/false);
 }
 
-void EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
-                          bool complete) {
+bool EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+                          bool complete, bool tentative) {
   if (optimizers_.empty()) {
     throw InputError("Engine::backward has nothing to train. Call Engine::prepare first.");
   }
@@ -331,7 +351,10 @@ void EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::funct
         "the program has set torch.backends.cudnn.benchmark, which picks kernels by timing them, so --deterministic "
         "cannot hold. Leave one of the two out.");
   }
-  settle_writes("backward");
+  GradientFlow::Outlook outlook = flow_.foresee(roots);
+  if (!settle("backward", /*holds_back=*/false, outlook.turns, tentative)) {
+    return false;
+  }
   cache_sizer_.before_backward();
   trace_.before_backward();
   // The last update reads the gradients that this backward overwrites. Forward has waited for nearly all of it.
@@ -342,14 +365,7 @@ void EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::funct
     for (ShardedOptimizer& sharded : optimizers_) {
       std::ranges::for_each(sharded.buckets(), &TrainedBucket::apply_clip);
     }
-    flow_.backward(roots, run, loss_scale);
-    for (ShardedOptimizer& sharded : optimizers_) {
-      for (TrainedBucket& trained : sharded.buckets()) {
-        if (complete) {
-          reducer_.flush(trained);
-        }
-      }
-    }
+    flow_.backward(outlook, {roots, run, loss_scale, complete, /*exposed=*/!exposed_.empty()});
   } catch (...) {
     failure = std::current_exception();
   }
@@ -357,6 +373,7 @@ void EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::funct
   if (failure) {
     std::rethrow_exception(failure);
   }
+  return true;
 }
 
 std::optional<StepResult> EngineImpl::step(ShardedOptimizer& sharded, int least_micro_batches) {
@@ -385,6 +402,7 @@ double EngineImpl::clip_grad_norm(const std::vector<at::Tensor>& parameters, dou
     given.insert(parameter.unsafeGetTensorImpl());
   }
   const auto is_given = [&](const Parameter& member) { return given.contains(member.tensor.unsafeGetTensorImpl()); };
+  flow_.conclude();
   if (!exposed_.empty()) {
     settle_writes("clipping gradients");
   }
@@ -422,6 +440,7 @@ void EngineImpl::zero_grad(ShardedOptimizer& sharded) {
     return;
   }
   if (sharded.window().micro_batches > 0) {
+    flow_.conclude();
     reducer_.drain();
     worker_.finish_all(); // It may still be reading gradients that the next backward overwrites.
   }

@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -58,8 +59,8 @@ class EngineImpl {
 
   void backward(const at::Tensor& loss);
   /// See interop::backward.
-  void backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
-                bool complete);
+  bool backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+                bool complete, bool tentative);
   /// Collective. Writes must have been settled.
   [[nodiscard]] StepResult update(ShardedOptimizer& sharded, bool keeps_gradients);
   [[nodiscard]] std::optional<StepResult> step(ShardedOptimizer& sharded, int least_micro_batches);
@@ -79,6 +80,10 @@ class EngineImpl {
   [[nodiscard]] at::Tensor values(const at::Tensor& tensor, at::ScalarType dtype);
 
  private:
+  /// Does what settle_writes() does, in a meeting that also makes each of `riders` the largest of all ranks. Returns
+  /// false if the meeting was `tentative`, and has been taken back.
+  bool settle(const char* occasion, bool holds_back, std::span<double> riders, bool tentative);
+  [[nodiscard]] partition::Sequencer::Callbacks sequencer_callbacks();
   ShardedOptimizer& train(Model& model, std::vector<OptimizerOptions> groups);
   [[nodiscard]] offload::Answer give_way(std::int64_t bytes);
   void wait_for_homes();

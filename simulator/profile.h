@@ -30,6 +30,8 @@ struct Profile {
   /// Parameters that the host optimizer updates.
   double host_update_elements = 1.5e9;
   double disk_bytes = 3e9;
+  /// What enters a machine from the others, for all of its GPUs together. As much can leave meanwhile.
+  double network_bytes = 10e9;
 };
 
 [[nodiscard]] const std::vector<Profile>& profiles();

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from suite import ROOT, modelled, others, parts, profiles, records, sharding, trainers
+from suite import ROOT, efficiency, meetings, modelled, others, parts, profiles, records, sharding, trainers
 from suite.figures import BenchError, Figure
 from suite.plot import draw
 from suite.setting import BUILD, PACKAGES, Setting
@@ -31,6 +31,8 @@ GOALS: list[Row] = [
     trainers.controlnet,
     trainers.start,
     modelled.modelled,
+    efficiency.efficiency,
+    meetings.meetings,
     sharding.scaling,
     parts.disk,
 ]

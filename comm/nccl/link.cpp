@@ -214,6 +214,19 @@ void Link::exchange(const at::Tensor& receive, const at::Tensor& send) {
   });
 }
 
+void Link::reduce_scatter(const at::Tensor& buffer) {
+  guarded([&] {
+    retire(timeouts_.collective);
+    const c10::Stream stream = current_stream(place_.device);
+    const std::size_t slice = buffer.numel() / place_.size;
+    auto* whole = static_cast<float*>(buffer.mutable_data_ptr());
+    expect(ncclReduceScatter(whole, whole + place_.rank * slice, slice, ncclFloat32, ncclSum, communicator_,
+                             static_cast<cudaStream_t>(platform_->handle(stream))),
+           "reduce_scatter");
+    finish_enqueue("reduce_scatter", stream);
+  });
+}
+
 void Link::self_test(std::int64_t slice_bytes) {
   // Slice r holds the noise that seed(r) gives.
   const auto noise = [&](auto seed) {

@@ -43,9 +43,10 @@ class Link {
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
 
-  // These do the work of Communicator's gather_bytes, exchange_bytes and check.
+  // These do the work of Communicator's gather_bytes, exchange_bytes, sum_floats and check.
   void gather(const at::Tensor& buffer);
   void exchange(const at::Tensor& receive, const at::Tensor& send);
+  void reduce_scatter(const at::Tensor& buffer);
   void check();
 
   /// Collective. Gathers and exchanges slices of this many bytes, and throws unless the right ones arrive in time.

@@ -303,8 +303,14 @@ def _engines_made() -> int: ...
 # dt/interop.h documents the rest.
 def _expose(optimizer: Optimizer, /) -> None: ...
 def _backward(
-    engine: Engine, roots: Sequence[torch.Tensor], run: Callable[[], object], loss_scale: float, complete: bool, /
-) -> None: ...
+    engine: Engine,
+    roots: Sequence[torch.Tensor],
+    run: Callable[[], object],
+    loss_scale: float,
+    complete: bool,
+    tentative: bool,
+    /,
+) -> bool: ...
 def _step(
     optimizer: Optimizer, groups: Sequence[AdamW], parameters: Sequence[tuple[torch.Tensor, int, int]], /
 ) -> StepResult: ...

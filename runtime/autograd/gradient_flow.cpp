@@ -1,9 +1,9 @@
 #include "runtime/autograd/gradient_flow.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -49,17 +49,18 @@ void GradientFlow::remove(const TrainedBucket& trained) {
   owned_inboxes_.remove_if([&](const Inbox& inbox) { return &inbox.trained == &trained; });
 }
 
-void GradientFlow::backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale) {
+void GradientFlow::backward(const Outlook& agreed, const Pass& pass) {
   ++backwards_;
-  loss_scale_ = loss_scale;
-  plan(roots);
+  loss_scale_ = pass.loss_scale;
+  completes_ = pass.complete;
+  plan(agreed);
   running_ = true;
   try {
-    if (std::ranges::any_of(roots, &at::Tensor::requires_grad)) { // A rank may have skipped every trained layer.
-      run();
+    if (std::ranges::any_of(pass.roots, &at::Tensor::requires_grad)) { // A rank may have skipped every trained layer.
+      pass.run();
     }
     running_ = false;
-    finish();
+    finish(pass.exposed);
   } catch (...) {
     abandon();
     throw;
@@ -77,37 +78,42 @@ void GradientFlow::abandon() {
   }
 }
 
-void GradientFlow::plan(const std::vector<at::Tensor>& roots) {
-  const auto schedule = gradient_schedule(roots);
+GradientFlow::Outlook GradientFlow::foresee(const std::vector<at::Tensor>& roots) const {
+  Outlook outlook{gradient_schedule(roots), std::vector<double>(inboxes_.size() + 1)};
   std::vector<std::pair<std::uint64_t, std::size_t>> last_nodes;
   for (std::size_t index = 0; index < inboxes_.size(); ++index) {
-    Inbox& inbox = *inboxes_[index];
-    inbox.due.assign(inbox.taps.size(), std::nullopt);
-    inbox.outstanding = 0;
-    inbox.held.clear();
-    std::uint64_t last = std::numeric_limits<std::uint64_t>::max();
-    for (std::size_t parameter = 0; parameter < inbox.taps.size(); ++parameter) {
-      if (const auto found = schedule.find(inbox.taps[parameter]->key()); found != schedule.end()) {
-        inbox.due[parameter] = found->second;
-        last = std::min(last, found->second);
-        ++inbox.outstanding;
+    std::optional<std::uint64_t> last;
+    for (const auto& tap : inboxes_[index]->taps) {
+      if (const auto found = outlook.schedule.find(tap->key()); found != outlook.schedule.end()) {
+        last = std::min(last.value_or(found->second), found->second);
       }
     }
-    if (inbox.outstanding > 0) {
-      last_nodes.emplace_back(last, index);
+    if (last) {
+      last_nodes.emplace_back(*last, index);
     }
   }
   std::ranges::sort(last_nodes, std::greater{});
-
-  // A bucket's turn is its latest on any rank, from 1; 0 if no rank uses it. The last entry is for the loss.
-  std::vector<double> turns(inboxes_.size() + 1);
   for (std::size_t turn = 0; turn < last_nodes.size(); ++turn) {
-    turns[last_nodes[turn].second] = static_cast<double>(turn + 1);
+    outlook.turns[last_nodes[turn].second] = static_cast<double>(turn + 1);
   }
-  turns.back() = std::ranges::any_of(roots, &at::Tensor::requires_grad) ? 1 : 0;
-  rank_.sequencer.together("backward", [&] { rank_.world.all_reduce(turns, comm::Combine::Max); });
+  outlook.turns.back() = std::ranges::any_of(roots, &at::Tensor::requires_grad) ? 1 : 0;
+  return outlook;
+}
+
+void GradientFlow::plan(const Outlook& agreed) {
+  const std::vector<double>& turns = agreed.turns;
   if (turns.back() == 0) {
     throw InputError("the loss does not depend on any trained parameter. Compute it with gradients enabled.");
+  }
+  for (Inbox& inbox : owned_inboxes_) {
+    inbox.due.assign(inbox.taps.size(), std::nullopt);
+    inbox.outstanding = 0;
+    for (std::size_t parameter = 0; parameter < inbox.taps.size(); ++parameter) {
+      if (const auto found = agreed.schedule.find(inbox.taps[parameter]->key()); found != agreed.schedule.end()) {
+        inbox.due[parameter] = found->second;
+        ++inbox.outstanding;
+      }
+    }
   }
 
   std::vector<std::size_t> indices(inboxes_.size());
@@ -133,7 +139,7 @@ void GradientFlow::arrive(Inbox& inbox, std::size_t parameter, at::Tensor gradie
   const std::optional<std::uint64_t> node = std::exchange(inbox.due[parameter], std::nullopt);
   // What one node delivers is on the device all at once anyway, so only gradients that outstay their node spill.
   if (!node || node != std::exchange(last_node_, node)) {
-    spill();
+    spill(kBucketsHeld * largest_bucket_bytes_);
   }
   inbox.outstanding -= node ? 1 : 0;
   if (gradient.defined()) {
@@ -147,8 +153,8 @@ void GradientFlow::arrive(Inbox& inbox, std::size_t parameter, at::Tensor gradie
   }
 }
 
-void GradientFlow::spill() {
-  const auto too_much = [&] { return held_on_device_ > kBucketsHeld * largest_bucket_bytes_; };
+void GradientFlow::spill(std::int64_t bytes_kept) {
+  const auto too_much = [&] { return held_on_device_ > bytes_kept; };
   for (auto inbox = owned_inboxes_.rbegin(); inbox != owned_inboxes_.rend() && too_much(); ++inbox) {
     for (partition::Gradient& gradient : inbox->held) {
       if (const at::Tensor values = gradient.values; !values.is_cpu() && too_much()) {
@@ -171,26 +177,68 @@ void GradientFlow::submit(Inbox& inbox) {
   reducer_.submit(inbox.trained, std::exchange(inbox.held, {}), loss_scale_);
 }
 
-void GradientFlow::finish() {
+void GradientFlow::finish(bool exposed) {
   for (; !order_.empty(); order_.pop_front()) {
     submit(*order_.front());
   }
-  // For each bucket the ranks learn whether any has late gradients, and which parameters have a gradient on any.
-  std::vector<double> facts;
-  for (const Inbox* inbox : inboxes_) {
-    facts.push_back(inbox->held.empty() ? 0 : 1);
-    for (const TrainedBucket::Member& member : inbox->trained.members) {
-      facts.push_back(member.touched ? 1 : 0);
+  bool waits = !rank_.world.has_peers();
+  facts_.assign(inboxes_.size(), 0);
+  for (std::size_t index = 0; index < inboxes_.size(); ++index) {
+    TrainedBucket& trained = inboxes_[index]->trained;
+    if (completes_) {
+      reducer_.flush(trained);
+    }
+    facts_[index] = inboxes_[index]->held.empty() ? 0 : 1;
+    // Another rank's late gradient could still make this backward a micro-batch of an optimizer that it has not
+    // reached.
+    waits = waits || facts_[index] > 0 || trained.window.last_backward != backwards_;
+    for (const TrainedBucket::Member& member : trained.members) {
+      facts_.push_back(member.touched ? 1 : 0);
+      waits = waits || (exposed && !member.touched);
     }
   }
-  rank_.sequencer.together("the end of backward", [&] { rank_.world.all_reduce(facts, comm::Combine::Max); });
-  auto fact = facts.begin();
+  facts_.push_back(waits ? 0 : 1);
+
+  const auto share = [this] { rank_.world.all_reduce(facts_, comm::Combine::Max); };
+  if (!waits) {
+    sharing_facts_ = rank_.sequencer.join("the end of backward", share);
+    awaits_conclusion_ = true;
+    return;
+  }
+  rank_.sequencer.together("the end of backward", share);
+  awaits_conclusion_ = true;
+  if (facts_.back() == 0) {
+    conclude();
+    return;
+  }
+  // Reducing now would wait for a rank that has gone on, and that may be waiting for this one outside the engine.
+  mark_touched();
+  spill(0);
+}
+
+void GradientFlow::mark_touched() {
+  std::size_t fact = inboxes_.size();
   for (Inbox* inbox : inboxes_) {
-    if (*fact++ > 0) {
-      submit(*inbox);
-    }
     for (TrainedBucket::Member& member : inbox->trained.members) {
-      member.touched = *fact++ > 0;
+      member.touched = facts_[fact++] > 0;
+    }
+  }
+}
+
+void GradientFlow::conclude() {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(awaits_conclusion_, false)) {
+    return;
+  }
+  rank_.sequencer.wait(std::exchange(sharing_facts_, nullptr));
+  mark_touched();
+  const c10::InferenceMode as_in_backward(false); // The caller may be validating, and buffers outlive that.
+  for (std::size_t index = 0; index < inboxes_.size(); ++index) {
+    if (facts_[index] > 0) {
+      submit(*inboxes_[index]);
+      if (completes_) {
+        reducer_.flush(inboxes_[index]->trained);
+      }
     }
   }
 }

@@ -8,6 +8,7 @@
 #include <list>
 #include <mutex>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "partition/reducer.h"
@@ -24,8 +25,33 @@ namespace dt::runtime {
 /// of the buckets that any of them uses. Each then submits in that order, with zeros for what it lacks, so the rank
 /// that is furthest behind can always go on. A gradient that the graph did not foretell gets a second reduction
 /// afterwards. Timing decides none of this, so it cannot change a sum.
+///
+/// Note [The end of backward]
+/// Afterwards the ranks tell each other which parameters got a gradient, and which buckets got a late one. A rank waits
+/// for the answer only if the program could notice it before the next meeting. The others go on, and conclude() the
+/// backward before their next joint task, so that the late reductions still have one place in the order of all.
 class GradientFlow {
  public:
+  /// What this rank's graph foretells.
+  struct Outlook {
+    /// See gradient_schedule().
+    std::unordered_map<const void*, std::uint64_t> schedule;
+    /// Each bucket has its turn here, from 1, or 0 if it is not used. The last entry is 1 if the loss needs a gradient.
+    std::vector<double> turns;
+  };
+
+  struct Pass {
+    /// Autograd's backward starts from these, which are already multiplied by `loss_scale`.
+    const std::vector<at::Tensor>& roots;
+    /// This makes that backward.
+    const std::function<void()>& run;
+    double loss_scale = 1;
+    /// Ranks that accumulate locally send their sums afterwards.
+    bool complete = false;
+    /// The program can see which parameters have a gradient.
+    bool exposed = false;
+  };
+
   GradientFlow(const RankContext& rank, partition::Reducer& reducer) : rank_(rank), reducer_(reducer) {}
 
   void add(TrainedBucket& trained);
@@ -34,8 +60,11 @@ class GradientFlow {
   /// The parameter's data has been replaced, which may have given it another node in autograd's graphs.
   void retap(const TrainedBucket& trained, std::size_t parameter);
 
-  /// Collective. `run` makes autograd's backward from `roots`, which are already multiplied by `loss_scale`.
-  void backward(const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale);
+  [[nodiscard]] Outlook foresee(const std::vector<at::Tensor>& roots) const;
+  /// Joint. The ranks must have met, and made each of the outlook's turns the largest of theirs.
+  void backward(const Outlook& agreed, const Pass& pass);
+  /// Does what is left of the last backward, if anything is. One rank may call it alone.
+  void conclude();
 
  private:
   struct Inbox {
@@ -51,11 +80,12 @@ class GradientFlow {
   };
 
   void tap(Inbox& inbox, std::size_t parameter);
-  void plan(const std::vector<at::Tensor>& roots);
+  void plan(const Outlook& agreed);
   void arrive(Inbox& inbox, std::size_t parameter, at::Tensor gradient);
-  void spill();
+  void spill(std::int64_t bytes_kept);
   void submit(Inbox& inbox);
-  void finish();
+  void finish(bool exposed);
+  void mark_touched();
   void abandon();
 
   RankContext rank_;
@@ -69,9 +99,17 @@ class GradientFlow {
   bool running_ = false;
   std::int64_t backwards_ = 0;
   double loss_scale_ = 1;
+  bool completes_ = false;
   std::deque<Inbox*> order_;
   std::optional<std::uint64_t> last_node_;
   std::int64_t held_on_device_ = 0;
+
+  // See Note [The end of backward].
+  bool awaits_conclusion_ = false;
+  /// For each bucket, whether any rank has late gradients. Then for each parameter, whether any rank has a gradient.
+  /// Last, whether any rank has gone on without waiting for this.
+  std::vector<double> facts_;
+  partition::Sequencer::Ticket sharing_facts_;
 };
 
 } // namespace dt::runtime

@@ -40,6 +40,7 @@ class ExposedOptimizer::GradientSlot final : public Slot {
   [[nodiscard]] at::Tensor load() override {
     TrainedBucket& trained = entry_.trained;
     owner_.refuse_during_backward("an accumulated gradient cannot be used");
+    owner_.parts_.flow.conclude();
     if (!entry_.zeroed && trained.local_sum_pending) {
       throw InputError(
           "at this ZeRO stage each rank keeps its gradients to itself until a step's last micro-batch, so they cannot "

@@ -22,9 +22,9 @@ void expose(Optimizer& optimizer) {
   Access::impl(optimizer)->expose(Access::sharded(optimizer));
 }
 
-void backward(Engine& engine, const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
-              bool complete) {
-  Access::impl(engine)->backward(roots, run, loss_scale, complete);
+bool backward(Engine& engine, const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+              bool complete, bool tentative) {
+  return Access::impl(engine)->backward(roots, run, loss_scale, complete, tentative);
 }
 
 StepResult step(Optimizer& optimizer, std::vector<OptimizerOptions> groups, const std::vector<Stepping>& parameters) {

@@ -107,13 +107,17 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   const double host_update = host_update_ * slice;
   const double upload = paged ? sample.upload * missed : 0;
   const double gathers = gathered || (paged && shared) ? 2 * missed * (paged ? trained_bytes_ : weights) : 0;
-  const auto parts = {sample.compute,
-                      sample.launching,
-                      upload + (sample.host_bytes / card.upload_bytes),
-                      host_updates ? trained_link * slice : 0,
-                      host_updates && accumulates ? host_update * kAccumulationCost : 0,
-                      (gathers / card.upload_bytes) + (shared && !sums_locally ? trained_link : 0),
-                      upload * card.upload_bytes * (weights_on_disk / weights) / card.disk_bytes};
+  // Between machines the network is the slower way, and gradients cross it in fp32.
+  const bool on_network = hardware_.ranks > hardware_.local_ranks;
+  const double reduction = on_network ? 4 * trained_elements_ / card.network_bytes : trained_link;
+  const auto parts = {
+      sample.compute,
+      sample.launching,
+      upload + (sample.host_bytes / card.upload_bytes),
+      host_updates ? trained_link * slice : 0,
+      host_updates && accumulates ? host_update * kAccumulationCost : 0,
+      (gathers / (on_network ? card.network_bytes : card.upload_bytes)) + (shared && !sums_locally ? reduction : 0),
+      upload * card.upload_bytes * (weights_on_disk / weights) / card.disk_bytes};
   double sum = 0;
   for (const double part : parts) {
     sum += part;

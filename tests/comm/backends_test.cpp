@@ -96,6 +96,28 @@ TEST(Rehearsal, CostsTheUploadsOfTheOtherRanksSlicesAndWaitsForNothing) {
   sim::install();
 }
 
+TEST(Rehearsal, TakesTheSlowerOfLinkAndNetwork) {
+  const at::Device device = sim::install({.shapes_only = true});
+  const auto seconds_of_sum = [&](int ranks, int local_ranks, bool in_rank_order) {
+    World world = World::rehearsal(ranks, local_ranks);
+    const auto communicator = connect(world, device);
+    communicator->choose_order(in_rank_order);
+    const auto on_device = at::TensorOptions(device);
+    const at::Tensor buffer = at::full({320'000'000}, 1, on_device.dtype(at::kBFloat16));
+    const at::Tensor scratch =
+        at::full({communicator->scratch_bytes(buffer.numel(), at::kBFloat16)}, 1, on_device.dtype(at::kByte));
+    sim::reset_counters();
+    communicator->reduce_scatter(buffer, scratch, 1);
+    return sim::counters().busy_seconds.at(0);
+  };
+  constexpr double kKernels = 0.004;
+  EXPECT_NEAR(seconds_of_sum(8, 8, false), 0.64 * 7 / 8 / 25, kKernels);
+  EXPECT_NEAR(seconds_of_sum(64, 8, true), 8 * 0.64 * 56 / 64 / 10, kKernels);
+  EXPECT_NEAR(seconds_of_sum(64, 8, false), 1.28 * 63 / 64 / 10, kKernels);
+  EXPECT_NEAR(seconds_of_sum(8, 1, false), 0.64 * 7 / 8 / 10, kKernels); // Here NCCL's own sum would move more.
+  sim::install();
+}
+
 TEST(Rehearsal, IsRankZeroAmongRanksThatDoTheSame) {
   World world = World::rehearsal(4, 2);
   EXPECT_EQ(world.rank(), 0);

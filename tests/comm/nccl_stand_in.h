@@ -45,6 +45,7 @@ void stall_device();
 /// On this rank, since install().
 struct Counts {
   std::int64_t launches = 0;
+  std::int64_t reduce_scatters = 0;
   int live = 0;
   int destroyed = 0;
   int aborted = 0;

@@ -42,6 +42,14 @@ def test_training_equals_that_on_one_machine_and_variables_reach_the_other(hosts
         assert apart.lines("loss ") == one.lines("loss ")
 
 
+def test_nccl_sums_between_machines_unless_the_order_is_fixed(hosts):
+    if not (BIN / "comm_stand_in_probe").exists():
+        pytest.skip("the stand-in for NCCL needs a build with NCCL's header")
+    with hosts.mpirun(BIN / "runtime_test", "--gtest_filter=Machines.*", "--gtest_color=no", slots=(4, 4)) as job:
+        assert job.finish() == 0, job.output
+        assert job.output.count("[       OK ] Machines.") == 8, job.output
+
+
 def test_the_trainer_caches_saves_and_resumes_without_a_shared_folder(hosts, tmp_path):
     tiny = TinyRun(tmp_path)
     course = {"max_train_steps": 4, "checkpointing_steps": 2}

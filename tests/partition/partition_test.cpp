@@ -99,6 +99,18 @@ TEST_F(TwoRankCoordinator, AWithdrawnWishNeverRuns) {
   EXPECT_EQ(next(), std::nullopt);
 }
 
+TEST_F(TwoRankCoordinator, ATentativeTaskRunsWithItsLikeAndGivesWayToAnother) {
+  hear(0, {.kind = Kind::Join, .key = 1, .text = "backward"});
+  hear(1, {.kind = Kind::Join, .text = "backward"});
+  EXPECT_EQ(next(), Kind::RunJoint);
+  hear(0, {.kind = Kind::Join, .key = 1, .text = "backward"});
+  hear(1, {.kind = Kind::Join, .text = "a save"});
+  EXPECT_EQ(next(), Kind::DropTentative);
+  EXPECT_EQ(next(), std::nullopt);
+  hear(0, {.kind = Kind::Join, .text = "a save"});
+  EXPECT_EQ(next(), Kind::RunJoint);
+}
+
 // Each task is a real collective that checks that every rank is in the same one.
 TEST(Sequencer, RanksThatAskAtRandomRunTheSameTasksInTheSameOrder) {
   comm::World world;

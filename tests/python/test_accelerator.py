@@ -44,3 +44,17 @@ def test_an_exception_on_one_rank_ends_all_and_is_named(dt_launch, tmp_path):
     done = dt_launch("--device", "cpu", script, ranks=2, status=1)
     assert "rank 1 of 2" in done.stderr
     assert "ZeroDivisionError: division by zero" in done.stderr
+
+
+def test_a_backward_beside_another_call_is_named(dt_launch, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\n"
+        "torch.distributed.init_process_group()\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.AdamW(model.parameters())\n"
+        "loss = model(torch.ones(4)).sum()\n"
+        "loss.backward() if torch.distributed.get_rank() else torch.distributed.barrier()\n"
+    )
+    done = dt_launch("--device", "cpu", script, ranks=2, status=1)
+    assert "rank 0 is at a barrier while rank 1 is at backward" in done.stderr

@@ -8,7 +8,7 @@ target_link_libraries(runtime_test_main PUBLIC runtime_test_support dt_comm dt_n
 dt_target(runtime_test_main GLUE)
 
 dt_test(runtime_test PCH RANKS 1 LIBRARIES runtime_test_main
-        SOURCES engine_test.cpp memory_test.cpp parity_test.cpp recovery_test.cpp training_test.cpp)
+        SOURCES engine_test.cpp memory_test.cpp parity_test.cpp ranks_test.cpp recovery_test.cpp training_test.cpp)
 dt_merge_sources(runtime_test)
 target_sources(runtime_test PRIVATE fused_update_test.cpp)
 

@@ -12,6 +12,7 @@
 #include <cmath>
 #include <limits>
 
+#include "comm/world.h"
 #include "tests/runtime/models.h"
 
 namespace dt::testing {
@@ -84,6 +85,37 @@ TEST(Training, LateAndRepeatedGradientsCount) {
       const at::Tensor x = Hidden::apply(model.layers[0](model.input(step)), &model);
       return Hidden::apply(model.forward(x), &model).square().mean();
     });
+  }
+}
+
+TEST(Training, OneRanksLateGradientsCountThoughTheOthersGoOn) {
+  const auto loss_of = [](Stack& model, int of_rank, int seed) {
+    const at::Tensor x = model.forward(model.input(seed));
+    return (of_rank == 0 ? Hidden::apply(x, &model) : x).square().mean();
+  };
+  Stack plain(5);
+  auto reference = plain_adamw(plain);
+  for (int index = 0; index < 2 * ranks(); ++index) {
+    (loss_of(plain, index / 2, 1 + (index % 2)) / (2 * ranks())).backward();
+  }
+  reference.step();
+
+  comm::World outside;
+  for (Config config : some_placements()) {
+    config.gradient_accumulation_steps = 2;
+    Engine engine(config);
+    Stack model(5);
+    Optimizer optimizer = engine.prepare(model, kAdamW);
+    for (const int seed : {0, 1, 2}) { // The first micro-batch is discarded.
+      engine.backward(loss_of(model, rank(), seed));
+      outside.barrier();
+      EXPECT_EQ(seed > 0 && optimizer.step(), seed == 2);
+      if (seed == 1) {
+        engine.barrier(); // The late gradients that it sends must not make zero_grad() discard the window.
+      }
+      optimizer.zero_grad();
+    }
+    EXPECT_LT(largest_difference(flat(model, &engine), flat(plain)), kClose) << describe(config);
   }
 }
 

@@ -57,17 +57,18 @@ def backward(
             "dt's gradients leave the device without their graph, so backward cannot take create_graph=True. For a "
             "gradient penalty, call torch.autograd.grad with it, and add the result to the loss."
         )
-    engine = session.meet()
+    engine = session.engine
     units = session.placement.trained_units
     if session.has_local_gradients and all(p.grad is None for unit in units for p in unit.parameters):
         explain_no_sync(session)
     session.has_local_gradients = session.without_sync and engine.world_size > 1
     session.in_backward = True
     try:
-        if session.placement.trained_units:
-            _C._backward(engine, roots, run, scale, complete)
-        else:
+        if not units:
+            session.meet()
             run()
+        elif not _C._backward(engine, roots, run, scale, complete, True):  # Another rank is in `meet`, as for a save.
+            _C._backward(session.meet(), roots, run, scale, complete, False)
     finally:
         session.in_backward = False
         session.placement.on_change()

@@ -138,7 +138,7 @@ class Session:
             print(f"dt: {message}", file=sys.stderr)
 
     def meet(self) -> _C.Engine:
-        """Comes before each collective call.
+        """Comes before each collective call, though before a backward only if another rank is found to be here.
 
         Scripts save on the main process alone, but every rank holds a share of the state. So the others learn here
         that a save is wanted, and take part before they go on. No step can have come since, and what they have

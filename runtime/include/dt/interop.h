@@ -29,8 +29,10 @@ void expose(Optimizer& optimizer);
 
 /// Collective. `run` makes autograd's backward from `roots`, which the caller has multiplied by `loss_scale`.
 /// Unless the gradient is `complete`, ranks that accumulate locally may leave their sums apart.
-void backward(Engine& engine, const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
-              bool complete);
+/// If it is `tentative` and another rank is at a different collective call, it makes no backward and returns false. So
+/// a binding can leave out a call of its own before each backward, and make up for it only where a rank has made it.
+bool backward(Engine& engine, const std::vector<at::Tensor>& roots, const std::function<void()>& run, double loss_scale,
+              bool complete, bool tentative = false);
 
 struct Stepping {
   at::Tensor parameter;

@@ -6,4 +6,8 @@ bool install(const Options& /*options*/) {
   return false;
 }
 
+Counts counts() {
+  return {};
+}
+
 } // namespace dt::nccl_stand_in

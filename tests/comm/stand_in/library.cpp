@@ -273,6 +273,21 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcoun
                       sendcount, datatype, -1, stream_of(stream)});
 }
 
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  const ncclResult_t accepted = call([&] {
+    if (op != ncclSum || datatype != ncclFloat32) {
+      throw Refusal(ncclInvalidArgument, "the stand-in sums fp32, and reduces in no other way");
+    }
+    ++library().counts.reduce_scatters;
+    return ncclSuccess;
+  });
+  return accepted != ncclSuccess
+             ? accepted
+             : issue(comm, {Operation::ReduceScatter, static_cast<const std::byte*>(sendbuff),
+                            static_cast<std::byte*>(recvbuff), recvcount, datatype, -1, stream_of(stream)});
+}
+
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   return issue(comm, {Operation::Send, static_cast<const std::byte*>(sendbuff), nullptr, count, datatype, peer,

@@ -12,7 +12,7 @@
 namespace dt::nccl_stand_in {
 namespace {
 
-constexpr std::array kNames{"ncclAllGather", "ncclSend", "ncclRecv"};
+constexpr std::array kNames{"ncclAllGather", "ncclSend", "ncclRecv", "ncclReduceScatter"};
 constexpr std::size_t kNoteHeader = 3;      // Round, number of ranks, GPU.
 constexpr std::size_t kOperationHeader = 3; // Kind, count, type.
 
@@ -45,12 +45,25 @@ std::size_t words_for(std::size_t bytes) {
   return (bytes + sizeof(std::int64_t) - 1) / sizeof(std::int64_t);
 }
 
+bool is_collective(Operation::Kind kind) {
+  return kind == Operation::AllGather || kind == Operation::ReduceScatter;
+}
+
+/// Terms are added as they arrive, since NCCL promises no order.
+void add_floats(std::byte* sums, const void* terms, std::size_t count) {
+  for (std::size_t index = 0; index < count; ++index) {
+    float term = 0;
+    std::memcpy(&term, static_cast<const std::byte*>(terms) + (index * sizeof term), sizeof term);
+    reinterpret_cast<float*>(sums)[index] += term;
+  }
+}
+
 bool concerns(const Operation& operation, int peer) {
-  return operation.kind == Operation::AllGather || operation.peer == peer;
+  return is_collective(operation.kind) || operation.peer == peer;
 }
 
 Operation::Kind mirror(Operation::Kind kind) {
-  if (kind == Operation::AllGather) {
+  if (is_collective(kind)) {
     return kind;
   }
   return kind == Operation::Send ? Operation::Receive : Operation::Send;
@@ -63,6 +76,15 @@ sim::Use use(const std::byte* data, std::size_t bytes, bool writes) {
 std::vector<sim::Use> uses_of(const Operation& operation, int rank, int size) {
   const std::size_t bytes = bytes_of(operation);
   std::vector<sim::Use> uses;
+  if (operation.kind == Operation::ReduceScatter) {
+    if (operation.to != operation.from + rank * bytes) {
+      throw Refusal(ncclInvalidUsage, "the stand-in reduces only in place, as recvbuff == sendbuff + rank * recvcount");
+    }
+    for (int r = 0; r < size; ++r) {
+      uses.push_back(use(operation.from + r * bytes, bytes, r == rank));
+    }
+    return uses;
+  }
   if (operation.kind != Operation::Receive) {
     uses.push_back(use(operation.from, bytes, false));
   }
@@ -111,7 +133,7 @@ void Peer::require_idle() const {
 
 void Peer::validate(const Operation& operation) const {
   require_idle();
-  if (operation.kind != Operation::AllGather && (operation.peer < 0 || operation.peer >= size_)) {
+  if (!is_collective(operation.kind) && (operation.peer < 0 || operation.peer >= size_)) {
     throw Refusal(ncclInvalidArgument, "the peer is out of range");
   }
   try {
@@ -167,7 +189,8 @@ Words Peer::note_for(int peer) const {
     if (operation.kind != Operation::Receive) {
       const std::size_t start = note.size();
       note.resize(start + words_for(bytes_of(operation)));
-      std::memcpy(note.data() + start, operation.from, bytes_of(operation));
+      const std::size_t skipped = operation.kind == Operation::ReduceScatter ? peer * bytes_of(operation) : 0;
+      std::memcpy(note.data() + start, operation.from + skipped, bytes_of(operation));
     }
   }
   return note;
@@ -208,7 +231,9 @@ void Peer::accept(int peer, const Words& note) {
     if (kind != Operation::Receive) {
       const std::size_t bytes = bytes_of(mine);
       std::byte* to = mine.to + (kind == Operation::AllGather ? peer * bytes : 0);
-      if (fault_ != Fault::PeerAccessHangs) {
+      if (kind == Operation::ReduceScatter) {
+        add_floats(to, note.data() + at, peer == rank_ ? 0 : mine.count);
+      } else if (fault_ != Fault::PeerAccessHangs) {
         std::memcpy(to, note.data() + at, bytes);
       }
       if (fault_ == Fault::Corrupts && rank_ == 1 && peer != rank_ && bytes > 0) {
@@ -226,7 +251,7 @@ void Peer::enqueue() const {
   for (const Operation& operation : operations_) {
     const c10::StreamGuard guard(operation.stream);
     // Sends overlap receives, which take the time of the link that GPUs without peer access share.
-    const std::size_t peers = operation.kind == Operation::AllGather ? size_ - 1 : 1;
+    const std::size_t peers = is_collective(operation.kind) ? size_ - 1 : 1;
     const auto received = static_cast<double>(operation.kind == Operation::Send ? 0 : peers * bytes_of(operation));
     try {
       sim::machine().run_kernel(kNames.at(operation.kind), received / sim::machine().options().profile.upload_bytes,

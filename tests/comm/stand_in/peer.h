@@ -21,7 +21,7 @@ struct Refusal : std::runtime_error {
 };
 
 struct Operation {
-  enum Kind : std::uint8_t { AllGather, Send, Receive };
+  enum Kind : std::uint8_t { AllGather, Send, Receive, ReduceScatter };
 
   Kind kind = AllGather;
   const std::byte* from = nullptr;

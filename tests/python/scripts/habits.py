@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 import torch._dynamo  # The first optimizer would import it, after the freeze below.
 import torch.distributed as dist
+import torch.utils.checkpoint
 
 gc.freeze()  # The cases collect garbage often, and each time would walk through all the libraries.
 folder = Path(sys.argv[1])
@@ -290,6 +291,25 @@ def a_checkpoint_is_the_state_at_its_call():
     for path, then in saved.items():
         accelerator.load_state(path)
         assert_same(model, then)
+
+
+def a_gradient_that_comes_late_on_one_rank_shows_on_all():
+    plain, model = stack(), stack()
+    model, optimizer = accelerator.prepare(model, adamw(model))
+
+    def loss_on(of_rank, layers, x):
+        y = layers(x)
+        return (torch.utils.checkpoint.checkpoint(layers[2], y, use_reentrant=True) if of_rank == 0 else y).mean()
+
+    x = torch.randn(3, 32)
+    for reader in range(ranks):
+        for other in range(ranks):
+            (loss_on(other, plain, x) / ranks).backward()
+        layers = accelerator.unwrap_model(model)
+        accelerator.backward(loss_on(rank, layers, x.to(device)))
+        if rank == reader:
+            torch.testing.assert_close(layers[2].weight.grad.cpu(), plain[2].weight.grad)
+    optimizer.zero_grad()
 
 
 def buffers_follow_rank_0():
