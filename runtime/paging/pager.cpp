@@ -146,7 +146,10 @@ std::int64_t Pager::needed_in(const Residence& residence) const {
   if (residence.last_wanted == tick_) {
     return kRightAway;
   }
-  return forecast_.distance(residence.bucket->id).value_or(kNotForeseen + tick_ - residence.last_wanted);
+  // A bucket that would come back over the network costs more than an upload, so it counts as needed sooner.
+  const bool is_remote = residence.bucket->is_sharded() && rank_.world.local_size() < rank_.world.size();
+  const auto distance = forecast_.distance(residence.bucket->id);
+  return distance ? *distance / (is_remote ? 2 : 1) : kNotForeseen + tick_ - residence.last_wanted;
 }
 
 void Pager::launch(Residence& residence) {
