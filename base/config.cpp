@@ -39,6 +39,11 @@ constexpr auto kSettings = std::to_array<Setting>({
     {"optimizer_host_memory", "SIZE",
      "The most host memory that keeps optimizer state offloaded to nvme. Default: 0, or what is left if dt chose "
      "nvme."},
+    {"device_update_share", "0..1|auto",
+     "The part of an AdamW in host memory that streams through the GPU for its update. Default: 0, or a plan's."},
+    {"gradient_queue", "SIZE",
+     "The most host memory for gradients that wait to be added up. Default: four buckets, or a plan's."},
+    {"update_in_backward", "", "Update weights during backward, and keep no gradients. No clipping or accumulation."},
     {"weight_cache", "SIZE",
      "The most device memory that keeps paged weights between uses. Default: what a step leaves of the budget."},
     {"bucket_size", "SIZE", "Weights that move as one transfer. Default: 32MiB, or 8MiB on the CPU."},
@@ -79,6 +84,22 @@ int parse_count(std::string_view name, std::string_view value) {
     refuse(name, value, "a whole number from 1 up");
   }
   return count;
+}
+
+std::optional<double> parse_share(std::string_view name, std::string_view value) {
+  if (upper_case(value) == "AUTO") {
+    return std::nullopt;
+  }
+  double share = 0;
+  const auto [end, error] = std::from_chars(value.begin(), value.end(), share);
+  if (error != std::errc() || end != value.end() || std::isnan(share) || share < 0 || share > 1) {
+    refuse(name, value, "a number from 0 to 1, or auto");
+  }
+  return share;
+}
+
+bool parse_switch(std::string_view name, std::string_view value) {
+  return choose<bool>(name, value, {{"true", true}, {"false", false}, {"1", true}, {"0", false}});
 }
 
 /// G and GiB are powers of 1024, GB is a power of 1000. Text that is no unit gives zero.
@@ -202,7 +223,13 @@ void Config::set(std::string_view name, std::string_view value) {
   } else if (name == "stall_timeout") {
     stall_timeout = value == "0" ? 0 : parse_count(name, value);
   } else if (name == "deterministic") {
-    deterministic = choose<bool>(name, value, {{"true", true}, {"false", false}, {"1", true}, {"0", false}});
+    deterministic = parse_switch(name, value);
+  } else if (name == "device_update_share") {
+    device_update_share = parse_share(name, value);
+  } else if (name == "gradient_queue") {
+    gradient_queue = parse_allowance(name, value);
+  } else if (name == "update_in_backward") {
+    update_in_backward = parse_switch(name, value);
   } else if (name == "bucket_size") {
     bucket_size = parse_budget(name, value);
   } else if (name == "trace") {
@@ -224,6 +251,20 @@ void Config::validate() const {
   require_not_negative("frozen_host_memory", frozen_host_memory);
   require_not_negative("optimizer_host_memory", optimizer_host_memory);
   require_not_negative("stall_timeout", stall_timeout);
+  require_not_negative("gradient_queue", gradient_queue);
+  if (device_update_share) {
+    parse_share("device_update_share", fmt::to_string(*device_update_share));
+  }
+  if (update_in_backward && gradient_accumulation_steps > 1) {
+    throw InputError(
+        "--update_in_backward keeps no gradients to add up. Leave it out, or pass --gradient_accumulation_steps 1 and "
+        "a larger batch.");
+  }
+  if (update_in_backward && mixed_precision == Precision::Fp16) {
+    throw InputError(
+        "--update_in_backward cannot take back a step that overflows, as fp16 needs to find its loss scale. Leave it "
+        "out, or pass --mixed_precision bf16.");
+  }
   if (offload_activation_device == Offload::Nvme) {
     refuse("offload_activation_device", "nvme", "none, cpu or auto");
   }

@@ -39,7 +39,7 @@ class HostWorker {
   Job posted_ = 0;
   Job finished_ = 0;
   /// These are the times at which the latest jobs ended. An older one ended too long ago to delay anyone.
-  std::array<double, 16> end_times_{};
+  std::array<double, 4096> end_times_{};
   std::exception_ptr failure_;
   ThreadPool thread_{1};
 };

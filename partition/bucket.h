@@ -95,6 +95,8 @@ struct Bucket {
   Gate gate;
   /// If it is valid, a checkpoint is reading the shard, and nothing may change the shard before it is ready.
   std::shared_future<void> saved;
+  /// The backward that is running has updated the weights, and so must not use them again.
+  bool is_spent = false;
 
   void await_saved() const {
     if (saved.valid()) {

@@ -187,7 +187,7 @@ Config resolve_placement(Config config) {
   return config;
 }
 
-Placement placement_for(const Config& resolved, int ranks) {
+Placement placement_for(const Config& resolved, int ranks, int local_ranks) {
   const int stage = ranks > 1 ? resolved.zero_stage.value_or(0) : 0; // One rank has nothing to share out.
   const bool weights_offloaded = resolved.offload_param_device != Offload::None;
   const bool state_offloaded = resolved.offload_optimizer_device != Offload::None;
@@ -206,6 +206,15 @@ Placement placement_for(const Config& resolved, int ranks) {
         "weights on a disk are updated on the host. With --offload_param_device nvme, pass --offload_optimizer_device "
         "cpu or nvme.");
   }
+  if (resolved.device_update_share > 0 &&
+      (resolved.device == DeviceKind::Cpu || resolved.offload_optimizer_device != Offload::Cpu || weights_on_disk)) {
+    throw InputError(
+        "--device_update_share is for a GPU whose optimizer state is in host memory. Leave it out, or train on a GPU "
+        "with --offload_optimizer_device cpu and no weights on nvme.");
+  }
+  if (resolved.update_in_backward && ranks > 1) {
+    throw InputError("--update_in_backward works on one rank. Leave it out: several ranks share the gradients out.");
+  }
   const bool resident = !weights_offloaded && stage < 3;
   const Tier trained_tier = weights_offloaded || update_on_host ? Tier::Host : Tier::Device;
   return {// Offloaded frozen weights exist once for each machine, and so need no all-gather.
@@ -219,6 +228,9 @@ Placement placement_for(const Config& resolved, int ranks) {
           .update_on_host = update_on_host,
           .accumulate_locally = accumulate_locally,
           .bucket_size = resolved.bucket_size.value_or(kBucketSize),
+          .device_update_share = resolved.device_update_share.value_or(0),
+          .gradient_queue = resolved.gradient_queue.value_or(0) / local_ranks,
+          .update_in_backward = resolved.update_in_backward,
           .frozen_host_memory = weights_on_disk ? resolved.frozen_host_memory.value_or(0) : resolved.frozen_host_memory,
           .uses_disk = weights_on_disk || state_on_disk,
           .state_host_memory =

@@ -29,6 +29,10 @@ struct Placement {
   /// Each rank adds up its own whole gradient over the micro-batches, and ranks meet only after the last.
   bool accumulate_locally = false;
   std::int64_t bucket_size = 0;
+  /// These three mean what the Config's do, but that the queue is one rank's.
+  double device_update_share = 0;
+  std::int64_t gradient_queue = 0;
+  bool update_in_backward = false;
 
   /// The most bytes of offloaded frozen weights that a machine keeps in memory, where their files could be their home.
   /// Without it, the host budget decides.
@@ -47,7 +51,7 @@ struct Placement {
 [[nodiscard]] Config resolve_placement(Config config);
 
 /// Throws InputError.
-[[nodiscard]] Placement placement_for(const Config& resolved, int ranks);
+[[nodiscard]] Placement placement_for(const Config& resolved, int ranks, int local_ranks = 1);
 
 /// A bucket that has no home yet.
 struct Applicant {

@@ -41,7 +41,7 @@ struct Spellings {
 constexpr Spellings<DeviceKind, 4> kDevices{{"auto", "cuda", "cpu", "sim"}};
 constexpr Spellings<Offload, 4> kOffloads{{"auto", "none", "cpu", "nvme"}};
 constexpr Spellings<Precision, 3> kPrecisions{{"no", "fp16", "bf16"}};
-constexpr Spellings<StateType, 3> kStates{{"fp32", "8bit", "8bit_sr"}};
+constexpr Spellings<StateType, 4> kStates{{"fp32", "8bit", "8bit_sr", "fp32_sr"}};
 constexpr Spellings<Reduction, 3> kReductions{{"sum", "mean", "max"}};
 
 /// A C++ module over the tensors of a Python one, or of a mapping from names to parameters.
@@ -128,6 +128,9 @@ void bind_config(py::module_& module) {
       .def_readonly("nvme_path", &Config::nvme_path)
       .def_readonly("frozen_host_memory", &Config::frozen_host_memory)
       .def_readonly("optimizer_host_memory", &Config::optimizer_host_memory)
+      .def_readonly("device_update_share", &Config::device_update_share)
+      .def_readonly("gradient_queue", &Config::gradient_queue)
+      .def_readonly("update_in_backward", &Config::update_in_backward)
       .def_readonly("card", &Config::card)
       .def_readonly("stall_timeout", &Config::stall_timeout)
       .def_readonly("deterministic", &Config::deterministic)
@@ -182,8 +185,11 @@ void bind_rules(py::module_& module) {
   module.attr("AdamW") = module.attr("OptimizerOptions");
   const Adafactor adafactor;
   py::class_<OptionsOf<Adafactor>, OptimizerOptions>(module, "Adafactor")
-      .def(py::init([](double lr, double eps, double decay) { return OptionsOf(Adafactor{lr, eps, decay}); }),
-           py::kw_only(), "lr"_a = adafactor.lr, "eps"_a = adafactor.eps, "weight_decay"_a = adafactor.weight_decay);
+      .def(py::init([](double lr, double eps, double decay, const std::string& state) {
+             return OptionsOf(Adafactor{lr, eps, decay, kStates.parse(state)});
+           }),
+           py::kw_only(), "lr"_a = adafactor.lr, "eps"_a = adafactor.eps, "weight_decay"_a = adafactor.weight_decay,
+           "state"_a = kStates.of(adafactor.state));
   const Prodigy common;
   const ProdigyOptions own;
   py::class_<OptionsOf<Prodigy>, OptimizerOptions>(module, "Prodigy")

@@ -29,7 +29,7 @@ EngineImpl::EngineImpl(const Config& config)
       world_(platform_->open_world()),
       device_(platform_->open_backend(config, world_)),
       config_(resolve(config, *platform_, device_.backend())),
-      placement_(partition::placement_for(config_, world_.size())),
+      placement_(partition::placement_for(config_, world_.size(), world_.local_size())),
       memory_(device_,
               memory_options(asked_, config_, world_, *platform_, [this] { return saved_activations_.is_used(); })),
       communicator_(comm::connect(world_, device_.id())),
@@ -168,6 +168,11 @@ bool EngineImpl::is_exposed(const ShardedOptimizer& sharded) const {
 }
 
 void EngineImpl::expose(ShardedOptimizer& sharded) {
+  if (placement_.update_in_backward) {
+    throw InputError(
+        "a PyTorch optimizer steps from `.grad`, which --update_in_backward does not keep. Leave the flag out for this "
+        "script.");
+  }
   if (!is_exposed(sharded)) {
     exposed_.emplace_back(ExposedOptimizer::Parts{rank_, fetcher_, reducer_, pager_, writes_, flow_, loss_scale_},
                           sharded);
@@ -255,20 +260,14 @@ void EngineImpl::manage_alone(ModelInventory inventory) {
 }
 
 ShardedOptimizer& EngineImpl::train(Model& model, std::vector<OptimizerOptions> groups) {
-  StateOptions options{.rule = rule_for(groups),
-                       .accumulates = config_.gradient_accumulation_steps > 1,
-                       .stores_weights = placement_.trained.tier == offload::Tier::Disk};
-  for (const Bucket& bucket : model.buckets()) {
-    if (bucket.trained) {
-      options.largest_shard = std::max(options.largest_shard, bucket.shard.size());
-      options.largest_shard_bytes = std::max(options.largest_shard_bytes, bucket.shard_bytes());
-    }
-  }
+  const StateOptions options =
+      state_options(groups, placement_, config_.gradient_accumulation_steps > 1, model.buckets());
   const auto disk = placement_.uses_disk ? std::optional(DiskState(rank_, placement_)) : std::nullopt;
   std::list<ShardedOptimizer> pending;
   ShardedOptimizer& sharded = pending.emplace_back(
       rank_, pager_, reducer_, std::move(groups),
-      disk ? disk->tier(options) : (placement_.update_on_host ? host_tier : device_tier)(rank_, options));
+      disk ? disk->tier(options) : (placement_.update_on_host ? host_tier : device_tier)(rank_, options),
+      placement_.update_in_backward);
   for (Bucket& bucket : model.buckets()) {
     if (bucket.trained) {
       sharded.add(bucket, model.groups_of(bucket), placement_.accumulate_locally);
@@ -359,6 +358,11 @@ bool EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::funct
   trace_.before_backward();
   // The last update reads the gradients that this backward overwrites. Forward has waited for nearly all of it.
   worker_.finish(last_update_);
+  if (placement_.update_in_backward) {
+    const bool finite =
+        std::ranges::all_of(roots, [](const at::Tensor& root) { return std::isfinite(root.sum().item<double>()); });
+    std::ranges::for_each(optimizers_, [&](ShardedOptimizer& sharded) { sharded.before_backward(finite); });
+  }
   std::ranges::for_each(exposed_, &ExposedOptimizer::before_backward);
   std::exception_ptr failure;
   try {
@@ -369,6 +373,7 @@ bool EngineImpl::backward(const std::vector<at::Tensor>& roots, const std::funct
   } catch (...) {
     failure = std::current_exception();
   }
+  std::ranges::for_each(optimizers_, [&](ShardedOptimizer& sharded) { sharded.after_backward(failure != nullptr); });
   std::ranges::for_each(exposed_, &ExposedOptimizer::after_backward);
   if (failure) {
     std::rethrow_exception(failure);
@@ -409,6 +414,9 @@ double EngineImpl::clip_grad_norm(const std::vector<at::Tensor>& parameters, dou
   std::vector<TrainedBucket*> clipped;
   std::array<double, 1> total{};
   for (ShardedOptimizer& sharded : optimizers_) {
+    if (std::isfinite(max_norm)) {
+      sharded.check_clipping();
+    }
     std::vector<TrainedBucket*> chosen;
     for (TrainedBucket& trained : sharded.buckets()) {
       if (std::ranges::all_of(trained.bucket.parameters, is_given)) {
@@ -439,6 +447,7 @@ void EngineImpl::zero_grad(ShardedOptimizer& sharded) {
   if (sharded.window().resting) {
     return;
   }
+  sharded.check_discardable();
   if (sharded.window().micro_batches > 0) {
     flow_.conclude();
     reducer_.drain();

@@ -49,14 +49,16 @@ class Run:
 ENGINE = Run("runtime_test", "Training.AModel*:Training.AWriteGoes*:Simulated.Trimming*")
 FP8 = Run("disk_test", "Conversions.*:Disk.Fp8Is*")
 STATE = Run("state_test", "HostActivations.*:StateArrays.*:Interop.*")
+UPDATES = Run("state_test", "StreamedUpdate.*:UpdateInBackward.*-*InPieces")
 DISK = Run("disk_test", "Disk.Frozen*:Disk.ASteady*:Disk.WritesReach*:Disk.TheTier*")
 BROAD = Run("runtime_test", "Training.*:Engine.*:*/accelerator_stage3*fp32*")
 RESUME = Run("checkpoint_test", "Resume.IsThe*:Resume.Changes*")
 ENGINE_ON_TWO = replace(ENGINE, two_ranks=True)
 # A wait's runs are those listed for its source, which are likeliest to see its race, and then all the others.
-RUNS = [ENGINE, FP8, ENGINE_ON_TWO, STATE, BROAD, DISK, RESUME]
+RUNS = [ENGINE, FP8, ENGINE_ON_TWO, STATE, UPDATES, BROAD, DISK, RESUME]
 RUNS += [replace(run, two_ranks=True) for run in (BROAD, FP8, DISK, RESUME)]
 LIKELIEST = {"disk_prefetcher.cpp": [DISK], "host_activations.cpp": [STATE], "pager_writes.cpp": [ENGINE_ON_TWO]}
+LIKELIEST |= {"update_stream.cpp": [UPDATES]}
 
 
 def switchable(source: Path, waits: list[Wait]) -> str:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from suite import ROOT, efficiency, meetings, modelled, others, parts, profiles, records, sharding, trainers
+from suite import ROOT, efficiency, full_flux, meetings, modelled, others, parts, profiles, records, sharding, trainers
 from suite.figures import BenchError, Figure
 from suite.plot import draw
 from suite.setting import BUILD, PACKAGES, Setting
@@ -33,6 +33,8 @@ GOALS: list[Row] = [
     modelled.modelled,
     efficiency.efficiency,
     meetings.meetings,
+    full_flux.busy_share,
+    full_flux.adafactor_host,
     sharding.scaling,
     parts.disk,
 ]

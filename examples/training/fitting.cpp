@@ -69,8 +69,46 @@ std::string precision_trades(const Engine& engine, const TrainingOptions& option
   if (is_adamw && options.optimizer.state != StateType::EightBitSr && engine.dtype() != at::kHalf) {
     flags.push_back("--optimizer_state 8bit_sr");
   }
+  if (options.optimizer.state != StateType::Fp32Sr && engine.dtype() != at::kHalf) {
+    flags.push_back("--optimizer Adafactor --optimizer_state fp32_sr");
+  }
   flags.push_back("--fp8_base (for a frozen base)");
   return fmt::format("These trade precision for memory: {}. So does a lower --resolution.", fmt::join(flags, ", "));
+}
+
+std::string gradient_trade(const Engine& engine, const TrainingOptions& options) {
+  const Config& config = engine.config();
+  if (config.update_in_backward || engine.world_size() > 1 || engine.dtype() == at::kHalf ||
+      options.optimizer.rule == Prodigy::kRule) {
+    return "";
+  }
+  return fmt::format("\nWithout clipping and accumulation no gradients need be kept: pass --update_in_backward{}{}.",
+                     options.max_grad_norm ? " --max_grad_norm 0" : "",
+                     config.gradient_accumulation_steps > 1 ? " --gradient_accumulation_steps 1" : "");
+}
+
+/// The engine would refuse these too, but only once the data has been encoded.
+void check_optimizer(const Engine& engine, const TrainingOptions& options) {
+  const OptimizerOptions& optimizer = options.optimizer;
+  if (engine.dtype() == at::kHalf && optimizer.state == StateType::EightBitSr) {
+    throw InputError(
+        "--optimizer_state 8bit_sr cannot round fp16 weights. Pass --mixed_precision bf16, or --optimizer_state 8bit.");
+  }
+  if (engine.dtype() == at::kHalf && optimizer.state == StateType::Fp32Sr) {
+    throw InputError(
+        "--optimizer_state fp32_sr cannot round fp16 weights. Pass --mixed_precision bf16, or leave it out.");
+  }
+  if (engine.config().update_in_backward && options.max_grad_norm) {
+    throw InputError(
+        "--update_in_backward changes weights before the gradient's norm is known, so it cannot clip. Pass "
+        "--max_grad_norm 0, or leave it out.");
+  }
+  if (engine.config().update_in_backward && optimizer.rule == Prodigy::kRule) {
+    throw InputError("Prodigy needs all gradients for its step size. Leave --update_in_backward out.");
+  }
+  if (engine.config().device_update_share > 0 && optimizer.rule != AdamW().rule) {
+    throw InputError("--device_update_share divides only AdamW's update. Leave it out for this optimizer.");
+  }
 }
 
 } // namespace
@@ -99,10 +137,7 @@ Tensors largest_example(const std::vector<std::size_t>& classes, const std::func
 Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Console& console,
                  const std::string& earlier_plan)
     : engine_(engine), task_(task), options_(options), console_(console) {
-  if (engine.dtype() == at::kHalf && options.optimizer.state == StateType::EightBitSr) {
-    throw InputError(
-        "--optimizer_state 8bit_sr cannot round fp16 weights. Pass --mixed_precision bf16, or --optimizer_state 8bit.");
-  }
+  check_optimizer(engine, options);
   const Plan plan =
       dt::plan(engine, {.batch_size = options.batch_size,
                         .micro_batch = options.micro_batch,
@@ -125,7 +160,8 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
     write_file(file_for_plan(options.output_dir), plan.json);
   }
   engine.barrier();
-  TORCH_CHECK_WITH(OutOfMemoryError, plan.fits != false, plan.summary, "\n", precision_trades(engine, options));
+  TORCH_CHECK_WITH(OutOfMemoryError, plan.fits != false, plan.summary, "\n", precision_trades(engine, options),
+                   gradient_trade(engine, options));
   TORCH_CHECK(plan.fits || !dry_run(), plan.summary);
 
   console.say(plan.summary);
@@ -188,7 +224,7 @@ Optimizer Fitting::start(const OptimizerOptions& settings) {
   // Agreement with the simulator proves nothing of a GPU's workspaces, or of what else runs on it.
   console_.say("Trying each phase once.");
   try_later_phases(fit_);
-  if (options_.steps != 0) {
+  if (options_.steps != 0 && !engine_.config().update_in_backward) { // Such a backward would be a step.
     enter_phase(engine_, kTrainingPhase);
     static_cast<void>(GradientAccumulator(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));
     optimizer.zero_grad();

@@ -51,7 +51,7 @@ constexpr auto kKohyaUnneeded = std::to_array<ForeignFlag>({
     {"cache_text_encoder_outputs_to_disk", Nothing, kTextIsCached},
     {"cpu_offload_checkpointing", Nothing, kPlannerDecides},
     {"dim_from_weights", Nothing, "--network_weights gives the rank unless --rank does", kDreamBoothOnly},
-    {"fused_backward_pass", Nothing, kPlannerDecides},
+    {"fused_backward_pass", Nothing, "only --update_in_backward, with --max_grad_norm 0, does without gradients"},
     {"highvram", Nothing, kPlannerDecides},
     {"lowram", Nothing, kPlannerDecides},
     {"mem_eff_attn", Nothing, kFusedAttention},

@@ -11,13 +11,14 @@ constexpr double kLowProdigyRate = 0.1;
 
 StateType read_state_type(const Flags& flags) {
   using enum StateType;
-  const auto state =
-      flags.choice<StateType>("optimizer_state", {{"fp32", Fp32}, {"8bit", EightBit}, {"8bit_sr", EightBitSr}});
-  if (!flags.given("use_8bit_adam") || state != Fp32) {
+  const auto state = flags.choice<StateType>(
+      "optimizer_state", {{"fp32", Fp32}, {"8bit", EightBit}, {"8bit_sr", EightBitSr}, {"fp32_sr", Fp32Sr}});
+  if (!flags.given("use_8bit_adam") || state == EightBit || state == EightBitSr) {
     return state;
   }
   if (flags.given("optimizer_state")) {
-    Flags::refuse("use_8bit_adam", "and --optimizer_state fp32 contradict each other. Leave one out.");
+    Flags::refuse("use_8bit_adam", fmt::format("and --optimizer_state {} contradict each other. Leave one out.",
+                                               flags.text("optimizer_state")));
   }
   return EightBit;
 }
@@ -76,7 +77,11 @@ OptimizerOptions read_optimizer(Flags& flags) {
                            .weight_decay = flags.number("adam_weight_decay", 0),
                            .state = read_state_type(flags),
                            .rule = read_rule(flags)};
-  if (options.rule != AdamW().rule && options.state != StateType::Fp32) {
+  if (options.state == StateType::Fp32Sr) {
+    if (options.rule != Adafactor::kRule) {
+      Flags::refuse("optimizer_state", "fp32_sr is Adafactor's. Pass --optimizer Adafactor, or 8bit_sr for AdamW.");
+    }
+  } else if (options.rule != AdamW().rule && options.state != StateType::Fp32) {
     Flags::refuse(flags.given("use_8bit_adam") ? "use_8bit_adam" : "optimizer_state",
                   "asks for 8-bit state, which only AdamW has. Leave it out, or train with AdamW.");
   }
@@ -88,7 +93,7 @@ OptimizerOptions read_optimizer(Flags& flags) {
   }
   if (options.rule == Adafactor::kRule) {
     flags.unneeded({"adam_beta1", "adam_beta2", "adam_epsilon"}, "only AdamW and Prodigy read it");
-    return Adafactor{.lr = options.lr, .weight_decay = options.weight_decay};
+    return Adafactor{.lr = options.lr, .weight_decay = options.weight_decay, .state = options.state};
   }
   return options;
 }

@@ -65,7 +65,8 @@ void describe_training_flags(boost::program_options::options_description& all) {
       .number("adam_epsilon", 1e-8, "their epsilon")
       .number("adam_weight_decay", 1e-2, "the weight decay of any optimizer")
       .number("max_grad_norm", 1, "clip the gradient to this norm; 0 turns clipping off")
-      .text("optimizer_state", "TYPE", "fp32", "how AdamW's state is stored: fp32, 8bit or 8bit_sr")
+      .text("optimizer_state", "TYPE", "fp32",
+            "how state is stored: fp32; for AdamW 8bit or 8bit_sr; for Adafactor fp32_sr")
       .toggle("use_8bit_adam", "the same as --optimizer_state 8bit")
       .number("prodigy_beta3", {}, "the decay of Prodigy's estimate; with no value, the root of --adam_beta2")
       .text("prodigy_decouple", "BOOL", "True", "Prodigy decays weights as AdamW does, not through the gradient")

@@ -8,7 +8,8 @@
 namespace dt::examples {
 
 at::Tensor GradientAccumulator::run(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
-  if (engine_.world_size() > 1 && may_recover(engine_)) {
+  // Other ranks would not repeat their part, and an update in backward cannot be taken back.
+  if ((engine_.world_size() > 1 || engine_.config().update_in_backward) && may_recover(engine_)) {
     try {
       return run_once(batches, step);
     } catch (const c10::OutOfMemoryError& error) {

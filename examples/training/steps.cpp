@@ -39,14 +39,15 @@ Tensors Steps::micro_batch(std::int64_t index) const {
 }
 
 // Running out of memory, or meeting a weight file that has changed, does no harm to the state. But only a lone rank can
-// save it then: other ranks would be in the middle of their reductions.
+// save it then: other ranks would be in the middle of their reductions. And a backward that updates may have got
+// halfway.
 at::Tensor Steps::gather_gradients(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   try {
     return accumulator_.run(batches, step, optimizer);
   } catch (const std::exception& error) {
     const bool harmless = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
                           dynamic_cast<const InputError*>(&error) != nullptr;
-    if (!harmless || engine_.world_size() > 1) {
+    if (!harmless || engine_.world_size() > 1 || engine_.config().update_in_backward) {
       throw;
     }
     engine_.trim();

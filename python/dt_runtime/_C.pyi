@@ -10,7 +10,7 @@ import torch
 _Path: TypeAlias = str | PathLike[str]
 _Model: TypeAlias = torch.nn.Module | Mapping[str, torch.Tensor]
 _Offload: TypeAlias = Literal["auto", "none", "cpu", "nvme"]
-_State: TypeAlias = Literal["fp32", "8bit", "8bit_sr"]
+_State: TypeAlias = Literal["fp32", "8bit", "8bit_sr", "fp32_sr"]
 
 class InputError(ValueError):
     """A setting, file or argument that must change. The message names the cause and the remedy."""
@@ -58,6 +58,12 @@ class Config:
     def frozen_host_memory(self) -> int | None: ...
     @property
     def optimizer_host_memory(self) -> int | None: ...
+    @property
+    def device_update_share(self) -> float | None: ...
+    @property
+    def gradient_queue(self) -> int | None: ...
+    @property
+    def update_in_backward(self) -> bool: ...
     @property
     def card(self) -> str: ...
     @property
@@ -109,7 +115,9 @@ AdamW: TypeAlias = OptimizerOptions
 class Adafactor(OptimizerOptions):
     """transformers' Adafactor with `scale_parameter=False` and `relative_step=False`."""
 
-    def __init__(self, *, lr: float = 1e-3, eps: float = 1e-30, weight_decay: float = 0) -> None: ...
+    def __init__(
+        self, *, lr: float = 1e-3, eps: float = 1e-30, state: _State = "fp32", weight_decay: float = 0
+    ) -> None: ...
 
 class Prodigy(OptimizerOptions):
     """prodigyopt's Prodigy. Groups may differ only in `eps` and `weight_decay`, and by an `lr` of 0, which freezes."""

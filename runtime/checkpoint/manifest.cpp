@@ -25,7 +25,7 @@ constexpr std::int64_t kLargestNumber = std::int64_t{1} << 56;
 constexpr std::int64_t kLargestCounter = std::numeric_limits<int>::max() / 2;
 constexpr std::string_view kShardPrefix = "dt_state-";
 constexpr std::string_view kShardSuffix = ".safetensors";
-constexpr std::array kStateNames{"fp32", "8bit", "8bit_sr"};
+constexpr std::array kStateNames{"fp32", "8bit", "8bit_sr", "fp32_sr"};
 
 void require(bool holds, std::string_view what) {
   if (!holds) {

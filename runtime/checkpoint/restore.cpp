@@ -46,6 +46,7 @@ class Restore {
     const c10::NoGradGuard no_grad;
     for (ShardedOptimizer& sharded : impl_.optimizers()) {
       sharded.await_saved();
+      sharded.expect_restore();
       if (!impl_.is_exposed(sharded)) { // As in PyTorch, loading leaves `.grad()` alone.
         sharded.window().resting = false;
         impl_.zero_grad(sharded);
@@ -129,7 +130,7 @@ class Restore {
     }
   }
 
-  // The two 8-bit types differ only in what they keep of the masters, so either continues from the other.
+  // Types that differ only in what they keep of the masters continue from each other.
   void check_optimizers() const {
     auto saved = manifest_.optimizers.begin();
     for (ShardedOptimizer& sharded : impl_.optimizers()) {
@@ -149,7 +150,7 @@ class Restore {
       }
       const StateType then = groups.front().state;
       const StateType now = sharded.groups().front().state;
-      if ((then == StateType::Fp32) != (now == StateType::Fp32)) {
+      if (is_eight_bit(then) != is_eight_bit(now)) {
         throw InputError(
             fmt::format("the checkpoint {} holds {} optimizer state, and this run keeps {}. Resume with "
                         "--optimizer_state {}.",

@@ -289,6 +289,7 @@ PendingCheckpoint save_checkpoint(Engine& engine, const std::filesystem::path& f
   impl.rank().memory.access([&] {
     for (runtime::ShardedOptimizer& sharded : impl.optimizers()) {
       sharded.check_groups();
+      sharded.check_weights();
       sharded.await_saved();
     }
     impl.settle_writes("saving a checkpoint", /*holds_back=*/options.joins);

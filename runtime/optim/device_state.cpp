@@ -12,9 +12,6 @@ namespace {
 
 using offload::kAlignment;
 
-/// A rule that needs scratch takes this many elements at a time, which is enough to outlast its operators' launches.
-constexpr std::int64_t kPiece = std::int64_t{1} << 22;
-
 c10::Stream reading_stream(const offload::Device& device) {
   return device.id().is_cpu() ? device.current()
                               : c10::impl::VirtualGuardImpl(device.id().type()).getStreamFromGlobalPool(device.id());
@@ -25,7 +22,7 @@ class DeviceTier final : public StateTier {
   DeviceTier(const RankContext& owner, const StateOptions& settings)
       : rank(owner),
         options(settings),
-        piece(options.rule.scratch_count(at::kFloat) > 0 ? std::min(kPiece, options.largest_shard)
+        piece(options.rule.scratch_count(at::kFloat) > 0 ? std::min(kDevicePiece, options.largest_shard)
                                                          : options.largest_shard),
         reading(reading_stream(rank.device)) {}
 
@@ -56,7 +53,9 @@ class DeviceState final : public OptimizerState {
     const auto take = [&](Purpose purpose, at::ScalarType dtype, std::int64_t block = 1) {
       return tier.rank.memory.on_device(purpose, bucket.shard.size() / block, dtype).zero_();
     };
-    gradient_ = take(Purpose::Gradients, tier.options.accumulates ? at::kFloat : bucket.dtype);
+    if (tier.options.keeps_gradients) {
+      gradient_ = take(Purpose::Gradients, tier.options.accumulates ? at::kFloat : bucket.dtype);
+    }
     for (const StateArray& array : layout_) {
       arrays_.push_back(take(Purpose::OptimizerState, array.dtype, array.block));
     }
@@ -101,11 +100,20 @@ class DeviceState final : public OptimizerState {
     return mark_change(); // The current stream is the collective one, which has waited for the last update.
   }
 
-  // One fp32 sum over a whole bucket would lose percents, so short rows are summed in fp32 and the rows in double.
+  offload::Fence consume(const at::Tensor& reduced, Update job) override {
+    gradient_ = reduced;
+    consumed_squares_ = squares_on_device(reduced);
+    for (int pass = 0; pass < tier_.options.rule.passes().count; ++pass) {
+      measure(pass, job);
+    }
+    update(std::move(job));
+    gradient_.reset();
+    return last_change();
+  }
+
   at::Tensor sum_of_squares() override {
     last_change().hold(tier_.rank.device.current());
-    const at::Tensor rows = gradient_.view({-1, partition::kAlignment});
-    return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
+    return tier_.options.keeps_gradients ? squares_on_device(gradient_) : consumed_squares_;
   }
 
   [[nodiscard]] at::Tensor read_gradient(Range range) const override { return download(entries(gradient_, range)); }
@@ -270,7 +278,9 @@ class DeviceState final : public OptimizerState {
   std::vector<StateArray> layout_;
   Statistics statistics_;
   std::vector<at::Tensor> arrays_;
+  /// Where no gradients are kept, this is defined only during consume(), which leaves their sum of squares.
   at::Tensor gradient_;
+  at::Tensor consumed_squares_;
   /// The masters are undefined where the weights are all there is.
   at::Tensor masters_;
   /// See TensorRun::block_indices.
@@ -294,6 +304,12 @@ std::unique_ptr<OptimizerState> DeviceTier::make_state(Bucket& bucket) {
 }
 
 } // namespace
+
+// One fp32 sum over a whole bucket would lose percents, so short rows are summed in fp32 and the rows in double.
+at::Tensor squares_on_device(const at::Tensor& gradient) {
+  const at::Tensor rows = gradient.view({-1, kAlignment});
+  return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
+}
 
 std::unique_ptr<StateTier> device_tier(const RankContext& rank, const StateOptions& options) {
   return std::make_unique<DeviceTier>(rank, options);

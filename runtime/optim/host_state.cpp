@@ -4,13 +4,15 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/StreamGuard.h>
 
-#include <array>
 #include <atomic>
+#include <mutex>
+#include <optional>
 #include <utility>
 
 #include "offload/element.h"
 #include "offload/kernels/host_kernels.h"
 #include "runtime/optim/state_store.h"
+#include "runtime/optim/update_stream.h"
 
 namespace dt::runtime {
 namespace {
@@ -20,6 +22,8 @@ using Use = StateStore::Use;
 
 /// A rule without a fused kernel takes this many elements at a time, which stay in the caches between its operators.
 constexpr std::int64_t kHostPiece = std::int64_t{1} << 19;
+/// This many of the largest buckets' gradients can always wait for the worker.
+constexpr std::int64_t kLeastQueued = 4;
 
 offload::Element element_of(const at::Tensor& tensor) {
   return offload::element_of(tensor.scalar_type());
@@ -34,59 +38,25 @@ at::Tensor entries(const at::Tensor& array, Range whole, Range part, std::int64_
   return array.narrow(0, (part.begin - whole.begin) / block, (part.size() + block - 1) / block);
 }
 
-/// See StoreMaker.
-std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {
-  std::vector<StateArray> arrays = options.rule.arrays();
-  if (options.rule.keeps_masters(bucket.dtype)) {
-    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
-  }
-  if (options.stores_weights) {
-    arrays.push_back({"weights", bucket.dtype});
-  }
-  return arrays;
-}
-
-class MemoryStore final : public StateStore {
- public:
-  MemoryStore(const RankContext& rank, const Bucket& bucket, const std::vector<StateArray>& arrays)
-      : whole_{.range = bucket.shard} {
-    for (const StateArray& array : arrays) {
-      whole_.arrays.push_back(
-          rank.memory.on_host(Purpose::OptimizerState, bucket.shard.size() / array.block, array.dtype, Pinned::No));
-    }
-  }
-
-  void visit(Range /*range*/, Use /*use*/, const Visitor& visitor, std::uint32_t /*wanted*/) override {
-    visitor(whole_);
-  }
-
- private:
-  StateWindow whole_;
-};
-
 class HostTier final : public StateTier {
  public:
-  /// Pinned memory where a gradient waits for the worker to add it.
-  struct Landing {
-    at::Tensor bytes;
-    offload::HostWorker::Job last_reader = 0;
-  };
-
   HostTier(const RankContext& owner, const StateOptions& settings, StoreMaker maker)
       : rank(owner), options(settings), make_store(std::move(maker)), kernels(at::get_num_threads()) {
-    if (options.accumulates) {
+    if (options.accumulates || !options.keeps_gradients) {
       reserve_landings();
+    }
+    if (!options.streamed.empty()) {
+      stream.emplace(rank, options);
     }
   }
 
   std::unique_ptr<OptimizerState> make_state(Bucket& bucket) override;
 
   void reserve_landings() {
-    for (Landing& landing : landings_) {
-      if (!landing.bytes.defined()) {
-        landing.bytes =
-            rank.memory.on_host(Purpose::TransferBuffers, options.largest_shard_bytes, at::kByte, Pinned::Yes);
-      }
+    if (!landings) {
+      const std::int64_t bytes = std::max(kLeastQueued * options.largest_shard_bytes,
+                                          std::min(options.gradient_queue, options.total_shard_bytes));
+      landings.emplace(rank.memory.on_host(Purpose::TransferBuffers, bytes, at::kByte, Pinned::Yes));
     }
   }
 
@@ -98,10 +68,13 @@ class HostTier final : public StateTier {
     }
   }
 
-  Landing& next_landing() {
-    Landing& landing = landings_.at(landings_used_++ % landings_.size());
-    rank.worker.finish(landing.last_reader);
-    return landing;
+  /// Waits until there is room for this gradient. The job that last reads it there then releases it.
+  at::Tensor landing_for(const at::Tensor& gradient) {
+    const auto [bytes, readers] = landings->take(static_cast<std::int64_t>(gradient.nbytes()));
+    for (const offload::HostWorker::Job reader : readers) {
+      rank.worker.finish(reader);
+    }
+    return bytes.view(gradient.scalar_type());
   }
 
   RankContext rank;
@@ -110,10 +83,9 @@ class HostTier final : public StateTier {
   offload::HostKernels kernels; // The worker calls them, or another thread while the worker is idle.
   /// These hold a piece each, in fp32: the masters, the gradient, and what the rule asks for.
   std::vector<at::Tensor> scratch;
-
- private:
-  std::array<Landing, 4> landings_;
-  std::size_t landings_used_ = 0;
+  /// Gradients wait for the worker in this pinned memory.
+  std::optional<Ring<offload::HostWorker::Job>> landings;
+  std::optional<UpdateStream> stream;
 };
 
 class HostState final : public OptimizerState {
@@ -123,14 +95,17 @@ class HostState final : public OptimizerState {
         bucket_(bucket),
         weights_(tier.options.stores_weights ? at::Tensor() : bucket.home->memory()),
         has_rest_(tier.options.rule.keeps_masters(bucket.dtype)),
+        is_streamed_(tier.options.streams(bucket)),
         rule_arrays_(tier.options.rule.arrays().size()),
         layout_(stored_arrays(bucket, tier.options)),
         statistics_(tier.options.rule, bucket, [&](std::int64_t count) {
           return tier.rank.memory.on_host(Purpose::OptimizerState, count, at::kFloat, Pinned::No);
         }) {
     const at::ScalarType gradient_type = tier.options.accumulates ? at::kFloat : bucket.dtype;
-    gradient_ = tier.rank.memory.on_host(Purpose::Gradients, bucket.shard.size(), gradient_type,
-                                         gradient_type == bucket.dtype ? Pinned::IfRoom : Pinned::No);
+    if (tier.options.keeps_gradients) {
+      gradient_ = tier.rank.memory.on_host(Purpose::Gradients, bucket.shard.size(), gradient_type,
+                                           gradient_type == bucket.dtype || is_streamed_ ? Pinned::IfRoom : Pinned::No);
+    }
     store_ = tier.make_store(bucket, layout_);
   }
 
@@ -161,40 +136,36 @@ class HostState final : public OptimizerState {
   }
 
   offload::Fence receive(const at::Tensor& reduced, bool first) override {
-    const RankContext& rank = tier_.rank;
     const bool direct = first && !lands_always_ && reduced.scalar_type() == gradient_.scalar_type();
-    HostTier::Landing* landing = direct ? nullptr : &tier_.next_landing();
-    const at::Tensor target =
-        direct ? gradient_ : offload::view_as(landing->bytes, reduced.numel(), reduced.scalar_type());
-
-    offload::Fence(rank.device.collective()).hold(rank.device.download());
-    const c10::StreamGuard on_stream(rank.device.download());
-    auto span = rank.timeline.span(offload::Lane::Download, bucket_.name, rank.device.download());
-    if (!target.is_same(reduced)) {
-      target.copy_(reduced, /*non_blocking=*/true);
+    offload::Fence reusable = bring_home(reduced, direct ? gradient_ : tier_.landing_for(reduced), first);
+    if (!direct) {
+      tier_.landings->release(last_addition_);
     }
-    span.reset();
-    offload::Fence downloaded(rank.device.download());
-
-    const auto job = rank.worker.post([this, downloaded, target, direct, first] {
-      downloaded.await();
-      const auto working = work("gradient ", target.nbytes() + (direct ? 0 : 2 * gradient_.nbytes()));
-      tier_.rank.memory.access([&] {
-        offload::HostKernels& kernels = tier_.kernels;
-        sum_of_squares_ = direct ? kernels.sum_of_squares(target.data_ptr(), element_of(target), target.numel())
-                                 : kernels.accumulate(gradient_.data_ptr(), element_of(gradient_), target.data_ptr(),
-                                                      element_of(target), target.numel(), 1, first);
-      });
-    });
-    last_addition_ = job;
-    sum_is_stale_ = false;
-    if (landing != nullptr) {
-      landing->last_reader = job;
-    }
-    return downloaded;
+    return reusable;
   }
 
+  offload::Fence consume(const at::Tensor& reduced, Update job) override {
+    if (is_streamed_) {
+      consumed_squares_ = squares_on_device(reduced);
+      stream(job, reduced);
+      return offload::Fence(tier_.rank.device.current());
+    }
+    gradient_ = tier_.landing_for(reduced);
+    offload::Fence reusable = bring_home(reduced, gradient_, /*first=*/true);
+    for (int pass = 0; pass < tier_.options.rule.passes().count; ++pass) {
+      measure(pass, job);
+    }
+    update(std::move(job));
+    tier_.landings->release(tier_.rank.worker.last_posted());
+    return reusable;
+  }
+
+  [[nodiscard]] bool is_streamed() const override { return is_streamed_; }
+
   at::Tensor sum_of_squares() override {
+    if (consumed_squares_.defined()) {
+      return consumed_squares_;
+    }
     tier_.rank.worker.finish_all();
     if (sum_is_stale_.exchange(false)) {
       sum_of_squares_ = tier_.kernels.sum_of_squares(gradient_.data_ptr(), element_of(gradient_), gradient_.numel());
@@ -208,6 +179,7 @@ class HostState final : public OptimizerState {
   }
 
   void write_gradient(Range range, const at::Tensor& values) override {
+    await_stream();
     tier_.rank.memory.access([&] {
       entries(gradient_, bucket_.shard, range, 1).copy_(values);
       sum_is_stale_ = true;
@@ -271,6 +243,10 @@ class HostState final : public OptimizerState {
   }
 
   void update(Update update) override {
+    if (is_streamed_) {
+      stream(update, gradient_);
+      return;
+    }
     tier_.reserve_scratch();
     store_->expect_visit(~0U);
     tier_.rank.worker.post([this, job = std::move(update)] {
@@ -297,6 +273,57 @@ class HostState final : public OptimizerState {
   }
 
  private:
+  /// Downloads a gradient to `target`, and has the worker add it to the sum unless it lands there. Returns the point
+  /// after which `reduced` may be reused.
+  offload::Fence bring_home(const at::Tensor& reduced, const at::Tensor& target, bool first) {
+    const RankContext& rank = tier_.rank;
+    c10::StreamGuard on_stream(rank.device.collective());
+    const bool parks = tier_.stream && tier_.stream->can_park(reduced);
+    const at::Tensor source = parks ? tier_.stream->park(reduced) : reduced;
+    const offload::Fence ready(rank.device.collective());
+    ready.hold(rank.device.download());
+    on_stream.reset_stream(rank.device.download());
+    auto span = rank.timeline.span(offload::Lane::Download, bucket_.name, rank.device.download());
+    if (!target.is_same(source)) {
+      target.copy_(source, /*non_blocking=*/true);
+    }
+    span.reset();
+    const offload::Fence downloaded(rank.device.download());
+    if (parks) {
+      tier_.stream->unpark(downloaded);
+    }
+
+    last_addition_ = rank.worker.post([this, downloaded, target, direct = target.is_same(gradient_), first] {
+      downloaded.await();
+      const auto working = work("gradient ", target.nbytes() + (direct ? 0 : 2 * gradient_.nbytes()));
+      tier_.rank.memory.access([&] {
+        offload::HostKernels& kernels = tier_.kernels;
+        sum_of_squares_ = direct ? kernels.sum_of_squares(target.data_ptr(), element_of(target), target.numel())
+                                 : kernels.accumulate(gradient_.data_ptr(), element_of(gradient_), target.data_ptr(),
+                                                      element_of(target), target.numel(), 1, first);
+      });
+    });
+    sum_is_stale_ = false;
+    return parks ? ready : downloaded;
+  }
+
+  void stream(const Update& update, const at::Tensor& gradient) {
+    bucket_.await_saved();
+    const auto pass = [&](const StateWindow& window) {
+      update.change->done = tier_.stream->update(bucket_, {gradient, weights_, window.arrays, streamed_}, update);
+    };
+    store_->visit(bucket_.shard, Use::Update, pass, ~0U);
+    const std::scoped_lock lock(mutex_);
+    streamed_ = update.change->done;
+  }
+
+  void await_stream() const {
+    std::unique_lock lock(mutex_);
+    const offload::Fence streamed = streamed_;
+    lock.unlock();
+    streamed.await();
+  }
+
   /// Calls `action` with each window and its part of `range`.
   void visit(Range range, Use use, std::uint32_t wanted,
              const std::function<void(const StateWindow&, Range)>& action) const {
@@ -305,6 +332,7 @@ class HostState final : public OptimizerState {
         tier_.rank.memory.access([&] { action(window, part); });
       }
     };
+    await_stream();
     store_->visit(range, use, visitor, wanted);
   }
 
@@ -398,7 +426,13 @@ class HostState final : public OptimizerState {
       rule.step_on_host(tier_.kernels, runs(window, update));
       return;
     }
-    for_each_piece(window, update, [&](const TensorRun& run, Range piece) {
+    for_each_piece(window, update, [&](TensorRun run, Range piece) {
+      if (!has_rest_ && bucket_.dtype != at::kFloat) { // The rule rounds weights that have no masters.
+        run.weights = weights_.defined() ? entries(weights_, bucket_.shard, piece, 1)
+                                         : entries(window.arrays.back(), window.range, piece, 1);
+        rule.step(run);
+        return;
+      }
       offload::load_masters(masters(window, piece), run.weights.data_ptr<float>());
       rule.step(run);
       offload::store_masters(masters(window, piece), run.weights.const_data_ptr<float>());
@@ -410,12 +444,18 @@ class HostState final : public OptimizerState {
   /// The shard in the bucket's home. It is undefined if the weights are the store's last array.
   at::Tensor weights_;
   bool has_rest_;
+  bool is_streamed_;
   /// How many of the stored arrays are the rule's.
   std::size_t rule_arrays_;
   std::vector<StateArray> layout_;
   Statistics statistics_;
   std::unique_ptr<StateStore> store_;
+  /// Where no gradients are kept, this is the landing that the last one came to.
   at::Tensor gradient_;
+  at::Tensor consumed_squares_;
+  mutable std::mutex mutex_;
+  /// The last update on the device has reached the host at this point.
+  offload::Fence streamed_;
   std::atomic<offload::HostWorker::Job> last_addition_ = 0;
   double sum_of_squares_ = 0;
   std::atomic<bool> sum_is_stale_ = false;
@@ -433,10 +473,15 @@ std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptio
   return std::make_unique<HostTier>(rank, options, std::move(make_store));
 }
 
-std::unique_ptr<StateTier> host_tier(const RankContext& rank, const StateOptions& options) {
-  return stored_tier(rank, options, [rank](const Bucket& bucket, const std::vector<StateArray>& arrays) {
-    return std::make_unique<MemoryStore>(rank, bucket, arrays);
-  });
+std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {
+  std::vector<StateArray> arrays = options.rule.arrays();
+  if (options.rule.keeps_masters(bucket.dtype)) {
+    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
+  }
+  if (options.stores_weights) {
+    arrays.push_back({"weights", bucket.dtype});
+  }
+  return arrays;
 }
 
 } // namespace dt::runtime

@@ -26,7 +26,7 @@ struct NamedModel {
 class ShardedOptimizer {
  public:
   ShardedOptimizer(const RankContext& rank, Pager& pager, partition::Reducer& reducer,
-                   std::vector<OptimizerOptions> groups, std::unique_ptr<StateTier> tier);
+                   std::vector<OptimizerOptions> groups, std::unique_ptr<StateTier> tier, bool updates_in_backward);
   ~ShardedOptimizer();
   ShardedOptimizer(const ShardedOptimizer&) = delete;
   ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
@@ -50,6 +50,16 @@ class ShardedOptimizer {
   [[nodiscard]] StepResult step(bool keeps_gradients);
   void zero_grad();
 
+  /// These two enclose each backward, where that updates. See Note [Updates in backward].
+  void before_backward(bool loss_is_finite);
+  void after_backward(bool failed);
+  /// Throws InputError if an update in backward has left the weights as no step would.
+  void check_weights() const;
+  /// Throws InputError if backward has already applied the gradients that zero_grad() is to discard.
+  void check_discardable() const;
+  /// All weights and state are about to be replaced.
+  void expect_restore() { progress_ = Progress::None; }
+
   [[nodiscard]] partition::AccumulationWindow& window() { return window_; }
   /// Steps in a row that were skipped although the loss scale could fall no further.
   [[nodiscard]] int& hopeless_steps() { return hopeless_steps_; }
@@ -62,9 +72,20 @@ class ShardedOptimizer {
   void check_groups() const;
   /// Whether the program steps it with code of its own.
   [[nodiscard]] bool is_external() const;
-  void set_max_grad_norm(std::optional<double> max_norm) { max_grad_norm_ = max_norm; }
+  void set_max_grad_norm(std::optional<double> max_norm);
+  /// Throws InputError if backward updates.
+  void check_clipping() const;
 
  private:
+  class UpdatingSink;
+  /// What backward has done to the weights since the last step.
+  enum class Progress : std::uint8_t { None, Skipped, Updated, Spoilt };
+
+  [[nodiscard]] offload::Fence update_early(TrainedBucket& trained, const at::Tensor& reduced);
+  [[nodiscard]] StepResult end_early_step();
+  /// Evicts the bucket for its update, unless that can keep the device's copy up to date. Returns that copy.
+  [[nodiscard]] at::Tensor withdraw(TrainedBucket& trained) const;
+  [[nodiscard]] offload::Fences readers() const;
   [[nodiscard]] std::vector<Segment> advance(TrainedBucket& trained) const;
 
   std::shared_ptr<ShardedOptimizer> self_{this, [](ShardedOptimizer*) {}};
@@ -81,6 +102,9 @@ class ShardedOptimizer {
   partition::AccumulationWindow window_;
   int hopeless_steps_ = 0;
   std::unique_ptr<StateTier> tier_;
+  bool updates_in_backward_;
+  Progress progress_ = Progress::None;
+  std::vector<std::unique_ptr<UpdatingSink>> sinks_;
   std::deque<TrainedBucket> buckets_;
 };
 

@@ -49,6 +49,9 @@ class StateStore {
 };
 
 /// The arrays are the rule's; then the masters' rest, if any; then the weights, if StateOptions::stores_weights.
+[[nodiscard]] std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options);
+
+/// It is given the bucket's stored_arrays().
 using StoreMaker = std::function<std::unique_ptr<StateStore>(const Bucket&, const std::vector<StateArray>&)>;
 
 /// A tier that updates on the host, with each bucket's arrays in the store that `make_store` gives it. The tier keeps

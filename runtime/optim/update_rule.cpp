@@ -15,8 +15,12 @@ std::vector<RuleKind>& rule_kinds() {
 }
 
 std::string rule_name(const OptimizerOptions& options) {
-  constexpr std::array kStates{"Fp32", "EightBit", "EightBitSr"};
-  return options.rule == "adamw" ? kStates.at(static_cast<std::size_t>(options.state)) : options.rule;
+  constexpr std::array kStates{"Fp32", "EightBit", "EightBitSr", "Fp32Sr"};
+  const char* state = kStates.at(static_cast<std::size_t>(options.state));
+  if (options.rule == "adamw") {
+    return state;
+  }
+  return options.state == StateType::Fp32 ? options.rule : fmt::format("{} with {}", options.rule, state);
 }
 
 const UpdateRule& rule_for(const std::vector<OptimizerOptions>& groups) {
@@ -39,6 +43,9 @@ const UpdateRule& rule_for(const std::vector<OptimizerOptions>& groups) {
       rule->check_together(groups);
       return *rule;
     }
+  }
+  if (first.state == StateType::Fp32Sr) {
+    throw InputError(R"(only Adafactor has the state fp32_sr. Choose "adafactor", or 8bit_sr with "adamw".)");
   }
   if (first.state != StateType::Fp32) {
     throw InputError(fmt::format(

@@ -156,6 +156,10 @@ const UpdateRule* prodigy_rule(const OptimizerOptions& options);
 /// The kinds, in the order in which rule_for() asks them.
 [[nodiscard]] std::vector<RuleKind>& rule_kinds();
 
+[[nodiscard]] inline bool is_eight_bit(StateType type) {
+  return type == StateType::EightBit || type == StateType::EightBitSr;
+}
+
 /// Names a rule in a message. AdamW's rules go by their StateType.
 [[nodiscard]] std::string rule_name(const OptimizerOptions& options);
 /// The rule of an optimizer's groups, whose settings it has checked. Throws InputError unless they all have one rule.

@@ -49,6 +49,11 @@ void Pager::remove(Bucket& bucket) {
 
 void Pager::acquire(Bucket& bucket) {
   report_progress();
+  if (bucket.is_spent) {
+    throw InputError("backward uses the weights from " + bucket.name +
+                     " on after it has updated them, as it does one that is also read detached. Leave "
+                     "--update_in_backward out for this model.");
+  }
   const std::scoped_lock lock(mutex_);
   Residence& residence = residences_.at(bucket.id);
   uses_ += c10::GradMode::is_enabled() ? 1 : 0;
@@ -200,6 +205,16 @@ void Pager::evict(Bucket& bucket) {
   evict(residences_.at(bucket.id));
 }
 
+at::Tensor Pager::lend_or_evict(Bucket& bucket) {
+  const std::scoped_lock lock(mutex_);
+  Residence& residence = residences_.at(bucket.id);
+  if (residence.state != State::Present || residence.holders > 0 || residence.written || bucket.is_sharded() ||
+      residence.readers != std::vector{rank_.device.current()}) {
+    evict(residence);
+  }
+  return residence.whole;
+}
+
 void Pager::evict_all() {
   const std::scoped_lock lock(mutex_);
   for (auto& [id, residence] : residences_) {
@@ -223,7 +238,8 @@ void Pager::foresee(int current, std::size_t events, const Visit& visit) {
     const int id = future.empty() ? current + 1 + static_cast<int>(ahead) : future[ahead];
     past_step = past_step || id == kStepMark;
     const auto found = residences_.find(id);
-    const bool wanted = found != residences_.end() && !(past_step && found->second.bucket->trained);
+    const bool wanted =
+        found != residences_.end() && !found->second.bucket->is_spent && !(past_step && found->second.bucket->trained);
     if (wanted && !visit(found->second, ahead)) {
       return;
     }

@@ -35,6 +35,9 @@ class Pager final : public PageSource {
   /// Drops the bucket's copy on the device, and any request for one.
   void evict(Bucket& bucket);
   void evict_all();
+  /// Returns the bucket's copy on the device, if work on the current stream may update it in place. Otherwise evicts
+  /// it.
+  [[nodiscard]] at::Tensor lend_or_evict(Bucket& bucket);
   /// Notes that an optimizer steps here. Trained weights are not fetched across such a point.
   void mark_step();
   /// Counts the calls of acquire() with gradients enabled, which a validation does not make.

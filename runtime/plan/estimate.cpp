@@ -10,8 +10,6 @@ namespace {
 
 /// How much of the work that could hide behind the busiest part's does not.
 constexpr double kImperfectOverlap = 0.1;
-/// Adding a gradient to its sum takes this part of a whole update's traffic in host memory.
-constexpr double kAccumulationCost = 10.0 / 26;
 /// Activations on the host take pinned memory and the link, so they must gain more than the estimate can be off by.
 constexpr double kOffloadHandicap = 1.03;
 
@@ -27,7 +25,7 @@ double device_update_seconds(const HardwareBudget& hardware, const Record& recor
 }
 
 double host_update_seconds(const HardwareBudget& hardware, const Record& record) {
-  return static_cast<double>(record.trained_elements) * hardware.local_ranks /
+  return static_cast<double>(record.trained_elements) * hardware.local_ranks * (1 + record.update_passes) /
          sim::profile_named(hardware.card).host_update_elements;
 }
 
@@ -50,6 +48,7 @@ void Estimator::learn(const Candidate& candidate, const Record& record) {
   device_update_ = device_update_seconds(hardware_, record);
   host_update_ = host_update_seconds(hardware_, record);
   paging_bytes_ = bytes_of(phase.on_device, {Purpose::PagedWeights});
+  keeps_gradients_ = total(phase.on_device, {Purpose::Gradients}) + total(phase.on_host, {Purpose::Gradients}) > 0;
   state_bytes_ = 0;
   for (const Holdings* tier : {&phase.on_device, &phase.on_host, &record.on_disk}) {
     state_bytes_ += bytes_of(*tier, {Purpose::OptimizerState}) * (candidate.stage > 0 ? hardware_.ranks : 1);
@@ -85,7 +84,7 @@ Estimate Estimator::estimate(const Candidate& candidate) const {
   // The device rounds the others from their masters.
   const double trained_on_host = host_updates ? trained_bytes_ : (paged ? trained_bytes_ - mastered_bytes_ : 0);
   const double state = state_bytes_ * slice;
-  const double gradients = (accumulates ? 4 * trained_elements_ : trained_bytes_) * slice;
+  const double gradients = (accumulates ? 4 * trained_elements_ : trained_bytes_) * (keeps_gradients_ ? slice : 0);
   double device = sample.device_bytes + (paged || gathered ? paging_bytes_ : 0);
   device += paged ? 0 : weights / (gathered ? hardware_.ranks : 1);
   device += host_updates ? 0 : state + gradients + (sums_locally ? 4 * trained_elements_ : 0);

@@ -35,6 +35,9 @@ struct Estimate {
   double seconds = 0;
 };
 
+/// Adding a gradient to its sum takes this part of a whole update's traffic in host memory.
+inline constexpr double kAccumulationCost = 10.0 / 26;
+
 /// These times are modelled, for a rank that updates every trained parameter. The ranks of a machine share its host.
 [[nodiscard]] double device_update_seconds(const HardwareBudget& hardware, const Record& record);
 [[nodiscard]] double host_update_seconds(const HardwareBudget& hardware, const Record& record);
@@ -75,6 +78,7 @@ class Estimator {
   double paging_bytes_ = 0;
   double device_update_ = 0;
   double host_update_ = 0;
+  bool keeps_gradients_ = true;
 };
 
 } // namespace dt::runtime

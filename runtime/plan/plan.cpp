@@ -17,6 +17,7 @@
 #include "runtime/access.h"
 #include "runtime/engine_impl.h"
 #include "runtime/plan/child.h"
+#include "runtime/plan/host_relief.h"
 #include "runtime/plan/report.h"
 
 namespace dt {
@@ -51,6 +52,24 @@ void check_request(const PlanRequest& request, EngineImpl& impl) {
     throw InputError(fmt::format("a micro-batch of {} does not divide the {} samples that a rank takes in a step.",
                                  *request.micro_batch, batch));
   }
+  if (impl.asked().update_in_backward && request.micro_batch.value_or(batch) != batch) {
+    throw InputError(
+        "--update_in_backward keeps no gradients, so it cannot add up micro-batches. Leave it out, or lower the batch "
+        "size instead.");
+  }
+}
+
+/// The question with those choices fixed that follow from how its update is to run.
+Question narrowed(Question question) {
+  Config& asked = question.asked;
+  if (asked.update_in_backward) {
+    question.request.micro_batch = question.request.batch_size;
+  }
+  if (asked.device_update_share > 0) {
+    asked.offload_optimizer_device = Offload::Cpu;
+    asked.nvme_path.clear();
+  }
+  return question;
 }
 
 /// The question with those choices of an earlier plan fixed that bear on rounding, where the user left them open.
@@ -75,12 +94,16 @@ std::optional<Question> continuing(Question question) {
     asked.optimizer_host_memory =
         asked.optimizer_host_memory ? asked.optimizer_host_memory : config.optimizer_host_memory;
   }
+  if (!asked.device_update_share && !question.hardware.on_cpu() && asked.offload_optimizer_device == Offload::Cpu &&
+      asked.offload_param_device != Offload::Nvme) {
+    asked.device_update_share = config.device_update_share.value_or(0);
+  }
   for (Tradeoff& tradeoff : question.request.tradeoffs) {
     if (tradeoff.changes_result && choices.tradeoffs.contains(tradeoff.name)) {
       tradeoff.values = {choices.tradeoffs.at(tradeoff.name)};
     }
   }
-  return question;
+  return narrowed(std::move(question));
 }
 
 [[noreturn]] void answer_the_parent(Engine& engine, Question question) {
@@ -90,10 +113,11 @@ std::optional<Question> continuing(Question question) {
   Access::impl(engine).reset();
   const Stage stage = [&](const std::vector<Trial>& trials) { return rehearse(engine, question.request, trials); };
   const auto continued = continuing(question);
-  Verdict verdict = search(continued.value_or(question), stage);
+  const auto answer = [&](const Question& asked) { return relieve_host(asked, search(asked, stage), stage); };
+  Verdict verdict = answer(continued.value_or(question));
   std::string note;
   if (continued && !verdict.fits) {
-    verdict = search(question, stage);
+    verdict = answer(question);
     note = "The earlier run's layout no longer fits, so this one will round differently.\n";
   }
   if (dry_run() && verdict.fits && !question.asked.trace.empty()) {
@@ -151,12 +175,12 @@ Plan plan(Engine& engine, const PlanRequest& request) {
   Config on_this_device = asked;
   on_this_device.device = impl->config().device;
   asked.bucket_size = partition::resolve_placement(on_this_device).bucket_size;
-  const runtime::Question question{.hardware = rehearsing()
-                                                   ? runtime::HardwareBudget::of_rehearsal()
-                                                   : runtime::HardwareBudget::measure(impl->rank(), impl->config()),
-                                   .asked = asked,
-                                   .request = request,
-                                   .free_disk = runtime::free_space(impl->asked().nvme_path)};
+  const runtime::Question question =
+      runtime::narrowed({.hardware = rehearsing() ? runtime::HardwareBudget::of_rehearsal()
+                                                  : runtime::HardwareBudget::measure(impl->rank(), impl->config()),
+                         .asked = asked,
+                         .request = request,
+                         .free_disk = runtime::free_space(impl->asked().nvme_path)});
   if (rehearsing()) {
     runtime::answer_the_parent(engine, question);
   }

@@ -40,7 +40,8 @@ std::vector<Part> parts_of(const HardwareBudget& hardware, const Verdict& verdic
   const Config& config = verdict.setup.config;
   const sim::Profile& card = sim::profile_named(hardware.card);
   const double micro_batches = config.gradient_accumulation_steps;
-  const double host_update = host_update_seconds(hardware, record) / (config.zero_stage > 0 ? hardware.ranks : 1);
+  const double host_update = host_update_seconds(hardware, record) * (1 - config.device_update_share.value_or(0)) /
+                             (config.zero_stage > 0 ? hardware.ranks : 1);
   return {{"compute", "arithmetic", record.load.compute * micro_batches},
           {"launching", "launching kernels", record.load.launching * micro_batches},
           {"upload", "the link to the device", record.load.upload * micro_batches},
@@ -94,6 +95,8 @@ Json choices_of(const Setup& setup) {
           {"offload_activation_device", name_of(config.offload_activation_device)},
           {"frozen_host_memory", size(config.frozen_host_memory)},
           {"optimizer_host_memory", size(config.optimizer_host_memory)},
+          {"device_update_share", config.device_update_share.value_or(0)},
+          {"gradient_queue", config.gradient_queue.value_or(0)},
           {"gradient_accumulation_steps", config.gradient_accumulation_steps},
           {"micro_batch", setup.choices.micro_batch},
           {"recompute", setup.choices.recompute},
@@ -129,6 +132,9 @@ std::string describe_setup(const Question& question, const Setup& setup) {
   }
   text += setup.choices.recompute ? ", activations recomputed" : ", activations kept";
   text += config.offload_activation_device == Offload::Cpu ? " from the host\n" : "\n";
+  if (const double share = config.device_update_share.value_or(0); share > 0) {
+    text += fmt::format("  Update:  {:.0f}% streamed through the device, the rest on the host\n", 100 * share);
+  }
   return text;
 }
 
@@ -307,6 +313,8 @@ std::optional<StoredPlan> from_json(const std::string& text, const Config& asked
   };
   config.frozen_host_memory = size("frozen_host_memory");
   config.optimizer_host_memory = size("optimizer_host_memory");
+  config.device_update_share = choices.value("device_update_share", 0.0);
+  config.gradient_queue = choices.value("gradient_queue", std::int64_t{0});
   config.validate();
   plan.setup.choices = {choices.at("micro_batch"), choices.at("recompute"), choices.at("tradeoffs").get<Bytes>()};
   plan.setup.caches = choices.at("weight_cache").get<Bytes>();

@@ -19,7 +19,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, largest_tenso
                                    disk_bytes, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
-                                   mastered_bytes, trained_elements, device_update_bytes)
+                                   mastered_bytes, trained_elements, device_update_bytes, update_passes)
 
 namespace {
 
@@ -161,6 +161,7 @@ class Recorder {
 
   void count_models(const UpdateRule& rule) {
     record_.device_update_bytes = rule.device_bytes_moved();
+    record_.update_passes = rule.passes().count;
     for (Model& model : impl_.models()) {
       for (const Bucket& bucket : model.buckets()) {
         (bucket.trained ? record_.trained_bytes : record_.frozen_bytes) += bucket.format.bytes();

@@ -92,6 +92,8 @@ struct Record {
   std::int64_t trained_elements = 0;
   /// See UpdateRule::device_bytes_moved.
   double device_update_bytes = 0;
+  /// The rule makes this many passes before its step.
+  int update_passes = 0;
 
   /// Returns null for a phase that was not rehearsed.
   [[nodiscard]] const PhaseRecord* phase(const std::string& name) const;

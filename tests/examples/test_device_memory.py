@@ -138,6 +138,7 @@ def test_a_run_that_cannot_fit_is_refused_with_the_least_that_would_do(train, la
     assert plan_of(run)["fits"] is False
     assert not (run.output / "metrics.jsonl").exists()
     assert remedy in run.stderr
+    assert "--update_in_backward --max_grad_norm 0" in run.stderr
     least = re.search(rf"least that would do is --{flag} (\d+MiB)", run.stderr)[1]
     assert plan_of(train(**large, **changes | {flag: least}, device="sim", dry_run=True))["fits"]
 

@@ -44,6 +44,9 @@ def test_bad_input_stops_every_rank_with_one_message(train, tiny_flux, data, tmp
     [
         ({"pretrained_model_name_or_path": "owner/model"}, "owner/model"),
         ({"use_adafactor": True, "use_8bit_adam": True}, "--use_8bit_adam asks for 8-bit state, which only AdamW has"),
+        ({"optimizer_state": "fp32_sr"}, "fp32_sr is Adafactor's"),
+        ({"update_in_backward": True}, "cannot clip. Pass --max_grad_norm 0"),
+        ({"update_in_backward": True, "max_grad_norm": 0, "micro_batch_size": 1}, "cannot add up micro-batches"),
         ({"snr_gamma": 5}, "is for Stable Diffusion.*--weighting_scheme"),
         ({"resolution": 40}, "multiple of 16 for this model, such as 48"),
         ({"num_double_layers": 6}, "--num_double_layers 6 .* it has 5 and 4"),

@@ -125,6 +125,16 @@ def test_sixteen_bits_stay_near_diffusers(train, flags, precision, dtype):
     assert controlnet.controlnet_blocks[0].weight.abs().max() > 0
 
 
+def test_updating_during_backward_gives_the_same_run(train):
+    flags = NO_VALIDATION | {"device": "sim", "mixed_precision": "bf16", "max_grad_norm": 0, "adam_epsilon": None}
+    flags |= {"optimizer": "Adafactor", "optimizer_state": "fp32_sr", "offload_optimizer_device": "none"}
+    ordinary, early = train(**flags), train(**flags, update_in_backward=True)
+    assert early.metric("loss") == ordinary.metric("loss")
+    assert early.metric("grad_norm") == pytest.approx(ordinary.metric("grad_norm"))
+    torch.testing.assert_close(load_file(early.output / WEIGHTS), load_file(ordinary.output / WEIGHTS), rtol=0, atol=0)
+    assert "gradients" not in json.loads((early.output / "plan.json").read_text())["homes"]["device"]
+
+
 def test_no_steps_saves_and_validates_the_starting_point(train, baseline):
     run = train(controlnet_model_name_or_path=baseline.output, max_train_steps=0)
     assert run.metric("step") == []

@@ -47,6 +47,15 @@ struct Config {
   /// Makes LibTorch use deterministic algorithms, for the rest of the process, so that a run on CUDA repeats bit for
   /// bit.
   bool deterministic = false;
+  /// This part of an AdamW whose state is in host memory, from 0 to 1, streams through the GPU for its update. The
+  /// host updates the rest meanwhile.
+  std::optional<double> device_update_share;
+  /// At most this many bytes of each machine's memory hold gradients that wait for the host. There is always room for
+  /// four buckets.
+  std::optional<std::int64_t> gradient_queue;
+  /// Engine::backward updates each bucket as soon as it has its gradient, and no gradients are kept. A step whose loss
+  /// is not finite is skipped. If only its gradient is not, NonFiniteGradient is thrown with the weights spoilt.
+  bool update_in_backward = false;
 
   /// Returns the defaults, overridden by what dt_launch was told: it passes `--zero_stage` as DT_ZERO_STAGE, and so on.
   [[nodiscard]] static Config from_environment();

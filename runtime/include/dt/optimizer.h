@@ -17,14 +17,16 @@ class EngineImpl;
 class ShardedOptimizer;
 } // namespace runtime
 
-/// How AdamW's state is stored. The other rules have only fp32.
+/// How an optimizer's state is stored. Every rule has Fp32. The 8-bit types are AdamW's, and Fp32Sr is Adafactor's.
 enum class StateType : std::uint8_t {
   /// Exact: fp32 moments and master weights.
   Fp32,
   /// Moments in 8 bits, with a scale for each block.
   EightBit,
   /// The same without masters: a bf16 weight is rounded stochastically.
-  EightBitSr
+  EightBitSr,
+  /// The state is in fp32, and there are no masters: a bf16 weight is rounded stochastically.
+  Fp32Sr
 };
 
 /// The settings that only Prodigy has, with the names and the defaults of the package prodigyopt.
@@ -69,9 +71,11 @@ struct Adafactor {
   /// It is added to each squared gradient.
   double eps = 1e-30;
   double weight_decay = 0;
+  /// It is Fp32 or Fp32Sr.
+  StateType state = StateType::Fp32;
 
   operator OptimizerOptions() const { // NOLINT(google-explicit-constructor): it is given wherever AdamW is.
-    return {.lr = lr, .beta1 = 0, .beta2 = 0, .eps = eps, .weight_decay = weight_decay, .rule = kRule};
+    return {.lr = lr, .beta1 = 0, .beta2 = 0, .eps = eps, .weight_decay = weight_decay, .state = state, .rule = kRule};
   }
 };
 

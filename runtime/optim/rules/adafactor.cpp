@@ -2,6 +2,7 @@
 // The last two dimensions of a parameter are a matrix, whose second moment is estimated from the means of its rows
 // and of its columns. The first pass updates those means, and the second finds the size of the update, to clip it.
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/div.h>
 #include <ATen/ops/mean.h>
 #include <ATen/ops/rsqrt.h>
@@ -13,6 +14,7 @@
 #include <cmath>
 
 #include "dt/errors.h"
+#include "offload/kernels/moment_codes.h"
 #include "runtime/optim/update_rule.h"
 
 namespace dt::runtime {
@@ -103,12 +105,38 @@ void normalise(const TensorRun& run) {
   }
 }
 
+/// Rounds fp32 `values` into the run's bf16 weights, with the noise that 8-bit AdamW draws. It overwrites the values
+/// and the run's gradient. LibTorch has no arithmetic on uint32, but its int32 wraps alike.
+void round_stochastically(const TensorRun& run, const at::Tensor& values) {
+  constexpr int kDropped = offload::codes::kDroppedWeightBits;
+  const offload::codes::Noise noise(offload::codes::Rounded::Weight, run.step);
+  const std::uint32_t first = noise.offset + (noise.slope * static_cast<std::uint32_t>(run.elements.begin));
+  at::Tensor draws = run.gradient.view(at::kInt);
+  at::arange_out(draws, 0, draws.numel(), 1).mul_(static_cast<std::int32_t>(noise.slope));
+  draws.add_(static_cast<std::int32_t>(first)).bitwise_right_shift_(32 - kDropped).bitwise_and_((1 << kDropped) - 1);
+  // Noise would carry CUDA's NaN, whose bits are all set but the sign, over to zero.
+  values.view(at::kInt).clamp_max_(0x7FFF0000).add_(draws).bitwise_and_(-(1 << kDropped));
+  run.weights.copy_(values);
+}
+
 class AdafactorRule final : public UpdateRule {
  public:
+  /// Without masters, bf16 weights are rounded stochastically.
+  explicit AdafactorRule(bool has_masters) : has_masters_(has_masters) {}
+
+  [[nodiscard]] bool keeps_masters(at::ScalarType weights) const override {
+    if (!has_masters_ && weights == at::kHalf) {
+      throw InputError(
+          "the optimizer state fp32_sr rounds bf16 weights, but these are fp16. Pass --mixed_precision bf16, or "
+          "--optimizer_state fp32.");
+    }
+    return has_masters_ && weights != at::kFloat;
+  }
+
   [[nodiscard]] std::vector<StateArray> arrays() const override { return {}; }
   [[nodiscard]] Passes passes() const override { return {.count = 2}; }
   [[nodiscard]] std::size_t scratch_count(at::ScalarType /*weights*/) const override { return 2; }
-  [[nodiscard]] double device_bytes_moved() const override { return 150; }
+  [[nodiscard]] double device_bytes_moved() const override { return has_masters_ ? 150 : 220; }
 
   [[nodiscard]] std::vector<Statistic> statistics(at::IntArrayRef shape) const override {
     const MatrixShape matrix(shape);
@@ -147,10 +175,15 @@ class AdafactorRule final : public UpdateRule {
     // An update whose root mean square is above 1 is scaled down to that.
     const at::Tensor excess = scratch_of(run, 0, {1}).copy_(run.statistics[kUpdateSquares][0]);
     excess.div_(c10::multiply_integers(run.shape)).sqrt_().clamp_min_(1);
+    const bool exact = run.weights.scalar_type() == at::kFloat;
+    const at::Tensor masters = exact ? run.weights : run.scratch[1].copy_(run.weights);
     if (run.options.weight_decay != 0) {
-      run.weights.add_(run.weights, -run.options.weight_decay * run.options.lr);
+      masters.add_(masters, -run.options.weight_decay * run.options.lr);
     }
-    run.weights.addcdiv_(run.gradient, excess, -run.options.lr);
+    masters.addcdiv_(run.gradient, excess, -run.options.lr);
+    if (!exact) {
+      round_stochastically(run, masters);
+    }
   }
 
   void check(const OptimizerOptions& options) const override {
@@ -162,13 +195,20 @@ class AdafactorRule final : public UpdateRule {
                       options.beta1, options.beta2, options.eps));
     }
   }
+
+ private:
+  bool has_masters_;
 };
 
 } // namespace
 
 const UpdateRule* adafactor_rule(const OptimizerOptions& options) {
-  static const AdafactorRule kRule;
-  return options.rule == Adafactor::kRule && options.state == StateType::Fp32 ? &kRule : nullptr;
+  static const AdafactorRule kWithMasters(true);
+  static const AdafactorRule kWithoutMasters(false);
+  if (options.rule != Adafactor::kRule || is_eight_bit(options.state)) {
+    return nullptr;
+  }
+  return options.state == StateType::Fp32 ? &kWithMasters : &kWithoutMasters;
 }
 
 } // namespace dt::runtime

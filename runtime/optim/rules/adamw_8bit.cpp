@@ -199,7 +199,7 @@ const UpdateRule& coded_adamw_rule(bool has_masters, bool fused) {
 }
 
 const UpdateRule* adamw_8bit_rule(const OptimizerOptions& options) {
-  if (options.rule != "adamw" || options.state == StateType::Fp32) {
+  if (options.rule != "adamw" || !is_eight_bit(options.state)) {
     return nullptr;
   }
   return &coded_adamw_rule(options.state == StateType::EightBit, offload::has_fused_gpu_kernel());
