@@ -89,8 +89,8 @@ def scale_gradient(parameter, factor):
 
 
 def writes_alone(tensor):
-    """Only rank 0 writes to a tensor that dt pages. An ordinary tensor is its rank's own, as it is under PyTorch."""
-    return rank == 0 or not sys.modules["dt_runtime"].is_paged(tensor)
+    """Only rank 0 writes to a tensor that the ranks share. Any other is its rank's own, as it is under PyTorch."""
+    return rank == 0 or not sys.modules["dt_runtime"]._C._has_home(tensor)
 
 
 class Program:
