@@ -45,6 +45,20 @@ Meter& meter() {
   return *only;
 }
 
+/// These are the values of `link` in simulator/cuda/timeline.cpp.
+enum Link : std::int8_t { None = -1, Upload, Download };
+
+void* current_cuda_stream() {
+  const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+  return cuda.getStream(cuda.getDevice()).native_handle();
+}
+
+void issue(Link link, double seconds) {
+  static auto* const tell =
+      reinterpret_cast<void (*)(const void*, int, double, double)>(::dlsym(RTLD_DEFAULT, "dt_stand_in_issue"));
+  tell(current_cuda_stream(), link, meter().profile.launch_seconds, seconds);
+}
+
 bool computes_everything() {
   return cuda_value_bytes() > kSmallTensorBytes;
 }
@@ -203,6 +217,8 @@ class CudaKernel final : public c10::OperatorKernel {
     if (copies_ && arguments[0].toTensor().is_cuda() != arguments[1].toTensor().is_cuda()) {
       const at::Tensor& target = arguments[0].toTensor();
       (target.is_cuda() ? load.uploaded_bytes : load.downloaded_bytes) += static_cast<std::int64_t>(target.nbytes());
+      issue(target.is_cuda() ? Upload : Download,
+            static_cast<double>(target.nbytes()) / (target.is_cuda() ? profile.upload_bytes : profile.download_bytes));
       return;
     }
     std::size_t traffic = 0;
@@ -216,6 +232,7 @@ class CudaKernel final : public c10::OperatorKernel {
       seconds = std::max(seconds, flops_(arguments, results[0].toTensor()) / rate);
     }
     load.kernel_seconds += seconds;
+    issue(None, seconds);
   }
 
   std::optional<c10::SafeKernelFunction> own_;
@@ -281,6 +298,11 @@ void hook_cuda_operators(const Profile& profile) {
 CudaLoad cuda_load() {
   const std::scoped_lock lock(meter().mutex);
   return meter().load;
+}
+
+double cuda_seconds() {
+  static auto* const ask = reinterpret_cast<double (*)(const void*)>(::dlsym(RTLD_DEFAULT, "dt_stand_in_catch_up"));
+  return ask(current_cuda_stream());
 }
 
 } // namespace dt::sim

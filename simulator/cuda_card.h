@@ -34,4 +34,8 @@ struct CudaLoad {
 };
 [[nodiscard]] CudaLoad cuda_load();
 
+/// Waits, in modelled time, for the current stream, and returns that time. Unlike the load, it holds what the streams
+/// have lost in waiting for each other.
+double cuda_seconds();
+
 } // namespace dt::sim

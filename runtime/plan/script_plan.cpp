@@ -112,8 +112,8 @@ class ScriptWatcher {
   }
 
  private:
-  /// The seconds for which each part has been at work.
-  enum Part : std::uint8_t { Computing, Launching, Uploading, Downloading, Reading, kParts };
+  /// The seconds for which each part has been at work, and those that the GPU's streams have taken together.
+  enum Part : std::uint8_t { Computing, Launching, Uploading, Downloading, Reading, Elapsed, kParts };
   using Work = std::array<double, kParts>;
 
   static const sim::Profile& profile_of(const EngineImpl& impl) {
@@ -124,10 +124,12 @@ class ScriptWatcher {
     const sim::Profile& card = profile_of(impl);
     const sim::CudaLoad load = sim::cuda_load();
     const auto traffic = impl.rank().memory.ledger().traffic();
-    return {load.kernel_seconds, static_cast<double>(load.kernels) * card.launch_seconds,
+    return {load.kernel_seconds,
+            static_cast<double>(load.kernels) * card.launch_seconds,
             static_cast<double>(load.uploaded_bytes) / card.upload_bytes,
             static_cast<double>(load.downloaded_bytes) / card.download_bytes,
-            static_cast<double>(traffic.read + traffic.written) / card.disk_bytes};
+            static_cast<double>(traffic.read + traffic.written) / card.disk_bytes,
+            sim::cuda_seconds()};
   }
 
   void look_at_allocator(c10::Device device, bool counts_gaps) {
@@ -150,7 +152,7 @@ class ScriptWatcher {
     return offload::Answer::Freed;
   }
 
-  /// The parts are taken to hide behind each other wholly, and the host's update behind none.
+  /// The disk is taken to work wholly beside the GPU, and the host's update beside nothing.
   void model_times(EngineImpl& impl, const HardwareBudget& hardware) {
     for (Model& model : impl.models()) {
       for (const Bucket& bucket : model.buckets()) {

@@ -7,7 +7,7 @@ endif()
 
 add_library(dt_cuda_stand_in SHARED
   capacity.cpp cards.cpp cublas.cpp cudnn.cpp driver_api.cpp kernels.cpp log.cpp memory.cpp nccl.cpp nvml.cpp
-  runtime_api.cpp settings.cpp thin_host.cpp)
+  runtime_api.cpp settings.cpp thin_host.cpp timeline.cpp)
 dt_target_without_torch(dt_cuda_stand_in)
 target_include_directories(dt_cuda_stand_in SYSTEM PRIVATE
   ${DT_CUDA_INCLUDE} ${DT_CUDA_CRT_INCLUDE} ${DT_CUDNN_INCLUDE} ${DT_NCCL_INCLUDE})

@@ -16,12 +16,16 @@
 #include "simulator/cuda/memory.h"
 #include "simulator/cuda/settings.h"
 #include "simulator/cuda/stubs.h"
+#include "simulator/cuda/timeline.h"
 
 namespace dt::stand_in {
 namespace {
 
-/// An event is the host's time at which it was last recorded.
-using Event = std::chrono::steady_clock::time_point;
+/// An event is the moment of its last record, on the host's clock and in modelled time.
+struct Event {
+  std::chrono::steady_clock::time_point recorded;
+  double modelled = 0;
+};
 
 /// The version of the runtime that the process has loaded, whose place this library takes.
 int runtime_version() {
@@ -37,7 +41,8 @@ int runtime_version() {
   return version;
 }
 
-cudaError_t wait_on_host(const char* call) {
+cudaError_t wait_on_host(const char* call, double until) {
+  hold_host(until);
   count(Count::HostWaits);
   return enter_context(call);
 }
@@ -240,7 +245,6 @@ DT_ANSWERS(cudaStreamGetCaptureInfo, cudaStreamCaptureStatusNone, cudaStream_t, 
 DT_SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
 DT_SUCCEEDS(cudaStreamDestroy)
 DT_SUCCEEDS(cudaStreamQuery)
-DT_SUCCEEDS(cudaStreamWaitEvent)
 DT_SUCCEEDS(cudaEventQuery)
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -249,15 +253,21 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return enter_driver(__func__);
 }
 
-cudaError_t cudaStreamSynchronize() {
-  return wait_on_host(__func__);
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, const Event* event) {
+  hold_stream(stream, event->modelled);
+  return enter_driver(__func__);
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return wait_on_host(__func__, end_of(stream));
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return wait_on_host(__func__);
+  return wait_on_host(__func__, end_of_all());
 }
 
-cudaError_t cudaEventSynchronize() {
+cudaError_t cudaEventSynchronize(const Event* event) {
+  hold_host(event->modelled);
   count(Count::HostWaits);
   return enter_driver(__func__);
 }
@@ -277,17 +287,17 @@ cudaError_t cudaEventDestroy(const Event* event) {
   return enter_driver(__func__);
 }
 
-cudaError_t cudaEventRecord(Event* event) {
-  *event = std::chrono::steady_clock::now();
+cudaError_t cudaEventRecord(Event* event, cudaStream_t stream) {
+  *event = {std::chrono::steady_clock::now(), end_of(stream)};
   return enter_driver(__func__);
 }
 
-cudaError_t cudaEventRecordWithFlags(Event* event) {
-  return cudaEventRecord(event);
+cudaError_t cudaEventRecordWithFlags(Event* event, cudaStream_t stream) {
+  return cudaEventRecord(event, stream);
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, const Event* start, const Event* end) {
-  *milliseconds = std::chrono::duration<float, std::milli>(*end - *start).count();
+  *milliseconds = std::chrono::duration<float, std::milli>(end->recorded - start->recorded).count();
   return enter_driver(__func__);
 }
 

@@ -40,6 +40,17 @@ for step in range(1, 1000):
         safetensors.torch.save_file(accelerator.get_state_dict(model), folder / "model.safetensors")
         huggingface_hub.upload_folder(repo_id=repository, folder_path=folder)
 """
+COPIES_THEN_MULTIPLIES = """
+import torch
+model, batch = torch.nn.Linear(4, 4).cuda(), torch.empty(4096, 4096, pin_memory=True)
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    for _ in range(100):
+        x = batch.to("cuda", non_blocking=True)
+        x @ x
+    model(x[0, :4]).sum().backward()
+    optimizer.step()
+"""
 WITH_FLUXS_OWN_PACKING = """
 import runpy, sys, torch
 from PIL import Image, ImageOps
@@ -105,6 +116,13 @@ def test_a_run_that_does_not_fit_is_told_the_least_that_does(dry_run):
     least = re.search(r"The least that would do is --device_memory (\S+GiB)", said)[1]
     said = dry_run("--device_memory", least, rows=200_000)
     assert "4 optimizer steps, but no validation or saving. --dry_run_steps" in said
+
+
+def test_a_step_takes_the_time_of_the_copies_that_it_waits_for(programs, package, stand_in, tmp_path):
+    (tmp_path / "train.py").write_text(COPIES_THEN_MULTIPLIES)
+    said = subprocess.check_output([programs / "dt_launch", "--dry_run", "--card", "rtx-3060", tmp_path / "train.py"])
+    upload, products = 100 * 2**26 / 25e9, 100 * 2 * 4096**3 / 12.7e12
+    assert float(re.search(rb"training .* (\S+)\n", said)[1]) == pytest.approx(upload + products, abs=0.01)
 
 
 def test_without_namespaces_it_may_write_to_one_folder(dry_run, monkeypatch, tmp_path_factory):
