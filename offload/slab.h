@@ -23,11 +23,19 @@ class Slab {
     /// When the first of them is needed again.
     std::int64_t needed_in = 0;
   };
+  /// A write to these bytes must wait for the fence.
+  struct Guard {
+    std::int64_t begin;
+    std::int64_t end;
+    Fence fence;
+  };
   /// How soon a tenant is needed again; nothing if it cannot leave.
   using NeededIn = std::function<std::optional<std::int64_t>(int tenant)>;
 
   /// `fresh` is the point after which the block's earlier owner no longer uses it.
   Slab(at::Tensor bytes, const Fence& fresh);
+  /// The earlier owner lets go of each range at a point of its own.
+  Slab(at::Tensor bytes, std::vector<Guard> fresh) : bytes_(std::move(bytes)), guards_(std::move(fresh)) {}
 
   [[nodiscard]] std::int64_t size() const { return bytes_.numel(); }
   [[nodiscard]] at::Tensor bytes(std::int64_t offset, std::int64_t size) const {
@@ -40,16 +48,13 @@ class Slab {
   [[nodiscard]] Fences take(int tenant, std::int64_t offset, std::int64_t size);
   /// Frees the range at `offset`, which stays in use until `last_uses` have passed.
   void give_back(std::int64_t offset, const Fences& last_uses);
+  /// Returns what a write to the whole block must wait for, once it has no tenant.
+  [[nodiscard]] Fences vacate() { return take(-1, 0, size()); }
 
  private:
   struct Taken {
     std::int64_t end;
     int tenant;
-  };
-  struct Guard {
-    std::int64_t begin;
-    std::int64_t end;
-    Fence fence;
   };
 
   at::Tensor bytes_;

@@ -90,6 +90,7 @@ offload::Answer EngineImpl::give_way(std::int64_t bytes) {
   if (std::this_thread::get_id() != own_thread_ && !in_backward) {
     return offload::Answer::NothingLeft;
   }
+  product_allowance_.revoke();
   const offload::Answer answer = cache_sizer_.give_way(in_backward);
   const bool goes_on = answer == offload::Answer::NothingLeft && bytes > 0;
   return goes_on && saved_activations_.give_way(bytes) ? offload::Answer::Freed : answer;
@@ -264,10 +265,11 @@ ShardedOptimizer& EngineImpl::train(Model& model, std::vector<OptimizerOptions> 
       state_options(groups, placement_, config_.gradient_accumulation_steps > 1, model.buckets());
   const auto disk = placement_.uses_disk ? std::optional(DiskState(rank_, placement_)) : std::nullopt;
   std::list<ShardedOptimizer> pending;
-  ShardedOptimizer& sharded = pending.emplace_back(
-      rank_, pager_, reducer_, std::move(groups),
-      disk ? disk->tier(options) : (placement_.update_on_host ? host_tier : device_tier)(rank_, options),
-      placement_.update_in_backward);
+  ShardedOptimizer& sharded = pending.emplace_back(rank_, pager_, reducer_, std::move(groups),
+                                                   disk                        ? disk->tier(options)
+                                                   : placement_.update_on_host ? host_tier(rank_, options)
+                                                                               : device_tier(rank_, options, pager_),
+                                                   placement_.update_in_backward);
   for (Bucket& bucket : model.buckets()) {
     if (bucket.trained) {
       sharded.add(bucket, model.groups_of(bucket), placement_.accumulate_locally);

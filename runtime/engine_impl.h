@@ -14,6 +14,7 @@
 #include "partition/weight_fetcher.h"
 #include "runtime/autograd/gradient_flow.h"
 #include "runtime/autograd/host_activations.h"
+#include "runtime/autograd/kept_products.h"
 #include "runtime/autograd/loss_scale.h"
 #include "runtime/autograd/saved_activations.h"
 #include "runtime/interop/exposed_optimizer.h"
@@ -46,6 +47,7 @@ class EngineImpl {
   [[nodiscard]] LossScale& loss_scale() { return loss_scale_; }
   [[nodiscard]] WriteSet& writes() { return writes_; }
   [[nodiscard]] SavedActivations& saved_activations() { return saved_activations_; }
+  [[nodiscard]] ProductAllowance& product_allowance() { return product_allowance_; }
   [[nodiscard]] TraceFile& trace() { return trace_; }
 
   /// Returns the optimizer that trains `groups`, or null if there are none.
@@ -123,6 +125,7 @@ class EngineImpl {
   TraceFile trace_;
   HostActivations activations_;
   SavedActivations saved_activations_;
+  ProductAllowance product_allowance_;
   std::thread::id own_thread_ = std::this_thread::get_id();
   std::optional<offload::Relief> relief_;
   offload::HostWorker::Job last_update_ = 0;

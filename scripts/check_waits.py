@@ -48,7 +48,7 @@ class Run:
 
 ENGINE = Run("runtime_test", "Training.AModel*:Training.AWriteGoes*:Simulated.Trimming*")
 FP8 = Run("disk_test", "Conversions.*:Disk.Fp8Is*")
-STATE = Run("state_test", "HostActivations.*:StateArrays.*:Interop.*")
+STATE = Run("state_test", "HostActivations.*:KeptProducts.*:LentGradients.*:StateArrays.*:Interop.*")
 UPDATES = Run("state_test", "StreamedUpdate.*:UpdateInBackward.*-*InPieces")
 DISK = Run("disk_test", "Disk.Frozen*:Disk.ASteady*:Disk.WritesReach*:Disk.TheTier*")
 BROAD = Run("runtime_test", "Training.*:Engine.*:*/accelerator_stage3*fp32*")

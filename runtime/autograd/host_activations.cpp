@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <limits>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -183,11 +184,13 @@ struct HostActivations::Shelf : std::enable_shared_from_this<Shelf> {
   std::vector<std::weak_ptr<Parcel>> parcels;
   /// The calls are in the order of forward.
   std::vector<std::weak_ptr<Stowed>> calls;
+  /// This call's results are still on the device.
+  std::weak_ptr<Stowed> lingering;
 };
 
 namespace {
 
-class Stowed final : public StowedInputs {
+class Stowed final : public StowedInputs, public std::enable_shared_from_this<Stowed> {
  public:
   explicit Stowed(std::shared_ptr<HostActivations::Shelf> shelf)
       : shelf_(std::move(shelf)), stream_(current_stream(shelf_->returning.device())) {}
@@ -206,6 +209,20 @@ class Stowed final : public StowedInputs {
                       input.requires_grad(), input.detach(), parcel->downloaded});
   }
 
+  void add_results(const std::vector<at::Tensor>& results, std::size_t first) override {
+    const PlainTensors plain;
+    const std::scoped_lock lock(shelf_->mutex);
+    if (const auto before = std::exchange(shelf_->lingering, weak_from_this()).lock()) {
+      before->let_go();
+    }
+    first_result_ = first;
+    for (std::size_t index = 0; index < results.size() && shelf_->rank; ++index) {
+      if (HostActivations::is_worth_stowing(results[index], shelf_->returning.device())) {
+        add(first + index, results[index]);
+      }
+    }
+  }
+
   void take_from(std::vector<at::Tensor>& inputs) override {
     const std::scoped_lock lock(shelf_->mutex);
     for (const Item& item : items_) {
@@ -213,7 +230,7 @@ class Stowed final : public StowedInputs {
                   " in place, so it cannot run again. Clone that input first.");
       inputs.at(item.index).reset();
     }
-    let_go();
+    let_go(first_result_);
   }
 
   void give_back(std::vector<at::Tensor>& inputs) override {
@@ -267,17 +284,23 @@ class Stowed final : public StowedInputs {
     }
   }
 
-  void let_go() {
+  /// Frees the device memory of the items before place `end`.
+  void let_go(std::size_t end = kAll) {
     for (Item& item : items_) {
-      std::exchange(item.copied, {}).hold(stream_);
-      item.on_device.reset();
+      if (item.index < end) {
+        std::exchange(item.copied, {}).hold(stream_);
+        item.on_device.reset();
+      }
     }
   }
+
+  static constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
 
   std::shared_ptr<HostActivations::Shelf> shelf_;
   /// The call's, on which autograd runs its backward too.
   c10::Stream stream_;
   std::vector<Item> items_;
+  std::size_t first_result_ = kAll;
 };
 
 std::shared_ptr<Stowed> stow_on(const std::shared_ptr<HostActivations::Shelf>& shelf,

@@ -18,6 +18,9 @@ class StowedInputs {
   StowedInputs(const StowedInputs&) = delete;
   StowedInputs& operator=(const StowedInputs&) = delete;
 
+  /// Starts to download those of the call's `results` that are worth it, as if they were inputs from place `first` on.
+  /// Their device memory is freed only after the next call, so that nothing waits for them.
+  virtual void add_results(const std::vector<at::Tensor>& results, std::size_t first) = 0;
   /// Once the call's work is enqueued: leaves undefined tensors in their places among the call's `inputs`.
   virtual void take_from(std::vector<at::Tensor>& inputs) = 0;
   /// Fills those places, ready on the current stream, and sends for the inputs of the call before.

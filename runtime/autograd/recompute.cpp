@@ -3,10 +3,12 @@
 #include <ATen/Context.h>
 #include <ATen/SequenceNumber.h>
 #include <ATen/ThreadLocalState.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <mutex>
@@ -14,6 +16,7 @@
 #include <utility>
 
 #include "runtime/autograd/host_activations.h"
+#include "runtime/autograd/kept_products.h"
 
 // The function runs once with autograd on, only to learn which parameters it uses, and its graph is dropped. One node
 // takes the graph's place, with an edge to each input and to each of those parameters. So a parameter's gradient
@@ -58,9 +61,20 @@ class RandomState {
 };
 
 struct Replay : torch::CustomClassHolder {
-  Replay(Recomputable body, const variable_list& inputs) : function(std::move(body)), random(inputs) {}
+  Replay(Recomputable body, const variable_list& inputs)
+      : function(std::move(body)),
+        input_count(inputs.size()),
+        products(runtime::KeptProducts::for_call(inputs)),
+        random(inputs) {}
+
+  [[nodiscard]] variable_list run(const variable_list& inputs) const {
+    const runtime::KeptProducts::Run run(products.get());
+    return function(inputs);
+  }
 
   Recomputable function;
+  std::size_t input_count;
+  std::unique_ptr<runtime::KeptProducts> products;
   RandomState random;
   at::ThreadLocalState thread_state; // Autocast and the like, as they were in forward.
   variable_list parameters;
@@ -122,8 +136,11 @@ class Recompute : public torch::autograd::Function<Recompute> {
   /// `edges` is the inputs, then the parameters.
   static variable_list forward(AutogradContext* context, at::TensorList edges, Call* call) {
     context->set_materialize_grads(false);
-    variable_list saved = edges.slice(0, edges.size() - call->replay->parameters.size()).vec();
+    variable_list saved = edges.slice(0, call->replay->input_count).vec();
+    const variable_list products = call->replay->products ? call->replay->products->take() : variable_list();
+    saved.insert(saved.end(), products.begin(), products.end());
     if (call->stowed) {
+      call->stowed->add_results(products, call->replay->input_count);
       call->stowed->take_from(saved);
       saved.push_back(ticket_for(call->stowed));
       call->replay->stowed = call->stowed;
@@ -150,6 +167,7 @@ class Recompute : public torch::autograd::Function<Recompute> {
       edges.pop_back();
       stowed->give_back(edges);
     }
+    give_products_back(*replay, edges);
     edges = cut_from_graph(edges);
     const variable_list results = run_again(*replay, edges);
     edges.insert(edges.end(), replay->parameters.begin(), replay->parameters.end());
@@ -180,12 +198,26 @@ class Recompute : public torch::autograd::Function<Recompute> {
   }
 
  private:
+  /// Takes them from the end of what was saved. A graph that is retained needs them again as they are.
+  static void give_products_back(const Replay& replay, variable_list& saved) {
+    variable_list products;
+    for (const at::Tensor& kept : at::TensorList(saved).slice(replay.input_count)) {
+      products.push_back(torch::autograd::get_current_graph_task_keep_graph()
+                             ? at::empty_strided(kept.sizes(), kept.strides(), kept.options()).copy_(kept)
+                             : kept.variable_data());
+    }
+    saved.resize(replay.input_count);
+    if (replay.products) {
+      replay.products->give_back(std::move(products));
+    }
+  }
+
   static variable_list run_again(const Replay& replay, const variable_list& inputs) {
     const at::ThreadLocalStateGuard thread_state(replay.thread_state);
     RandomState random = replay.random;
     random.swap();
     try {
-      variable_list results = replay.function(inputs);
+      variable_list results = replay.run(inputs);
       random.swap();
       return results;
     } catch (...) {
@@ -206,7 +238,7 @@ std::vector<at::Tensor> recompute(Recomputable function, const std::vector<at::T
   Call call{c10::make_intrusive<Replay>(std::move(function), inputs), {}, runtime::HostActivations::stow(inputs)};
   const variable_list leaves = cut_from_graph(inputs);
   const std::uint64_t first_node = at::sequence_number::peek();
-  call.results = call.replay->function(leaves);
+  call.results = call.replay->run(leaves);
   TORCH_CHECK(std::ranges::all_of(call.results, defined), "dt::recompute: a result is undefined. Leave it out.");
   call.replay->parameters = parameters_behind(call.results, leaves, first_node);
 

@@ -3,9 +3,11 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <map>
 #include <mutex>
 
 #include "runtime/optim/optimizer_state.h"
+#include "runtime/paging/pager.h"
 
 namespace dt::runtime {
 namespace {
@@ -19,17 +21,56 @@ c10::Stream reading_stream(const offload::Device& device) {
 
 class DeviceTier final : public StateTier {
  public:
-  DeviceTier(const RankContext& owner, const StateOptions& settings)
+  DeviceTier(const RankContext& owner, const StateOptions& settings, Pager& borrower)
       : rank(owner),
         options(settings),
-        piece(options.rule.scratch_count(at::kFloat) > 0 ? std::min(kDevicePiece, options.largest_shard)
-                                                         : options.largest_shard),
+        pager(borrower),
+        piece(std::min(options.rule.scratch_count(at::kFloat) > 0 ? kDevicePiece : 4 * kDevicePiece,
+                       options.largest_shard)),
         reading(reading_stream(rank.device)) {}
 
   std::unique_ptr<OptimizerState> make_state(Bucket& bucket) override;
 
+  void release_gradients() override {
+    if (!gradients.defined()) {
+      return;
+    }
+    const offload::Fence now(rank.device.current());
+    std::vector<offload::Slab::Guard> last_uses;
+    for (const auto& [bucket, range] : places) {
+      last_uses.push_back({range.begin, range.end, updated.contains(bucket) ? updated.at(bucket) : now});
+    }
+    pager.borrow({gradients, std::move(last_uses)});
+  }
+
+  void recall_gradients() {
+    updated.clear();
+    if (gradients.defined()) {
+      pager.recall(gradients);
+    }
+  }
+
+  [[nodiscard]] at::Tensor take_gradient(const Bucket& bucket) {
+    if (options.accumulates) {
+      return rank.memory.on_device(Purpose::Gradients, bucket.shard.size(), at::kFloat).zero_();
+    }
+    if (!gradients.defined()) {
+      gradients = rank.memory.on_device(Purpose::Gradients, options.total_shard_bytes, at::kByte).zero_();
+    }
+    const std::int64_t begin = std::exchange(taken, taken + bucket.shard_bytes());
+    places[bucket.id] = {begin, taken};
+    return gradients.narrow(0, begin, bucket.shard_bytes()).view(bucket.dtype);
+  }
+
   RankContext rank;
   StateOptions options;
+  Pager& pager;
+  /// Gradients that do not accumulate are idle for most of a step, so they lie in one block that can be lent.
+  at::Tensor gradients;
+  std::int64_t taken = 0;
+  /// Each bucket has these bytes of that block. Those that this step has updated are free from these points on.
+  std::map<int, Range> places;
+  std::map<int, offload::Fence> updated;
   std::int64_t piece;
   /// For copies to the host that must not queue behind training.
   c10::Stream reading;
@@ -54,7 +95,7 @@ class DeviceState final : public OptimizerState {
       return tier.rank.memory.on_device(purpose, bucket.shard.size() / block, dtype).zero_();
     };
     if (tier.options.keeps_gradients) {
-      gradient_ = take(Purpose::Gradients, tier.options.accumulates ? at::kFloat : bucket.dtype);
+      gradient_ = tier.take_gradient(bucket);
     }
     for (const StateArray& array : layout_) {
       arrays_.push_back(take(Purpose::OptimizerState, array.dtype, array.block));
@@ -91,6 +132,8 @@ class DeviceState final : public OptimizerState {
     mark_change();
   }
 
+  void expect(bool /*first*/) override { tier_.recall_gradients(); }
+
   offload::Fence receive(const at::Tensor& reduced, bool first) override {
     if (first) {
       gradient_.copy_(reduced);
@@ -119,6 +162,7 @@ class DeviceState final : public OptimizerState {
   [[nodiscard]] at::Tensor read_gradient(Range range) const override { return download(entries(gradient_, range)); }
 
   void write_gradient(Range range, const at::Tensor& values) override {
+    tier_.recall_gradients();
     last_change().await(); // A reduction may still be adding to it, on another stream.
     entries(gradient_, range).copy_(values);
     mark_change();
@@ -206,7 +250,7 @@ class DeviceState final : public OptimizerState {
     if (visiting) {
       weights_.copy_(weights, /*non_blocking=*/true);
     }
-    update.change->done = mark_change();
+    tier_.updated[bucket_.id] = update.change->done = mark_change();
   }
 
  private:
@@ -311,8 +355,8 @@ at::Tensor squares_on_device(const at::Tensor& gradient) {
   return at::linalg_vector_norm(rows, 2, at::IntArrayRef{1}, false, at::kFloat).to(at::kDouble).square_().sum();
 }
 
-std::unique_ptr<StateTier> device_tier(const RankContext& rank, const StateOptions& options) {
-  return std::make_unique<DeviceTier>(rank, options);
+std::unique_ptr<StateTier> device_tier(const RankContext& rank, const StateOptions& options, Pager& pager) {
+  return std::make_unique<DeviceTier>(rank, options, pager);
 }
 
 } // namespace dt::runtime

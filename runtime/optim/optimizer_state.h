@@ -17,6 +17,8 @@
 
 namespace dt::runtime {
 
+class Pager;
+
 /// An update on the device takes this many elements at a time, which is enough to outlast its operators' launches.
 inline constexpr std::int64_t kDevicePiece = std::int64_t{1} << 22;
 
@@ -88,6 +90,8 @@ class StateTier {
   StateTier& operator=(const StateTier&) = delete;
 
   [[nodiscard]] virtual std::unique_ptr<OptimizerState> make_state(Bucket& bucket) = 0;
+  /// Says that nothing after the updates that have been issued reads the gradients, until new ones come.
+  virtual void release_gradients() {}
 };
 
 struct StateOptions {
@@ -118,6 +122,8 @@ struct StateOptions {
 [[nodiscard]] at::Tensor squares_on_device(const at::Tensor& gradient);
 
 [[nodiscard]] std::unique_ptr<StateTier> host_tier(const RankContext& rank, const StateOptions& options);
-[[nodiscard]] std::unique_ptr<StateTier> device_tier(const RankContext& rank, const StateOptions& options);
+/// It lends the memory of released gradients to `pager`.
+[[nodiscard]] std::unique_ptr<StateTier> device_tier(const RankContext& rank, const StateOptions& options,
+                                                     Pager& pager);
 
 } // namespace dt::runtime

@@ -227,6 +227,7 @@ StepResult ShardedOptimizer::step(bool keeps_gradients) {
   }
   if (!keeps_gradients) {
     zero_grad();
+    tier_->release_gradients();
   }
   return {.grad_norm = norm, .skipped = !std::isfinite(norm)};
 }

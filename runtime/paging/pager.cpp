@@ -15,6 +15,7 @@ namespace {
 using partition::DiskPrefetcher;
 
 constexpr int kStepMark = -1;
+constexpr int kRecallMark = -2;
 constexpr std::int64_t kAnyTime = -2;
 /// Buckets that are about to be used have this time, so nothing but a fault displaces them.
 constexpr std::int64_t kRightAway = -1;
@@ -80,16 +81,18 @@ void Pager::acquire(Bucket& bucket) {
 
 void Pager::bring(Residence& residence, bool news) {
   const Bucket& bucket = *residence.bucket;
-  if (residence.written) {
+  // A guard, unlike an operator, may outlast the loan.
+  const bool may_borrow = !Nested::is_outermost();
+  if (residence.written || (loan_ != nullptr && residence.slab == loan_ && !may_borrow)) {
     evict(residence);
   }
   const auto waiting =
       residence.state == State::Present ? nullptr : rank_.timeline.span(offload::Lane::HostWait, bucket.name);
   residence.last_wanted = tick_;
-  if (residence.state == State::Absent && !place(residence, kAnyTime)) {
+  if (residence.state == State::Absent && !place(residence, kAnyTime, may_borrow)) {
     add_slab(Purpose::PagedWeights,
              footprint(bucket)); // One operator needs more buckets at once than there is room for.
-    const bool placed = place(residence, kAnyTime);
+    const bool placed = place(residence, kAnyTime, may_borrow);
     TORCH_INTERNAL_ASSERT(placed, "a new slab has no room");
   }
   if (residence.state == State::Placed) {
@@ -112,7 +115,7 @@ void Pager::release(Bucket& bucket) noexcept {
   --residences_.find(bucket.id)->second.holders;
 }
 
-bool Pager::place(Residence& residence, std::int64_t displaces_after) {
+bool Pager::place(Residence& residence, std::int64_t displaces_after, bool may_borrow) {
   const Bucket& bucket = *residence.bucket;
   if (at::Tensor own = bucket.home->place(); own.defined()) {
     residence.whole = std::move(own);
@@ -124,11 +127,13 @@ bool Pager::place(Residence& residence, std::int64_t displaces_after) {
     const std::int64_t when = needed_in(tenant);
     return tenant.holders == 0 && when > displaces_after ? std::optional(when) : std::nullopt;
   };
+  // The loan is for the link to run ahead, which a bucket that is made on the device would only hinder.
+  may_borrow = may_borrow && bucket.home->tier() != offload::Tier::Device;
   offload::Slab* slab = nullptr;
   offload::Slab::Window window;
   for (offload::Slab& candidate : slabs_) {
     auto found = candidate.best_window(footprint(bucket), may_leave);
-    if (found && (slab == nullptr || found->needed_in > window.needed_in)) {
+    if (found && (may_borrow || &candidate != loan_) && (slab == nullptr || found->needed_in > window.needed_in)) {
       slab = &candidate;
       window = std::move(*found);
     }
@@ -279,7 +284,9 @@ std::vector<Pager::Expected> Pager::upcoming(int current) {
 // Places are chosen without regard to how far an update has got, so that ranks that run the same code evict alike.
 void Pager::prefetch(int current) {
   for (const auto& [residence, displaces_after] : upcoming(current)) {
-    if (residence->state == State::Absent && !place(*residence, displaces_after)) {
+    const bool before_recall =
+        forecast_.distance(residence->bucket->id).value_or(0) < forecast_.distance(kRecallMark).value_or(kNotForeseen);
+    if (residence->state == State::Absent && !place(*residence, displaces_after, before_recall)) {
       break;
     }
     const Bucket& bucket = *residence->bucket;
@@ -338,7 +345,9 @@ void Pager::shrink() {
   }
   rank_.device.synchronize();
   slabs_.clear();
-  cache_ = nullptr;
+  cache_ = loan_ = nullptr;
+  step_began_ = tick_;
+  recalled_at_.reset();
   rank_.device.empty_cache();
   lookahead_bytes_ = least_room() / 2;
   most_paged_bytes_ = paged_bytes();
@@ -360,7 +369,7 @@ void Pager::grow(std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   std::int64_t room = 0;
   for (const offload::Slab& slab : slabs_) {
-    room += slab.size();
+    room += &slab == loan_ ? 0 : slab.size();
   }
   // With room for everything the first slab counts for nothing: its free pieces may be too small to use.
   if (cache_ == nullptr && room < most_paged_bytes_ && bytes > 0) {
@@ -379,14 +388,42 @@ offload::Answer Pager::drop_cache() {
   if (adding_slab_ || std::ranges::any_of(residences_, is_held)) {
     return operator_can_repeat() ? offload::Answer::LetItFail : offload::Answer::NothingLeft;
   }
-  for (auto& [id, residence] : residences_) {
-    if (residence.slab == cache_) {
-      evict(residence);
-    }
-  }
+  empty(*cache_);
   rank_.device.synchronize();
   slabs_.remove_if([dropped = std::exchange(cache_, nullptr)](const offload::Slab& slab) { return &slab == dropped; });
   return offload::Answer::Freed;
+}
+
+void Pager::empty(const offload::Slab& slab) {
+  for (auto& [id, residence] : residences_) {
+    if (residence.slab == &slab) {
+      evict(residence);
+    }
+  }
+}
+
+void Pager::borrow(offload::Slab memory) {
+  const std::scoped_lock lock(mutex_);
+  const std::int64_t began = std::exchange(step_began_, tick_);
+  const bool came_late = 4 * (std::exchange(recalled_at_, std::nullopt).value_or(began) - began) > 3 * (tick_ - began);
+  if (came_late && loan_ == nullptr && !slabs_.empty()) {
+    loan_ = &slabs_.emplace_back(std::move(memory));
+  }
+}
+
+void Pager::recall(const at::Tensor& memory) {
+  const std::scoped_lock lock(mutex_);
+  if (!recalled_at_) {
+    recalled_at_ = tick_;
+    forecast_.record(kRecallMark);
+  }
+  if (loan_ != nullptr && loan_->bytes(0, 0).is_alias_of(memory)) {
+    empty(*loan_);
+    for (const offload::Fence& last_use : loan_->vacate()) {
+      last_use.hold(rank_.device.current());
+    }
+    slabs_.remove_if([lent = std::exchange(loan_, nullptr)](const offload::Slab& slab) { return &slab == lent; });
+  }
 }
 
 void Pager::add_slab(Purpose purpose, std::int64_t bytes) {

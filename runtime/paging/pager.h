@@ -52,6 +52,12 @@ class Pager final : public PageSource {
   /// Takes up to `bytes` more, to keep weights between their uses.
   void grow(std::int64_t bytes);
 
+  /// Keeps weights in an optimizer's gradient `memory`, which is idle from here, after its update, until recall(). That
+  /// is taken up only if the last step's first gradient came late, as it does for a model that feeds a frozen one.
+  void borrow(offload::Slab memory);
+  /// Comes before a step's first gradient is written to `memory`. The current stream then has it to itself.
+  void recall(const at::Tensor& memory);
+
  private:
   class WeightSlot;
 
@@ -86,7 +92,8 @@ class Pager final : public PageSource {
     std::int64_t displaces_after;
   };
 
-  [[nodiscard]] bool place(Residence& residence, std::int64_t displaces_after);
+  [[nodiscard]] bool place(Residence& residence, std::int64_t displaces_after, bool may_borrow);
+  void empty(const offload::Slab& slab);
   [[nodiscard]] std::int64_t needed_in(const Residence& residence) const;
   void bring(Residence& residence, bool news);
   void launch(Residence& residence);
@@ -117,6 +124,11 @@ class Pager final : public PageSource {
   std::list<offload::Slab> slabs_;
   /// This is the one of them that grow() took.
   offload::Slab* cache_ = nullptr;
+  /// This is the one that borrow() took.
+  offload::Slab* loan_ = nullptr;
+  /// These are the ticks at which the last step began, and at which its first gradient came.
+  std::int64_t step_began_ = 0;
+  std::optional<std::int64_t> recalled_at_;
   bool adding_slab_ = false;
   /// The most that paged_bytes() has been since shrink(). A model may come and go in each step.
   std::int64_t most_paged_bytes_ = 0;

@@ -18,6 +18,7 @@
 #include "runtime/engine_impl.h"
 #include "runtime/plan/child.h"
 #include "runtime/plan/host_relief.h"
+#include "runtime/plan/product_search.h"
 #include "runtime/plan/report.h"
 
 namespace dt {
@@ -78,7 +79,8 @@ std::optional<Question> continuing(Question question) {
   if (!earlier || earlier->ranks != question.hardware.ranks) {
     return std::nullopt;
   }
-  const auto& [config, choices, caches] = earlier->setup;
+  const Config& config = earlier->setup.config;
+  const Choices& choices = earlier->setup.choices;
   Config& asked = question.asked;
   if (choices.micro_batch * config.gradient_accumulation_steps !=
       question.request.batch_size * asked.gradient_accumulation_steps) {
@@ -113,7 +115,9 @@ std::optional<Question> continuing(Question question) {
   Access::impl(engine).reset();
   const Stage stage = [&](const std::vector<Trial>& trials) { return rehearse(engine, question.request, trials); };
   const auto continued = continuing(question);
-  const auto answer = [&](const Question& asked) { return relieve_host(asked, search(asked, stage), stage); };
+  const auto answer = [&](const Question& asked) {
+    return keep_products(asked, relieve_host(asked, search(asked, stage), stage), stage);
+  };
   Verdict verdict = answer(continued.value_or(question));
   std::string note;
   if (continued && !verdict.fits) {
@@ -207,6 +211,9 @@ Plan plan(Engine& engine, const PlanRequest& request) {
   impl = std::make_shared<runtime::EngineImpl>(config);
   if (result.fits) {
     impl->cache_sizer().follow({stored->setup.caches.begin(), stored->setup.caches.end()});
+    if (stored->setup.kept_products > 0) {
+      impl->product_allowance().set(stored->setup.kept_products);
+    }
   }
   return result;
 }
@@ -216,7 +223,8 @@ void enter_phase(Engine& engine, const std::string& name, double times) {
 }
 
 bool make_room(Engine& engine) {
-  return runtime::Access::impl(engine)->cache_sizer().make_room();
+  runtime::EngineImpl& impl = *runtime::Access::impl(engine);
+  return impl.cache_sizer().make_room() || impl.product_allowance().revoke();
 }
 
 } // namespace dt

@@ -18,7 +18,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr std::int64_t kMiB = 1 << 20;
 
 const char* name_of(Offload place) {
@@ -100,6 +100,7 @@ Json choices_of(const Setup& setup) {
           {"gradient_accumulation_steps", config.gradient_accumulation_steps},
           {"micro_batch", setup.choices.micro_batch},
           {"recompute", setup.choices.recompute},
+          {"kept_products", setup.kept_products},
           {"tradeoffs", setup.choices.tradeoffs},
           {"weight_cache", setup.caches}};
 }
@@ -131,7 +132,8 @@ std::string describe_setup(const Question& question, const Setup& setup) {
     return text + "\n";
   }
   text += setup.choices.recompute ? ", activations recomputed" : ", activations kept";
-  text += config.offload_activation_device == Offload::Cpu ? " from the host\n" : "\n";
+  text += config.offload_activation_device == Offload::Cpu ? " from the host" : "";
+  text += setup.kept_products > 0 ? ", with their costliest products kept\n" : "\n";
   if (const double share = config.device_update_share.value_or(0); share > 0) {
     text += fmt::format("  Update:  {:.0f}% streamed through the device, the rest on the host\n", 100 * share);
   }
@@ -292,7 +294,7 @@ std::string summarize(const Question& question, const Verdict& verdict) {
 
 std::optional<StoredPlan> from_json(const std::string& text, const Config& asked) try {
   const Json json = Json::parse(text);
-  if (json.at("version") != kVersion) {
+  if (json.at("version").get<int>() > kVersion) {
     return std::nullopt;
   }
   const Json& choices = json.at("choices");
@@ -318,6 +320,7 @@ std::optional<StoredPlan> from_json(const std::string& text, const Config& asked
   config.validate();
   plan.setup.choices = {choices.at("micro_batch"), choices.at("recompute"), choices.at("tradeoffs").get<Bytes>()};
   plan.setup.caches = choices.at("weight_cache").get<Bytes>();
+  plan.setup.kept_products = choices.value("kept_products", 0.0); // Version 1 has none.
   return plan;
 } catch (const Json::exception&) {
   return std::nullopt;

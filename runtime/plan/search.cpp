@@ -3,18 +3,15 @@
 #include <algorithm>
 #include <ranges>
 #include <set>
-#include <stdexcept>
 
+#include "runtime/plan/allotter.h"
 #include "runtime/plan/estimate.h"
 
 namespace dt::runtime {
 namespace {
 
-constexpr std::int64_t kBoundless = std::int64_t{1} << 50;
 /// An estimate may be this much too high, and the candidate still fit.
 constexpr double kEstimateError = 1.03;
-/// Rehearsals in which caches and allowances are corrected by what the last one showed.
-constexpr int kCorrections = 4;
 /// A run that is known to fit is planned again only to gain at least this part of a step.
 constexpr double kWorthSearching = 0.02;
 
@@ -101,7 +98,7 @@ class Search {
       : question_(question),
         hardware_(question.hardware),
         asked_(question.asked),
-        stage_(stage),
+        allotter_(question, stage),
         candidates_(list_candidates(question)),
         estimator_(hardware_) {
     for (const Tradeoff& tradeoff : question.request.tradeoffs) {
@@ -187,32 +184,13 @@ class Search {
     return {config, {candidate.micro_batch, candidate.activations != Activations::Kept, first_values_}};
   }
 
-  std::vector<Record> rehearse_all(const std::vector<Trial>& trials) const {
-    std::vector<Record> records = stage_(trials);
-    for (const Record& record : records) {
-      if (!record.failure.empty() && !record.out_of_memory) {
-        throw std::runtime_error(record.failure);
-      }
-    }
-    return records;
-  }
-
-  [[nodiscard]] Record rehearse_one(const Setup& setup, Script script) const {
-    return rehearse_all({{setup, script}}).front();
-  }
-
-  /// By how much a phase is over what a rank may take of the device.
-  [[nodiscard]] std::int64_t device_excess(const PhaseRecord& phase) const {
-    return needs_of(hardware_, phase).device - hardware_.usable_device_bytes();
-  }
-
   /// Returns the phases that only less device memory can help. On the CPU that is host memory too.
   [[nodiscard]] std::set<std::string> tight_phases(const Record& record) const {
     std::set<std::string> names;
     for (const PhaseRecord& phase : record.phases) {
       const std::int64_t homes =
           total(phase.on_host, {Purpose::FrozenWeights, Purpose::OptimizerState}) * hardware_.local_ranks;
-      if (device_excess(phase) > 0 ||
+      if (allotter_.device_excess(phase) > 0 ||
           (hardware_.on_cpu() && needs_of(hardware_, phase).host - homes > hardware_.usable_host_bytes())) {
         names.insert(phase.name);
       }
@@ -242,11 +220,11 @@ class Search {
     setup.config.device_memory =
         hardware_.on_cpu() ? kBoundless : std::max<std::int64_t>(hardware_.usable_device_bytes(), 1);
     setup.config.host_memory = std::max<std::int64_t>(hardware_.usable_host_bytes(), 1);
-    const Record record = rehearse_one(setup, {.steps = Script::Steps::Steady});
+    const Record record = allotter_.rehearse_one(setup, {.steps = Script::Steps::Steady});
     if (record.out_of_memory || !tight_phases(record).empty()) {
       return std::nullopt;
     }
-    return settle(setup, record, /*steady=*/true);
+    return allotter_.settle(setup, record, /*steady=*/true);
   }
 
   /// Keeping everything on the device is fastest unless its update is, as with 8-bit state on a small GPU.
@@ -263,7 +241,7 @@ class Search {
   /// Takes up the tradeoffs that change the result, as far as the leanest candidate needs them.
   Verdict find_least(const Candidate& leanest) {
     Verdict least{.setup = lean_setup(leanest)};
-    least.record = rehearse_one(least.setup, {});
+    least.record = allotter_.rehearse_one(least.setup, {});
     while (true) {
       bool changed = false;
       for (const std::string& phase : tight_phases(least.record)) {
@@ -281,7 +259,7 @@ class Search {
         return least;
       }
       least.setup = lean_setup(leanest);
-      least.record = rehearse_one(least.setup, {});
+      least.record = allotter_.rehearse_one(least.setup, {});
     }
   }
 
@@ -297,7 +275,7 @@ class Search {
         trials.push_back({setup_of(candidate), {.finish = false}});
       }
     }
-    const std::vector<Record> records = rehearse_all(trials);
+    const std::vector<Record> records = allotter_.rehearse_all(trials);
     for (std::size_t index = 0; index < probes.size(); ++index) {
       estimator_.learn(probes[index], records[index]);
     }
@@ -330,7 +308,7 @@ class Search {
 
   std::optional<Verdict> attempt(const Candidate& candidate) {
     Setup setup = setup_of(candidate);
-    Record record = rehearse_one(setup, {});
+    Record record = allotter_.rehearse_one(setup, {});
     const PhaseRecord step = *record.phase(kTrainingPhase);
     for (auto tight = tight_phases(record); !tight.empty(); tight = tight_phases(record)) {
       if (!relieve(tight, /*changing_result=*/false, setup.choices.tradeoffs)) {
@@ -339,97 +317,16 @@ class Search {
         return std::nullopt;
       }
       const bool step_changes = tight.contains(kTrainingPhase);
-      record = rehearse_one(setup, {.steps = step_changes ? Script::Steps::One : Script::Steps::None});
+      record = allotter_.rehearse_one(setup, {.steps = step_changes ? Script::Steps::One : Script::Steps::None});
       if (!step_changes) {
         record.phases.push_back(step);
       }
     }
-    auto verdict = settle(setup, record, /*steady=*/false);
+    auto verdict = allotter_.settle(setup, record, /*steady=*/false);
     if (!verdict) {
       failures_.push_back({candidate, Failure::Cause::Host});
     }
     return verdict;
-  }
-
-  /// Shares out what a setup that fits the device leaves over, and rehearses the result.
-  [[nodiscard]] std::optional<Verdict> settle(Setup setup, Record record, bool steady) const {
-    bool changed = give_caches(setup, record) || !steady;
-    changed = give_host_memory(setup.config, record) || changed;
-    for (int round = 0; changed && round < kCorrections; ++round) {
-      setup.config.device_memory = setup.config.host_memory = kBoundless;
-      record = rehearse_one(setup, {.steps = Script::Steps::Steady});
-      changed = take_back(setup, record);
-    }
-    const Needs needs = needs_of(hardware_, record);
-    if (changed || needs.device > hardware_.usable_device_bytes() || needs.host > hardware_.usable_host_bytes() ||
-        needs.disk > question_.free_disk) {
-      return std::nullopt;
-    }
-    return Verdict{true, std::move(setup), std::move(record)};
-  }
-
-  bool give_caches(Setup& setup, const Record& record) const {
-    for (const PhaseRecord& phase : record.phases) {
-      // A phase has no use for more than it brings to the device, though gathers bring more than they upload.
-      const std::int64_t useful = phase.name == kTrainingPhase ? kBoundless : 2 * phase.uploaded * hardware_.ranks;
-      const std::int64_t wanted = asked_.weight_cache.value_or(hardware_.on_cpu() ? 0 : kBoundless);
-      const std::int64_t cache = std::min({-device_excess(phase), useful, wanted});
-      if (cache > 0 && total(phase.on_device, {Purpose::PagedWeights}) > 0) {
-        setup.caches[phase.name] = cache;
-      }
-    }
-    return !setup.caches.empty();
-  }
-
-  /// Optimizer state comes first, since on disk it is both read and written.
-  bool give_host_memory(Config& config, const Record& record) const {
-    std::int64_t spare = kBoundless;
-    std::int64_t frozen = 0;
-    for (const PhaseRecord& phase : record.phases) {
-      const std::int64_t held =
-          asked_.frozen_host_memory ? 0 : total(phase.on_host, {Purpose::FrozenWeights}) * hardware_.local_ranks;
-      spare = std::min(spare, hardware_.usable_host_bytes() - needs_of(hardware_, phase).host + held);
-      frozen = std::max(frozen, held);
-    }
-    spare = std::max<std::int64_t>(spare, 0);
-    const Config before = config;
-    // Asked for by name, the disk takes all of the state.
-    if (!asked_.optimizer_host_memory && asked_.offload_optimizer_device != Offload::Nvme) {
-      config.optimizer_host_memory =
-          std::min(spare, total(record.on_disk, {Purpose::OptimizerState}) * hardware_.local_ranks);
-      spare -= *config.optimizer_host_memory;
-    }
-    if (frozen > spare &&
-        needs_of(hardware_, record).host + *config.optimizer_host_memory > hardware_.usable_host_bytes()) {
-      config.frozen_host_memory = spare;
-    }
-    return config != before;
-  }
-
-  /// Corrects what was shared out by what its rehearsal showed to be too much.
-  bool take_back(Setup& setup, const Record& record) const {
-    bool changed = false;
-    const auto lower = [&](std::int64_t& bytes, std::int64_t held, std::int64_t& excess) {
-      if (excess > 0 && std::min(bytes, held) > 0) {
-        bytes = std::max<std::int64_t>(std::min(bytes, held) - excess, 0);
-        excess -= held - bytes;
-        changed = true;
-      }
-    };
-    std::int64_t frozen = 0;
-    for (const PhaseRecord& phase : record.phases) {
-      std::int64_t excess = device_excess(phase);
-      lower(setup.caches[phase.name], total(phase.on_device, {Purpose::CachedWeights}), excess);
-      frozen = std::max(frozen, total(phase.on_host, {Purpose::FrozenWeights}) * hardware_.local_ranks);
-    }
-    std::int64_t excess = needs_of(hardware_, record).host - hardware_.usable_host_bytes();
-    if (!asked_.frozen_host_memory) {
-      lower(*setup.config.frozen_host_memory, frozen, excess);
-    }
-    if (!asked_.optimizer_host_memory) {
-      lower(*setup.config.optimizer_host_memory, *setup.config.optimizer_host_memory, excess);
-    }
-    return changed;
   }
 
   /// The device is large enough, so it is the host or the disk that is not.
@@ -442,7 +339,7 @@ class Search {
       };
       if (may_fit_device(estimator_.estimate(candidate)) && std::ranges::none_of(failures_, rules_out)) {
         Verdict verdict{.setup = lean_setup(candidate)};
-        verdict.record = rehearse_one(verdict.setup, {});
+        verdict.record = allotter_.rehearse_one(verdict.setup, {});
         if (needs_of(hardware_, verdict.record).device <= hardware_.usable_device_bytes()) {
           return verdict;
         }
@@ -454,7 +351,7 @@ class Search {
   const Question& question_;
   const HardwareBudget& hardware_;
   const Config& asked_;
-  const Stage& stage_;
+  Allotter allotter_;
   std::vector<Candidate> candidates_;
   Estimator estimator_;
   /// Where each tradeoff starts.

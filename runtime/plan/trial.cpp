@@ -18,8 +18,9 @@ namespace dt::runtime {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PhaseRecord, name, device_peak, largest_tensor, on_device, on_host, uploaded,
                                    disk_bytes, seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Load, compute, launching, upload, download, collective)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, frozen_bytes, trained_bytes,
-                                   mastered_bytes, trained_elements, device_update_bytes, update_passes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Record, failure, out_of_memory, phases, on_disk, load, recomputed_input_bytes,
+                                   product_bytes, frozen_bytes, trained_bytes, mastered_bytes, trained_elements,
+                                   device_update_bytes, update_passes)
 
 namespace {
 
@@ -35,6 +36,7 @@ class Recorder {
       : engine_(engine), impl_(*Access::impl(engine)), request_(request), trial_(trial), record_(record) {
     impl_.cache_sizer().follow({trial.setup.caches.begin(), trial.setup.caches.end()},
                                [this](const std::string& name, double times) { begin(name, times); });
+    impl_.product_allowance().set(trial.setup.kept_products);
     last_ = read_meters();
     idle_host_bytes_ = impl_.rank().memory.ledger().total(Tier::Host);
   }
@@ -43,11 +45,15 @@ class Recorder {
     const Choices& choices = trial_.setup.choices;
     Optimizer optimizer = request_.start(choices);
     count_models(Access::sharded(optimizer).rule());
+    if (trial_.script.steps != Script::Steps::None) {
+      look_ahead(/*timed=*/false);
+    }
     if (trial_.script.steps == Script::Steps::One) {
       step(optimizer, 1, 0);
     } else if (trial_.script.steps == Script::Steps::Steady) {
       step(optimizer, 1, 0); // Teaches the pager the order, and leaves an update for the next to wait for.
       step(optimizer, std::min(accumulation(), 2), 1);
+      look_ahead(/*timed=*/true);
     } else if (trial_.script.steps == Script::Steps::Traced) {
       trace(optimizer);
     }
@@ -70,6 +76,15 @@ class Recorder {
 
   [[nodiscard]] int accumulation() const { return impl_.config().gradient_accumulation_steps; }
 
+  /// Each of the steps that it serves bears its part of the time.
+  void look_ahead(bool timed) {
+    if (request_.look_ahead) {
+      enter_phase(engine_, kTrainingPhase, 0);
+      const std::int64_t steps = request_.look_ahead(trial_.setup.choices);
+      times_ = timed && steps > 0 ? 1.0 / static_cast<double>(steps) : 0;
+    }
+  }
+
   /// `times` is 1 for the step that is timed. Its last micro-batch stands for all but the first.
   void step(Optimizer& optimizer, int micro_batches, double times) {
     for (int index = 0; index < micro_batches; ++index) {
@@ -78,6 +93,9 @@ class Recorder {
       updating_ = false;
       engine_.backward(request_.loss(trial_.setup.choices));
       record_.load = load_between(before.counters, read_meters().counters);
+      const auto [inputs, products] = impl_.product_allowance().take_totals();
+      record_.recomputed_input_bytes = inputs;
+      record_.product_bytes = products;
     }
     enter_phase(engine_, kTrainingPhase, times);
     static_cast<void>(optimizer.step_now());
@@ -108,11 +126,14 @@ class Recorder {
     const auto busy = [&](const c10::Stream& stream) {
       return after.busy_seconds[stream.id()] - before.busy_seconds[stream.id()];
     };
-    return {.compute = busy(device.current()) + busy(device.conversion()),
-            .launching = static_cast<double>(after.kernels - before.kernels) * sim::options().profile.launch_seconds,
-            .upload = busy(device.upload()),
-            .download = busy(device.download()),
-            .collective = busy(device.collective())};
+    return {
+        .compute = busy(device.current()) + busy(device.conversion()),
+        .launching = static_cast<double>(after.kernels - before.kernels) * sim::options().profile.launch_seconds,
+        // Activations come back from the host on a stream of their own.
+        .upload = std::max(busy(device.upload()), static_cast<double>(after.uploaded_bytes - before.uploaded_bytes) /
+                                                      sim::options().profile.upload_bytes),
+        .download = busy(device.download()),
+        .collective = busy(device.collective())};
   }
 
   /// Closes the stretch of work before it.

@@ -21,6 +21,8 @@ struct Setup {
   Choices choices;
   /// Device memory that keeps weights, by phase.
   Bytes caches;
+  /// See ProductAllowance::set.
+  double kept_products = 0;
 };
 
 /// How much of a run is rehearsed. Whatever comes before step 1 always is.
@@ -84,6 +86,9 @@ struct Record {
   Holdings on_disk;
   /// This is the load of the last micro-batch.
   Load load;
+  /// These are that micro-batch's ProductAllowance::Totals.
+  std::int64_t recomputed_input_bytes = 0;
+  std::int64_t product_bytes = 0;
   /// These figures are for whole models, whichever ranks hold them.
   std::int64_t frozen_bytes = 0;
   std::int64_t trained_bytes = 0;

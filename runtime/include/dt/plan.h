@@ -54,6 +54,8 @@ struct PlanRequest {
   std::function<at::Tensor(const Choices&)> loss;
   /// All else that the run does, such as validating. May be empty. Saving is rehearsed by dt, as the phase "saving".
   std::function<void(const Choices&)> finish;
+  /// Work that is done once for several steps, before their losses. May be empty. Returns how many steps it serves.
+  std::function<std::int64_t(const Choices&)> look_ahead = {};
 };
 
 struct Plan {
@@ -81,8 +83,8 @@ struct Plan {
 /// there. One rank may call it alone. In a rehearsal, that work stands for `times` as much of the real run's.
 void enter_phase(Engine& engine, const std::string& name, double times = 1);
 
-/// After c10::OutOfMemoryError: gives up, for good, some of the device memory that keeps weights in this phase.
-/// Returns false if there was none.
+/// After c10::OutOfMemoryError: gives up, for good, some of the device memory that keeps weights in this phase, and at
+/// last what dt::recompute keeps beyond its inputs. Returns false if there was none.
 [[nodiscard]] bool make_room(Engine& engine);
 
 } // namespace dt
