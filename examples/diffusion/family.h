@@ -105,6 +105,11 @@ class Family {
   /// "time_ids"; perhaps a "condition", and a "mask" of one channel.
   [[nodiscard]] at::Tensor losses(const Tensors& batch) const;
 
+  /// These three are as the Task's. `row` is an example, of which only the draws and the captions are read.
+  [[nodiscard]] virtual bool precomputes() const { return false; }
+  [[nodiscard]] virtual Tensors cues(const Tensors& /*row*/) const { return {}; }
+  [[nodiscard]] virtual Tensors precompute(const Tensors& /*cues*/) const { return {}; }
+
   /// As the family's diffusers pipeline draws, with its default guidance.
   [[nodiscard]] virtual at::Tensor sample(const SamplingInputs& inputs) const = 0;
 

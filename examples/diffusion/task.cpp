@@ -44,6 +44,10 @@ void DiffusionTask::check_data(std::span<Record> others, bool crops_vary) {
   }
 }
 
+bool DiffusionTask::precomputes() const {
+  return pipeline_.family().precomputes() && !cues({0, 0}).empty();
+}
+
 std::vector<std::size_t> DiffusionTask::held_out_classes() const {
   std::vector<Size> sizes;
   for (const Record& record : samples_.held_out) {

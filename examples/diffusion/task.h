@@ -26,6 +26,8 @@ class DiffusionTask : public Task {
                                   const std::function<void()>& pause) const final;
   [[nodiscard]] at::Tensor decode(const at::Tensor& latents) const final { return pipeline_.decode(latents); }
 
+  [[nodiscard]] bool precomputes() const final;
+
   [[nodiscard]] std::vector<std::size_t> held_out_classes() const final;
   [[nodiscard]] Tensors held_out_example(std::size_t place) const final;
 

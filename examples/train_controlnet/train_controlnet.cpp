@@ -83,6 +83,9 @@ class ControlNetTask final : public DiffusionTask {
     return with_images(pipeline_.drawn_text(caption, random.uniform(), draw.seed), pair, draw.seed, std::nullopt);
   }
 
+  [[nodiscard]] Tensors cues(const Draw& draw) const override { return family_.cues(example(draw)); }
+  [[nodiscard]] Tensors precompute(const Tensors& cues) const override { return family_.precompute(cues); }
+
   [[nodiscard]] Tensors held_out_row(const HeldOutDraw& draw) const override {
     const Pair& pair = held_out_[draw.image];
     const std::size_t caption = pair.first_caption + Random(draw.seed).below(pair.captions);

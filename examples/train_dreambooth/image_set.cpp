@@ -81,8 +81,8 @@ void ImageSet::list_for_encoding(std::vector<FramedImage>& images) {
   }
 }
 
-Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& entries,
-                          std::optional<double> level) const {
+Tensors ImageSet::row_of(std::size_t image, std::uint64_t seed, const Entries& entries, std::optional<double> level,
+                         bool decodes) const {
   const Record& record = records_[image];
   const Item& item = items_[image];
   Random random(seed);
@@ -99,14 +99,16 @@ Tensors ImageSet::example(std::size_t image, std::uint64_t seed, const Entries& 
   if (crops_vary_) {
     framing.top = top;
     framing.left = left;
-    row["pixels"] = to_tensor(record.images[0].load(framing, filter_));
+    if (decodes) {
+      row["pixels"] = to_tensor(record.images[0].load(framing, filter_));
+    }
     row["latent_noise"] = source.normal(shape);
   } else {
     row["clean"] = pipeline_.draw_latents(entries(item.entry + (framing.flipped ? 1 : 0)), source);
   }
   row.merge(pipeline_.family().draw(shape, source, level));
   row["time_ids"] = time_ids(record.images[0].size(), framing.top, framing.left, framing.size);
-  if (record.images.size() > 1) {
+  if (decodes && record.images.size() > 1) {
     row["mask"] = shrink_mask(record.images[1].load(framing, filter_), shape);
   }
   return row;

@@ -37,9 +37,18 @@ class ImageSet {
   /// Gives one row, with all of its draws. It holds the "clean" latents, from `entries`, which the listed images gave;
   /// or, if crops vary, the "pixels" and the "latent_noise" to make them from. Family::draw takes the `level`.
   [[nodiscard]] Tensors example(std::size_t image, std::uint64_t seed, const Entries& entries,
-                                std::optional<double> level = {}) const;
+                                std::optional<double> level = {}) const {
+    return row_of(image, seed, entries, level, /*decodes=*/true);
+  }
+  /// Gives the same row without what would have to be decoded, which is the "pixels" and the "mask".
+  [[nodiscard]] Tensors draws(std::size_t image, std::uint64_t seed, const Entries& entries) const {
+    return row_of(image, seed, entries, std::nullopt, /*decodes=*/false);
+  }
 
  private:
+  [[nodiscard]] Tensors row_of(std::size_t image, std::uint64_t seed, const Entries& entries,
+                               std::optional<double> level, bool decodes) const;
+
   struct Item {
     /// The window is centred.
     Framing framing;

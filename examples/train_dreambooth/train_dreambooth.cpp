@@ -130,15 +130,37 @@ class DreamBoothTask final : public DiffusionTask {
           priors_->example(draw.sample % priors_->count(), derive_seed(draw.seed, kClassImageStream), latents_);
       prior["weight"].mul_(options_.prior->weight);
       fill_mask(prior);
-      for (auto& [name, tensor] : prior) {
-        row[std::string(kClassPrefix) + name] = std::move(tensor);
-      }
+      add_prior(row, prior);
     }
     if (options_.lora && options_.lora->dropout > 0) {
       row[kDropoutSeed] =
           at::full({}, static_cast<std::int64_t>(derive_seed(draw.seed, kDropoutStream) >> 1), at::kLong);
     }
     return row;
+  }
+
+  [[nodiscard]] Tensors cues(const Draw& draw) const override {
+    const Family& family = pipeline_.family();
+    Tensors row = family.cues(instances_->draws(instance_of(draw.sample), draw.seed, latents_));
+    if (priors_) {
+      add_prior(row, family.cues(priors_->draws(draw.sample % priors_->count(),
+                                                derive_seed(draw.seed, kClassImageStream), latents_)));
+    }
+    return row;
+  }
+
+  [[nodiscard]] Tensors precompute(const Tensors& cues) const override {
+    auto [own, prior] = split_priors(cues);
+    if (prior.empty()) {
+      return pipeline_.family().precompute(own);
+    }
+    Tensors results;
+    for (const auto& [name, both] : pipeline_.family().precompute(concatenate(std::move(own), prior))) {
+      const std::vector<at::Tensor> halves = both.chunk(2);
+      results[name] = halves[0];
+      add_prior(results, {{name, halves[1]}});
+    }
+    return results;
   }
 
   [[nodiscard]] at::Tensor loss(const Tensors& batch, std::int64_t step) const override {
@@ -248,8 +270,14 @@ class DreamBoothTask final : public DiffusionTask {
     return samples_.epoch[sample % samples_.epoch.size()];
   }
 
-  /// For each row, the loss of its image plus that of its class image.
-  [[nodiscard]] at::Tensor losses(const Tensors& batch, std::int64_t step) const {
+  static void add_prior(Tensors& row, const Tensors& prior) {
+    for (const auto& [name, tensor] : prior) {
+      row[std::string(kClassPrefix) + name] = tensor;
+    }
+  }
+
+  /// Gives the tensors of the batch's own images, and those of their class images.
+  [[nodiscard]] static std::pair<Tensors, Tensors> split_priors(const Tensors& batch) {
     Tensors own;
     Tensors prior;
     for (const auto& [name, tensor] : batch) {
@@ -259,6 +287,12 @@ class DreamBoothTask final : public DiffusionTask {
         own[name] = tensor;
       }
     }
+    return {own, prior};
+  }
+
+  /// For each row, the loss of its image plus that of its class image.
+  [[nodiscard]] at::Tensor losses(const Tensors& batch, std::int64_t step) const {
+    auto [own, prior] = split_priors(batch);
     encode_pixels(own);
     if (prior.empty()) {
       return denoise(own, step);

@@ -5,6 +5,7 @@ target_sources(dt_trainers PRIVATE
   foreign_flags.cpp
   held_out.cpp
   kohya_flags.cpp
+  look_ahead.cpp
   loop.cpp
   loss_plot.cpp
   lr_schedule.cpp

@@ -12,6 +12,7 @@
 #include "dt/plan.h"
 #include "dt/rehearsal.h"
 #include "examples/training/held_out.h"
+#include "examples/training/look_ahead.h"
 #include "examples/training/output_folder.h"
 #include "examples/training/recovery.h"
 #include "examples/training/validation.h"
@@ -149,7 +150,8 @@ Fitting::Fitting(Engine& engine, Task& task, const TrainingOptions& options, Con
                             [&](const Choices& choices) {
                               return task.loss(upload(largest_batch(fit_of(choices)), engine.device()), 1);
                             },
-                        .finish = [&](const Choices& choices) { try_later_phases(fit_of(choices)); }});
+                        .finish = [&](const Choices& choices) { try_later_phases(fit_of(choices)); },
+                        .look_ahead = [&](const Choices& choices) { return try_look_ahead(fit_of(choices)); }});
   fit_ = fit_of(plan.choices);
   plan_json_ = plan.json;
   trained_elements_ = plan.trained_elements;
@@ -208,7 +210,22 @@ Optimizer Fitting::load(const OptimizerOptions& settings, const MemoryChoices& f
 
 Tensors Fitting::largest_batch(const MemoryChoices& fit) const {
   const auto example = [&](std::size_t sample) { return task_.example({sample, options_.seed}); };
-  return stack(std::vector(fit.micro_batch, largest_example(task_.shape_classes(), example)));
+  Tensors batch = stack(std::vector(fit.micro_batch, largest_example(task_.shape_classes(), example)));
+  batch.insert(precomputed_.begin(), precomputed_.end());
+  return batch;
+}
+
+std::int64_t Fitting::try_look_ahead(const MemoryChoices& fit) {
+  if (!task_.precomputes()) {
+    return 0;
+  }
+  const std::int64_t samples = fit.micro_batch * engine_.config().gradient_accumulation_steps;
+  const std::int64_t steps = steps_in_window(samples);
+  precomputed_ = precompute(engine_, task_, stack(std::vector(steps * samples, task_.cues({0, options_.seed}))));
+  for (auto& [name, rows] : precomputed_) {
+    rows = rows.narrow(0, 0, fit.micro_batch).clone();
+  }
+  return steps;
 }
 
 void Fitting::try_later_phases(const MemoryChoices& fit) const {
@@ -226,6 +243,7 @@ Optimizer Fitting::start(const OptimizerOptions& settings) {
   try_later_phases(fit_);
   if (options_.steps != 0 && !engine_.config().update_in_backward) { // Such a backward would be a step.
     enter_phase(engine_, kTrainingPhase);
+    try_look_ahead(fit_);
     static_cast<void>(GradientAccumulator(engine_, task_).run({largest_batch(fit_)}, 1, optimizer));
     optimizer.zero_grad();
   }

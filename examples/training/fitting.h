@@ -32,6 +32,8 @@ class Fitting {
  private:
   [[nodiscard]] Optimizer load(const OptimizerOptions& settings, const MemoryChoices& fit);
   [[nodiscard]] Tensors largest_batch(const MemoryChoices& fit) const;
+  /// Returns how many steps one look ahead serves, or 0 if the task has none.
+  std::int64_t try_look_ahead(const MemoryChoices& fit);
   void try_later_phases(const MemoryChoices& fit) const;
 
   Engine& engine_;
@@ -41,6 +43,8 @@ class Fitting {
   MemoryChoices fit_;
   std::int64_t trained_elements_ = 0;
   std::string plan_json_;
+  /// try_look_ahead() leaves these rows for largest_batch().
+  Tensors precomputed_;
 };
 
 } // namespace dt::examples

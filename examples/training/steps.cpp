@@ -23,6 +23,7 @@ Steps::Steps(Engine& engine, const Task& task, SampleOrder& order, const MemoryC
       first_(span.first),
       next_(span.first),
       accumulator_(engine, task),
+      look_ahead_(engine, task, order, size_, span.first, span.last),
       batches_(
           std::max<std::int64_t>(span.last - span.first + 1, 0) * accumulation_,
           [this](std::size_t index) { return micro_batch(static_cast<std::int64_t>(index)); }, loader_threads,
@@ -41,8 +42,9 @@ Tensors Steps::micro_batch(std::int64_t index) const {
 // Running out of memory, or meeting a weight file that has changed, does no harm to the state. But only a lone rank can
 // save it then: other ranks would be in the middle of their reductions. And a backward that updates may have got
 // halfway.
-at::Tensor Steps::gather_gradients(const std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
+at::Tensor Steps::gather_gradients(std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   try {
+    look_ahead_.add_to(batches, step);
     return accumulator_.run(batches, step, optimizer);
   } catch (const std::exception& error) {
     const bool harmless = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
@@ -61,7 +63,10 @@ StepMetrics Steps::take(Optimizer& optimizer) {
   const std::int64_t step = next_++;
   enter_phase(engine_, kTrainingPhase);
   std::vector<Tensors> batches(accumulation_);
-  fail_together(engine_, failure_of([&] { std::ranges::generate(batches, [&] { return batches_.next(); }); }));
+  fail_together(engine_, failure_of([&] {
+                  std::ranges::generate(batches, [&] { return batches_.next(); });
+                  look_ahead_.read(step);
+                }));
   const at::Tensor loss_sum = gather_gradients(batches, step, optimizer);
   // Read afterwards, it would wait for an update on the device, beside which the next weights should be arriving.
   const double mean_loss = loss_sum.item<double>() / static_cast<double>(accumulation_);

@@ -5,6 +5,7 @@
 
 #include "dt/engine.h"
 #include "examples/support/read_ahead.h"
+#include "examples/training/look_ahead.h"
 #include "examples/training/recovery.h"
 #include "examples/training/task.h"
 
@@ -40,8 +41,7 @@ class Steps {
 
  private:
   [[nodiscard]] Tensors micro_batch(std::int64_t index) const;
-  [[nodiscard]] at::Tensor gather_gradients(const std::vector<Tensors>& batches, std::int64_t step,
-                                            Optimizer& optimizer);
+  [[nodiscard]] at::Tensor gather_gradients(std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer);
 
   Engine& engine_;
   const Task& task_;
@@ -51,6 +51,7 @@ class Steps {
   std::int64_t first_;
   std::int64_t next_;
   GradientAccumulator accumulator_;
+  LookAhead look_ahead_;
   ReadAhead<Tensors> batches_;
 };
 

@@ -74,6 +74,13 @@ class Task {
   /// device.
   [[nodiscard]] virtual at::Tensor loss(const Tensors& batch, std::int64_t step) const = 0;
 
+  /// Says, after start(), whether part of the loss is computed from the draw alone by weights that never change.
+  [[nodiscard]] virtual bool precomputes() const { return false; }
+  /// Gives the little of example() that this part reads. Runs on a thread of its own, many steps ahead.
+  [[nodiscard]] virtual Tensors cues(const Draw& /*draw*/) const { return {}; }
+  /// Computes that part for stacked cues on the device, row by row. loss() uses those rows if its batch has them.
+  [[nodiscard]] virtual Tensors precompute(const Tensors& /*cues*/) const { return {}; }
+
   /// These are as shape_classes() and example(), for the examples that are never trained on. Each has fixed draws.
   [[nodiscard]] virtual std::vector<std::size_t> held_out_classes() const { return {}; }
   [[nodiscard]] virtual Tensors held_out_example(std::size_t /*place*/) const { return {}; }

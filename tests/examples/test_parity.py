@@ -326,8 +326,10 @@ def weights_from_kohya(folder, flags, family):
             | {"rank": 2, "masked_loss": True, "noise_offset": 0.2, "weighting_scheme": "sigma_sqrt"},
             ACCUMULATED,
         ),
+        ("flux", "train_dreambooth_lora_flux.py", FLUX | PRIOR | {"rank": 2}, {}),
+        ("flux", "train_dreambooth_lora_flux.py", FLUX | {"rank": 2, "lora_layers": "to_q,norm1.linear"}, {}),
     ],
-    ids=["sd1", "sd2", "sdxl", "flux"],
+    ids=["sd1", "sd2", "sdxl", "flux", "flux with precomputed modulation", "flux with a learning modulation"],
 )
 def test_dreambooth_lora(programs, tiny, subject, tmp_path, family, script, changes, layout):
     changes = changes | {"output_kohya_format": True}

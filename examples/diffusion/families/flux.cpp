@@ -17,6 +17,7 @@ using nlohmann::json;
 
 // diffusers' scripts validate at this guidance, whatever --guidance_scale says.
 constexpr double kSamplingGuidance = 3.5;
+constexpr const char* kModulation = "modulation";
 constexpr const char* kGuidanceEmbedder = "time_text_embed.guidance_embedder.linear_1.weight";
 
 class FluxFamily final : public Family {
@@ -56,6 +57,22 @@ class FluxFamily final : public Family {
       latents = latents.add(velocity(latents, timestep, inputs.batch, kSamplingGuidance), sigmas[i + 1] - sigmas[i]);
     }
     return latents;
+  }
+
+  [[nodiscard]] bool precomputes() const override { return transformer_.model.has_frozen_modulation(); }
+
+  /// A row lacks the pooled prompt if each step encodes its own.
+  [[nodiscard]] Tensors cues(const Tensors& row) const override {
+    return row.contains("pooled") ? Tensors{{"pooled", row.at("pooled").clone()}, {"timestep", row.at("timestep")}}
+                                  : Tensors();
+  }
+
+  [[nodiscard]] Tensors precompute(const Tensors& cues) const override {
+    const at::Tensor& timestep = cues.at("timestep");
+    return {{kModulation, transformer_.model.modulation(
+                              {.pooled = cues.at("pooled"),
+                               .timestep = timestep,
+                               .guidance = timestep.new_full(timestep.sizes(), options.objective.guidance)})}};
   }
 
  private:
@@ -127,7 +144,9 @@ class FluxFamily final : public Family {
     if (controlnet_) {
       residuals = controlnet_->forward(inputs, diffusion::pack_latents(batch.at("condition")));
     }
-    return diffusion::unpack_latents(transformer_.model.forward(inputs, residuals).to(at::kFloat), height, width);
+    const at::Tensor modulation = batch.contains(kModulation) ? batch.at(kModulation) : at::Tensor();
+    return diffusion::unpack_latents(transformer_.model.forward(inputs, residuals, modulation).to(at::kFloat), height,
+                                     width);
   }
 
   Component<FluxTransformer> transformer_;

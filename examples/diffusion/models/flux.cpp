@@ -87,12 +87,12 @@ struct Trunk : RecomputingModule {
         double_blocks(add_list<DoubleBlock>(*this, "transformer_blocks", options.num_layers, options)),
         single_blocks(add_list<SingleBlock>(*this, "single_transformer_blocks", options.num_single_layers, options)) {}
 
-  [[nodiscard]] Context context(const FluxInputs& inputs) const {
+  [[nodiscard]] Context context(const FluxInputs& inputs, bool is_precomputed = false) const {
     TORCH_CHECK(inputs.image.dim() == 3 && inputs.text.dim() == 3 && inputs.timestep.dim() == 1 &&
                     inputs.image_ids.sizes().equals({inputs.image.size(1), 3}),
                 "FluxInputs do not have their documented shapes: image ", inputs.image.sizes(), ", image_ids ",
                 inputs.image_ids.sizes(), ", text ", inputs.text.sizes(), ", timestep ", inputs.timestep.sizes());
-    return {.conditioning = conditioning->forward(inputs),
+    return {.conditioning = is_precomputed ? at::Tensor() : conditioning->forward(inputs),
             .rotary = flux::rotary_table(inputs.image_ids, inputs.text.size(1), options.axes_dims_rope),
             .recompute = recompute};
   }
@@ -123,8 +123,50 @@ struct TransformerModule : Trunk {
         final_modulation(add_linear(*this, "norm_out.linear", width(options), 2 * width(options))),
         out(add_linear(*this, "proj_out", width(options), options.out_channels.value_or(options.in_channels))) {}
 
-  [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals) const {
-    const Context shared = context(inputs);
+  [[nodiscard]] std::vector<Linear> modulation_layers() const {
+    std::vector<Linear> layers;
+    for (const auto& block : double_blocks) {
+      std::ranges::copy(block->modulation_layers(), std::back_inserter(layers));
+    }
+    for (const auto& block : single_blocks) {
+      layers.push_back(block->modulation_layer());
+    }
+    layers.push_back(final_modulation);
+    return layers;
+  }
+
+  /// Pairs each modulation layer with its columns of `rows`.
+  [[nodiscard]] std::vector<std::pair<Linear, at::Tensor>> columns_of(const at::Tensor& rows) const {
+    std::vector<std::pair<Linear, at::Tensor>> columns;
+    std::int64_t first = 0;
+    for (const Linear& layer : modulation_layers()) {
+      columns.emplace_back(layer, rows.unsqueeze(1).narrow(2, first, layer->options.out_features()));
+      first += layer->options.out_features();
+    }
+    return columns;
+  }
+
+  [[nodiscard]] at::Tensor modulation(const FluxInputs& inputs) const {
+    const at::Tensor embedded = conditioning->forward(inputs);
+    std::int64_t size = 0;
+    for (const Linear& layer : modulation_layers()) {
+      size += layer->options.out_features();
+    }
+    const at::Tensor rows = embedded.new_empty({embedded.size(0), size});
+    for (const auto& [layer, columns] : columns_of(rows)) {
+      columns.copy_(layer->forward(embedded));
+    }
+    return rows;
+  }
+
+  [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals,
+                                   const at::Tensor& modulation) const {
+    Context shared = context(inputs, modulation.defined());
+    if (modulation.defined()) {
+      for (const auto& [layer, columns] : columns_of(modulation)) {
+        shared.precomputed[layer.get()] = columns.contiguous();
+      }
+    }
     DoubleBlock::Streams streams = embed(inputs);
     const at::ScalarType dtype = streams.image.scalar_type();
     for (std::size_t i = 0; i < double_blocks.size(); ++i) {
@@ -144,7 +186,7 @@ struct TransformerModule : Trunk {
       }
     }
     // Here the scale comes before the shift, unlike in the blocks.
-    const std::vector<at::Tensor> scale_shift = final_modulation->forward(shared.conditioning).chunk(2, -1);
+    const std::vector<at::Tensor> scale_shift = shared.modulation(final_modulation).chunk(2, -1);
     return out->forward(flux::modulate(tokens.slice(1, text_tokens), scale_shift[1], scale_shift[0]));
   }
 
@@ -199,8 +241,26 @@ FluxOptions FluxTransformer::read_options(const ConfigSource& source) {
 FluxTransformer::FluxTransformer(const FluxOptions& options)
     : ModelWith(options, std::make_shared<TransformerModule>(options), format(options, kTransformerClass)) {}
 
-at::Tensor FluxTransformer::forward(const FluxInputs& inputs, const FluxResiduals& residuals) const {
-  return module().as<TransformerModule>()->forward(inputs, residuals);
+at::Tensor FluxTransformer::forward(const FluxInputs& inputs, const FluxResiduals& residuals,
+                                    const at::Tensor& modulation) const {
+  return module().as<TransformerModule>()->forward(inputs, residuals, modulation);
+}
+
+at::Tensor FluxTransformer::modulation(const FluxInputs& inputs) const {
+  return module().as<TransformerModule>()->modulation(inputs);
+}
+
+bool FluxTransformer::has_frozen_modulation() const {
+  const TransformerModule& own = *module().as<TransformerModule>();
+  std::vector<Linear> layers = own.modulation_layers();
+  for (const auto& part : own.conditioning->modules(/*include_self=*/false)) {
+    if (const auto layer = std::dynamic_pointer_cast<LinearLayer>(part)) {
+      layers.push_back(layer);
+    }
+  }
+  return std::ranges::none_of(layers, [](const Linear& layer) {
+    return layer->adapter || layer->weight.requires_grad() || layer->bias.requires_grad();
+  });
 }
 
 FluxOptions FluxControlNet::read_options(const ConfigSource& source) {

@@ -57,8 +57,16 @@ class FluxTransformer : public ModelWith<FluxOptions> {
   [[nodiscard]] static FluxOptions read_options(const ConfigSource& source);
   explicit FluxTransformer(const FluxOptions& options);
 
-  /// Gives the velocity, noise minus image: [batch, image tokens, out_channels].
-  [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals = {}) const;
+  /// Gives the velocity, noise minus image: [batch, image tokens, out_channels]. Given the batch's `modulation`, it
+  /// reads none of the weights behind that, which are over a quarter of the model.
+  [[nodiscard]] at::Tensor forward(const FluxInputs& inputs, const FluxResiduals& residuals = {},
+                                   const at::Tensor& modulation = {}) const;
+
+  /// Gives the shifts, scales and gates of all blocks, side by side in one row for each sample. It reads only
+  /// `timestep`, `guidance` and `pooled`.
+  [[nodiscard]] at::Tensor modulation(const FluxInputs& inputs) const;
+  /// Says whether nothing behind the modulation learns or has an adapter.
+  [[nodiscard]] bool has_frozen_modulation() const;
 };
 
 /// This is diffusers' FluxControlNetModel. Its options are the base transformer's, with fewer layers.

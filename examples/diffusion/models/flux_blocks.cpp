@@ -126,8 +126,8 @@ DoubleBlock::DoubleBlock(const FluxOptions& options)
 // A block passes its modulation among the body's inputs, so that a second run needs none of the modulation's weights.
 // They are a third of a block, and those of a frozen model then stay off the device in backward.
 DoubleBlock::Streams DoubleBlock::forward(const Streams& streams, const Context& context) const {
-  const at::Tensor for_image = image_modulation_->forward(context.conditioning);
-  const at::Tensor for_text = text_modulation_->forward(context.conditioning);
+  const at::Tensor for_image = context.modulation(image_modulation_);
+  const at::Tensor for_text = context.modulation(text_modulation_);
   const bool stops_early = context.recompute && needs_no_input(*image_tail_.contract, for_image) &&
                            needs_no_input(*text_tail_.contract, for_text);
   const std::vector<at::Tensor> outputs =
@@ -181,7 +181,7 @@ SingleBlock::SingleBlock(const FluxOptions& options)
       out_(add_linear(*this, "proj_out", (1 + kExpansion) * width(options), width(options))) {}
 
 at::Tensor SingleBlock::forward(const at::Tensor& tokens, const Context& context) const {
-  const at::Tensor steering = modulation_->forward(context.conditioning);
+  const at::Tensor steering = context.modulation(modulation_);
   const bool stops_early = context.recompute && needs_no_input(*out_, steering);
   const auto body = [block = share(*this), rotary = context.rotary, stops_early](const auto& inputs) {
     const at::Tensor wide = block->widen(inputs[0], inputs[1], rotary);

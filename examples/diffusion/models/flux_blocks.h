@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -27,6 +28,12 @@ struct Context {
   at::Tensor conditioning;
   at::Tensor rotary;
   bool recompute = false;
+  /// If the layers' results are here, there is no `conditioning`.
+  std::map<const LinearLayer*, at::Tensor> precomputed;
+
+  [[nodiscard]] at::Tensor modulation(const Linear& layer) const {
+    return precomputed.empty() ? layer->forward(conditioning) : precomputed.at(layer.get());
+  }
 };
 
 /// Embeds the timestep, the guidance and the pooled text as one vector.
@@ -64,6 +71,7 @@ class DoubleBlock : public torch::nn::Module {
   explicit DoubleBlock(const FluxOptions& options);
 
   [[nodiscard]] Streams forward(const Streams& streams, const Context& context) const;
+  [[nodiscard]] std::vector<Linear> modulation_layers() const { return {image_modulation_, text_modulation_}; }
 
  private:
   /// Holds what follows attention in one stream.
@@ -96,6 +104,7 @@ class SingleBlock : public torch::nn::Module {
   explicit SingleBlock(const FluxOptions& options);
 
   [[nodiscard]] at::Tensor forward(const at::Tensor& tokens, const Context& context) const;
+  [[nodiscard]] const Linear& modulation_layer() const { return modulation_; }
 
  private:
   // The block has two halves, which meet before `out_`.
