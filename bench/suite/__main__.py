@@ -16,7 +16,20 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from suite import ROOT, efficiency, full_flux, meetings, modelled, others, parts, profiles, records, sharding, trainers
+from suite import (
+    ROOT,
+    efficiency,
+    full_flux,
+    link,
+    meetings,
+    modelled,
+    others,
+    parts,
+    profiles,
+    records,
+    sharding,
+    trainers,
+)
 from suite.figures import BenchError, Figure
 from suite.plot import draw
 from suite.setting import BUILD, PACKAGES, Setting
@@ -38,7 +51,7 @@ GOALS: list[Row] = [
     sharding.scaling,
     parts.disk,
 ]
-MORE: list[Row] = [profiles.profile, records.records, *others.ROWS]
+MORE: list[Row] = [link.link_bytes, link.modelled_script, profiles.profile, records.records, *others.ROWS]
 ROWS = {row.__name__: row for row in GOALS + MORE}
 PEERS = ["deepspeed", "fsdp2", "diffusers"]
 

@@ -21,6 +21,7 @@ SET_UPS = {
 # Every block costs the same. The ControlNet's 4 have a forward and two backward products, the base's 57 one of each.
 CONTROLNET_FORWARD_SHARE = 4 / (3 * 4 + 2 * 57)
 SAMPLES = 4
+GOALS = {"RTX 4090": 1.25, "RTX 3060": 1.12, "two RTX 4090": 1.25}
 
 
 def losses(trace: Path, compute_seconds: float) -> dict[str, float]:
@@ -83,4 +84,5 @@ def modelled(setting: Setting) -> Iterator[Figure]:
         hidden = roomy["busy_seconds"]["compute"] * CONTROLNET_FORWARD_SHARE * real["choices"]["micro_batch"] / SAMPLES
         exposed = max(busy.pop("host_update") - hidden, 0)
         yield Figure(f"{name}: step against its bound", [step / (max(busy.values()) + exposed)], at_most=1.1)
-        yield Figure(f"{name}: step against a GPU with memory for everything", [step / roomy["seconds_per_step"]])
+        ratio = step / roomy["seconds_per_step"]
+        yield Figure(f"{name}: step against a GPU with memory for everything", [ratio], at_most=GOALS.get(name))
