@@ -58,7 +58,7 @@ ENGINE_ON_TWO = replace(ENGINE, two_ranks=True)
 RUNS = [ENGINE, FP8, ENGINE_ON_TWO, STATE, UPDATES, BROAD, DISK, RESUME]
 RUNS += [replace(run, two_ranks=True) for run in (BROAD, FP8, DISK, RESUME)]
 LIKELIEST = {"disk_prefetcher.cpp": [DISK], "host_activations.cpp": [STATE], "pager_writes.cpp": [ENGINE_ON_TWO]}
-LIKELIEST |= {"update_stream.cpp": [UPDATES]}
+LIKELIEST |= {"update_stream.cpp": [UPDATES], "host_state.cpp": [ENGINE, UPDATES]}
 
 
 def switchable(source: Path, waits: list[Wait]) -> str:

@@ -44,7 +44,8 @@ double clip_factor(double norm, double max_norm) {
 // checkpoint until one has been restored.
 class ShardedOptimizer::UpdatingSink final : public partition::GradientSink {
  public:
-  UpdatingSink(ShardedOptimizer& owner, std::size_t index) : owner_(owner), index_(index) {}
+  UpdatingSink(ShardedOptimizer& owner, std::size_t index)
+      : owner_(owner), index_(index), compute_(owner.rank_.device.current()) {}
 
   void expect(bool first) override {
     if (!first) {
@@ -57,16 +58,15 @@ class ShardedOptimizer::UpdatingSink final : public partition::GradientSink {
   }
 
   offload::Fence receive(const at::Tensor& reduced, bool /*first*/) override {
-    const c10::Stream compute = compute_.value();
-    offload::Fence(owner_.rank_.device.collective()).hold(compute);
-    const c10::StreamGuard on_stream(compute);
+    // One rank's reduction leaves the gradient as the compute stream has packed it, so that need not wait.
+    const c10::StreamGuard on_stream(compute_);
     return owner_.update_early(owner_.buckets_[index_], reduced);
   }
 
  private:
   ShardedOptimizer& owner_;
   std::size_t index_;
-  std::optional<c10::Stream> compute_;
+  c10::Stream compute_;
 };
 
 ShardedOptimizer::ShardedOptimizer(const RankContext& rank, Pager& pager, partition::Reducer& reducer,

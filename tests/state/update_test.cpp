@@ -250,6 +250,8 @@ TEST_F(UpdateInBackward, EqualsTheOrdinaryStepAndKeepsNoGradients) {
   on_disk.nvme_path = folder_;
   configs.push_back(streaming(in_bf16()));
   configs.emplace_back(streaming(in_bf16())).offload_param_device = Offload::None;
+  configs.push_back(configs.back());
+  configs.back().bucket_size = kMiB; // A step then leaves a part of the ring unused.
   for (const Config& config : configs) {
     for (const OptimizerOptions& options :
          std::vector<OptimizerOptions>{{}, {.state = StateType::EightBitSr}, Adafactor(), kRoundingAdafactor}) {
