@@ -67,10 +67,11 @@ def train(name: str, kind: Any, folder: Path, steps: int) -> None:
     model.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0", "to_qkv_mlp_proj"]))
     model.enable_gradient_checkpointing()
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+    config = model.config  # A wrapper that prepare returns may have none, or its own.
     model, optimizer = accelerator.prepare(model, optimizer)
     for _ in range(steps):
         start, used = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
-        inputs = batch(name, model.config, accelerator.device)
+        inputs = batch(name, config, accelerator.device)
         prediction = model(**inputs, timestep=torch.rand(1, device=accelerator.device), return_dict=False)[0]
         accelerator.backward(prediction.float().square().mean())
         accelerator.clip_grad_norm_(model.parameters(), 1.0)

@@ -39,9 +39,11 @@ Row = Callable[[Setting], Iterator[Figure]]
 GOALS: list[Row] = [
     sharding.step,
     sharding.offload,
+    sharding.paged,
     parts.update,
     parts.reduce_scatter,
     trainers.controlnet,
+    trainers.controlnet_fp32,
     trainers.start,
     modelled.modelled,
     efficiency.efficiency,
@@ -51,14 +53,21 @@ GOALS: list[Row] = [
     sharding.scaling,
     parts.disk,
 ]
-MORE: list[Row] = [link.link_bytes, link.modelled_script, profiles.profile, records.records, *others.ROWS]
+MORE: list[Row] = [
+    sharding.wide,
+    link.link_bytes,
+    link.modelled_script,
+    profiles.profile,
+    records.records,
+    *others.ROWS,
+]
 ROWS = {row.__name__: row for row in GOALS + MORE}
 PEERS = ["deepspeed", "fsdp2", "diffusers"]
 
 
 def parse_arguments() -> argparse.Namespace:
     def listed(rows: list[Row]) -> str:
-        return "".join(f"  {row.__name__:<16}{row.__doc__}\n" for row in rows)
+        return "".join(f"  {row.__name__:<17}{row.__doc__}\n" for row in rows)
 
     parser = argparse.ArgumentParser(
         prog="bench/run",

@@ -11,6 +11,8 @@ from suite.figures import BenchError, Figure, ratios
 from suite.setting import Command, Setting, deepspeed_variables, mpirun, output_of, peer, program
 
 TINY: Command = ["--heads", 1, "--double_blocks", 1, "--single_blocks", 1, "--side", 2, "--text_tokens", 4]
+#: FLUX.1-dev's width, and its tokens at 512 pixels.
+WIDE: Command = ["--heads", 24, "--double_blocks", 1, "--single_blocks", 2, "--side", 32, "--text_tokens", 512]
 COMPARED_STEPS = 8
 NEEDED_GIB = 14
 
@@ -33,16 +35,18 @@ def enter(setting: Setting, name: str, ranks: int, command: Command, **variables
     return Contender(name, [*mpirun(ranks, bind=on_cpu), *command], variables, setting.scratch)
 
 
-def enter_dt(setting: Setting, name: str, ranks: int, offload: bool, flags: Command) -> Contender:
+def enter_dt(
+    setting: Setting, name: str, ranks: int, offload: bool, flags: Command, precision: str = "bf16"
+) -> Contender:
     tier = "cpu" if offload else "none"
     placement = {"DT_ZERO_STAGE": "3", "DT_OFFLOAD_OPTIMIZER_DEVICE": tier, "DT_OFFLOAD_PARAM_DEVICE": tier}
+    placement["DT_MIXED_PRECISION"] = precision
     command = [program("bench_step"), "--json", "--steps", ENDLESS, *flags]
     return enter(setting, name, ranks, command, DT_DEVICE=setting.device, DT_STALL_TIMEOUT="0", **placement)
 
 
-def bytes_per_parameter(setting: Setting, contender: Contender) -> Iterator[Figure]:
+def bytes_per_parameter(setting: Setting, contender: Contender, goal: float | None = None) -> Iterator[Figure]:
     count = contender.steps[0]["parameters"]
-    goal = 9 if contender.name.startswith("dt") and setting.device == "cpu" else None
     yield Figure(
         f"{contender.name}: a rank's peak for a parameter", [contender.peak_host_bytes() / count], "bytes", goal
     )
@@ -60,27 +64,34 @@ def require_memory() -> None:
         )
 
 
-def heat(setting: Setting, offload: bool) -> Iterator[Figure]:
+def heat(
+    setting: Setting, offload: bool, shortcuts: bool = True, precision: str = "bf16", sizes: Command = ()
+) -> Iterator[Figure]:
+    """`precision` is a value of --mixed_precision."""
     if not setting.tiny and {"fsdp2", "deepspeed"} <= set(setting.peers):
         require_memory()
-    flags, ranks, model = TINY if setting.tiny else [], rank_count(setting), setting.scratch / "transformer"
+    flags, ranks, model = TINY if setting.tiny else sizes, rank_count(setting), setting.scratch / "transformer"
     output_of([program("bench_step"), "--save", model, *flags])
-    suffix = ", offloaded" if offload else ""
+    suffix = (", offloaded" if offload else "") + (", fp32" if precision == "no" else "")
 
     def enter_peer(name: str, kind: str, count: int, **variables: str) -> Contender:
-        command = [*peer("transformer"), kind, model, setting.device, *(["--offload"] if offload else [])]
+        command = [*peer("transformer"), kind, model, setting.device, f"--mixed_precision={precision}"]
+        command += ["--offload"] if offload else []
         return enter(setting, name, count, command, **variables)
 
-    ours = enter_dt(setting, f"dt{suffix}", ranks, offload, flags)
+    own_name, own_flags = ("dt", flags) if shortcuts else ("dt, paged", [*flags, "--no_shortcuts"])
+    ours = enter_dt(setting, own_name + suffix, ranks, offload, own_flags, precision)
     peers = [enter_peer(f"FSDP2{suffix}", "fsdp2", ranks)] if "fsdp2" in setting.peers else []
     if "deepspeed" in setting.peers:
         peers.append(enter_peer(f"ZeRO-3{suffix}", "deepspeed", ranks, **deepspeed_variables(setting.device)))
-    floor = enter_dt(setting, f"LibTorch, forward and backward alone{suffix}", ranks, offload, [*flags, "--bare"])
+    floor_name = f"LibTorch, forward and backward alone{suffix}"
+    floor = enter_dt(setting, floor_name, ranks, offload, [*flags, "--bare"], precision)
     everyone = [ours, *peers, floor]
     with running(everyone):
         race(everyone, setting.rounds)
         yield from (Figure(f"{contender.name}: step", contender.seconds, "s") for contender in everyone)
-        for contender in (ours, *peers):
+        yield from bytes_per_parameter(setting, ours, 9 if shortcuts and setting.device == "cpu" else None)
+        for contender in peers:
             yield from bytes_per_parameter(setting, contender)
     if peers:
         for figure in check_agreement(ours, peers, COMPARED_STEPS):
@@ -104,6 +115,22 @@ def step(setting: Setting) -> Iterator[Figure]:
 def offload(setting: Setting) -> Iterator[Figure]:
     """The same with weights and optimizer offloaded"""
     return heat(setting, offload=True)
+
+
+def paged(setting: Setting) -> Iterator[Figure]:
+    """The row offload with the CPU's shortcuts off, so that dt pages, gathers and packs as on a GPU"""
+    import torch
+
+    # Elsewhere LibTorch's bf16 products are up to a hundred times as slow, and would be all that any contender does.
+    has_bf16 = setting.device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return heat(setting, offload=True, shortcuts=False, precision="bf16" if has_bf16 else "no")
+
+
+def wide(setting: Setting) -> Iterator[Figure]:
+    """The row offload on three blocks of FLUX's own size, for --device cuda and 48 GiB of host memory"""
+    if setting.device == "cpu" and not setting.tiny:
+        raise BenchError("this row would take hours on a CPU. Pass --device cuda.")
+    return heat(setting, offload=True, sizes=WIDE)
 
 
 def scaling(setting: Setting) -> Iterator[Figure]:

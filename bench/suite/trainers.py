@@ -62,14 +62,23 @@ def enter_both(setting: Setting, flags: dict[str, object]) -> tuple[Contender, C
     )
 
 
-def controlnet(setting: Setting) -> Iterator[Figure]:
-    """A fully paged ControlNet step on one rank, beside diffusers' resident one"""
-    both = ours, theirs = enter_both(setting, write_inputs(setting))
+def compare_steps(setting: Setting, precision: str, goal: float) -> Iterator[Figure]:
+    both = ours, theirs = enter_both(setting, write_inputs(setting) | {"mixed_precision": precision})
     with running(both):
         race(both, setting.rounds, warm_up=PAIRS)
     yield from (Figure(f"{contender.name}: step", contender.seconds, "s") for contender in both)
     yield from check_agreement(ours, [theirs], 2 * PAIRS)
-    yield Figure("dt's step against diffusers'", ratios(ours.seconds, theirs.seconds), at_most=1.0)
+    yield Figure("dt's step against diffusers'", ratios(ours.seconds, theirs.seconds), at_most=goal)
+
+
+def controlnet(setting: Setting) -> Iterator[Figure]:
+    """A fully paged ControlNet step on one rank, beside diffusers' resident one"""
+    return compare_steps(setting, "bf16", 1.0)
+
+
+def controlnet_fp32(setting: Setting) -> Iterator[Figure]:
+    """The same in fp32"""
+    return compare_steps(setting, "no", 0.9)
 
 
 def start(setting: Setting) -> Iterator[Figure]:

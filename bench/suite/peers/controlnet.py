@@ -27,7 +27,7 @@ def main() -> None:
     flags = json.loads(sys.argv[1])
     library: Any = diffusers
     accelerator = accelerate.Accelerator(mixed_precision=flags["mixed_precision"], cpu=flags["device"] == "cpu")
-    device, dtype = accelerator.device, torch.bfloat16
+    device, dtype = accelerator.device, torch.bfloat16 if flags["mixed_precision"] == "bf16" else torch.float32
     if device.type != flags["device"]:  # accelerate falls back to the CPU without a word.
         sys.exit("This Python's torch cannot use the GPU. Install one that suits the driver.")
     pipeline = library.FluxPipeline.from_pretrained(flags["pretrained_model_name_or_path"], torch_dtype=dtype)

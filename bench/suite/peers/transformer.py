@@ -51,7 +51,7 @@ def plain(model: Any, device: torch.device, offload: bool) -> Trainer:
 def fsdp2(model: Any, device: torch.device, offload: bool) -> Trainer:
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (RANKS,)),
-        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16),
+        "mp_policy": fsdp.MixedPrecisionPolicy(param_dtype=model.dtype, reduce_dtype=model.dtype),
         "offload_policy": fsdp.CPUOffloadPolicy(pin_memory=device.type == "cuda") if offload else fsdp.OffloadPolicy(),
     }
     blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
@@ -93,7 +93,7 @@ def zero3(model: Any, device: torch.device, offload: bool) -> Trainer:
         zero |= {name: {"device": "cpu", "pin_memory": True} for name in ("offload_param", "offload_optimizer")}
     config = {
         "train_micro_batch_size_per_gpu": 1,
-        "bf16": {"enabled": True},
+        "bf16": {"enabled": model.dtype == torch.bfloat16},
         "gradient_clipping": MAX_GRAD_NORM,
         # Offloaded, this is DeepSpeed's CPU Adam. Otherwise it is PyTorch's fused one, which needs no CUDA compiler.
         "optimizer": {"type": "AdamW", "params": ADAMW | ({} if offload else {"torch_adam": True, "fused": True})},
@@ -122,7 +122,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="what bench_step --save wrote")
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--offload", action="store_true")
+    parser.add_argument("--mixed_precision", choices=["bf16", "no"], default="bf16")
     arguments = parser.parse_args()
+    dtype = torch.bfloat16 if arguments.mixed_precision == "bf16" else torch.float32
     device = torch.device("cpu") if arguments.device == "cpu" else torch.device("cuda", RANK)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -133,14 +135,14 @@ def main() -> None:
 
     if arguments.trainer in ("fsdp2", "deepspeed"):
         join_ranks(device)
-    model = model_class.from_pretrained(arguments.folder, torch_dtype=torch.bfloat16).train()
+    model = model_class.from_pretrained(arguments.folder, torch_dtype=dtype).train()
     parameters = model.num_parameters()
     forward, finish = trainers[arguments.trainer](model, device, arguments.offload)
     data = load_file(arguments.folder / "batches.safetensors", str(device))
     image_ids = data.pop("image_ids")
     text_ids = image_ids.new_zeros(data["text"].shape[1], 3)
     for turn in itertools.count(RANK):
-        batch = {name: values[turn % len(values)][None] for name, values in data.items()}
+        batch = {name: values[turn % len(values)][None].to(dtype) for name, values in data.items()}
         (velocity,) = forward(
             hidden_states=batch["image"],
             encoder_hidden_states=batch["text"],
