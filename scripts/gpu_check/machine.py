@@ -15,6 +15,8 @@ PROGRAMS = Path(__file__).resolve().with_name("programs")
 #: Only a bundle has this file. Its other files lie where a checkout has them.
 MANIFEST = ROOT / "bundle.json"
 VENV_PYTHON = ROOT / ".venv/bin/python"
+#: The tests give a machine other memory with this variable.
+MEMORY_INFO = Path(os.environ.get("DT_TEST_MEMINFO", "/proc/meminfo"))
 # Only these are reported, since any other variable may hold a secret.
 REPORTED_VARIABLES = re.compile(r"(CUDA|NCCL|CUBLAS|CUBLASLT)_.*|PYTORCH_(CUDA_)?ALLOC_CONF|OMP_NUM_THREADS")
 

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import machine
+import speed
 import suites
 import training
 from report import excerpt
 from runner import Check, CheckError, Command, Runner
 
-BENCH_ROWS = ["step", "offload", "controlnet", "start"]
+BENCH_ROWS = ["step", "offload", "wide", "controlnet", "start"]
 REFERENCE_PACKAGES = ["pytest", "torch", "diffusers", "transformers", "accelerate", "sentencepiece", "PIL"]
 
 
@@ -116,10 +117,12 @@ def demo(runner: Runner) -> None:
 PARTS: dict[str, Callable[[Runner], None]] = {
     "build": build,
     "parity": suites.parity,
+    "update": suites.update,
     **{
         f"full_size:{name}": functools.partial(training.full_size, budget=gib) for name, gib in training.BUDGETS.items()
     },
     "nccl": nccl,
+    **speed.PARTS,
     "peaks": training.peaks,
     "demo": demo,
     "comm": suites.comm,

@@ -112,6 +112,13 @@ def runtime(runner: Runner, layout: Layout) -> None:
             layout.check_transport(run_suite(runner, check, layout, "runtime_cuda_test", ON_THE_GPU, "/accelerator_"))
 
 
+def update(runner: Runner) -> None:
+    with runner.check("update, dt's 8-bit kernel") as check:
+        output = run_suite(runner, check, alone(runner), "runtime_cuda_test", "FusedUpdate.*", "AtFullLoad")
+        if not runner.stand_in:
+            check.result.note += "".join(f"; {rate}" for rate in re.findall("^rate of (.*)", output, re.MULTILINE))
+
+
 def differences(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
     errors = {}
     for name in ("loss", "norm"):

@@ -5,8 +5,10 @@ import math
 import shutil
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import machine
 from report import excerpt
@@ -40,8 +42,8 @@ PEAK_CASES = {
 #: In GiB. None is the whole GPU.
 BUDGETS = {"card": None, "24GiB": 24, "12GiB": 12, "6GiB": 6}
 WARM_UP_STEPS, TIMED_STEPS = 2, 4
-#: Enough for every budget's plan to keep all weights in host memory. Under the stand-in it is not really taken.
-STAND_IN_HOST_MEMORY = "64GiB"
+#: Enough for every run's plan to keep all weights in host memory. Under the stand-in it is not really taken.
+STAND_IN_HOST_MEMORY = "96GiB"
 
 
 @dataclass
@@ -133,48 +135,80 @@ def write_weights(runner: Runner, check: Check, python: Path) -> Path:
     return folder
 
 
-def train_full_size(runner: Runner, check: Check, model: Path, budget: int | None) -> None:
-    data, folder = runs.write_data(runner.scratch / "flux-data"), runner.scratch / check.log.stem
-    flags = runs.flux_controlnet(model, data) | {
-        "config_file": "/dev/null",
-        "device": "cuda",
-        "device_memory": f"{budget}GiB" if budget else None,
-        "host_memory": STAND_IN_HOST_MEMORY if runner.stand_in else None,
-        "max_train_steps": WARM_UP_STEPS + TIMED_STEPS,
-        "validation_image": data / "0.png",
-        "num_validation_images": 1,
-        "validation_inference_steps": 2,
-    }
+def with_weights(runner: Runner, name: str, work: Callable[[Check, Path], None]) -> None:
+    """Makes a check of some work on the weights."""
+    if python := machine.python_with(["torch", "numpy"]):
+        with runner.check(name) as check:
+            work(check, write_weights(runner, check, python))
+    else:
+        runner.skip(name, "needs a Python with torch and numpy")
+
+
+def drop_weights_after(step: str, runner: Runner) -> None:
+    """They stay while the step has parts that have not run."""
+    if not any(part.startswith(step) for part in runner.report.not_run()):
+        shutil.rmtree(weights_folder(runner), ignore_errors=True)
+
+
+@dataclass
+class FullSizeRun:
+    plan: dict[str, Any]
+    peak: int
+    #: The seconds of each step after the warm-up.
+    times: list[float]
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.times)
+
+
+def output_folder(runner: Runner, check: Check) -> Path:
+    return runner.scratch / check.log.stem
+
+
+def train_full_size(runner: Runner, check: Check, flags: runs.Flags, layout: Layout | None = None) -> FullSizeRun:
+    folder, layout = output_folder(runner, check), layout or alone(runner)
+    flags = flags | {"config_file": "/dev/null", "device": "cuda", "max_train_steps": WARM_UP_STEPS + TIMED_STEPS}
+    flags.setdefault("host_memory", STAND_IN_HOST_MEMORY if runner.stand_in else None)
     shutil.rmtree(folder, ignore_errors=True)
     try:
         command: Command = [runner.program("dt_launch"), *runs.arguments_of(flags, folder)]
-        output = alone(runner).run(check, command, CUDA_STAND_IN_THIN_HOST="1")
+        output = layout.run(check, command, CUDA_STAND_IN_THIN_HOST="1")
     finally:
         for file in folder.rglob("*.safetensors"):  # The result takes gigabytes.
             file.unlink()
+    layout.check_transport(output)
     steps, plan = read_steps(folder), json.loads((folder / "plan.json").read_text())
     if not plan["fits"]:
         raise CheckError("the run had no plan")
     check.result.on_gpu, check.result.output = True, excerpt(output)
-    peak, seconds = max(step.peak for step in steps), [step.seconds for step in steps[WARM_UP_STEPS:]]
-    timed = f"{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
-    check.result.note = (
-        f"peak {peak / GIB:.2f} GiB, {plan['peak_device_bytes'] / GIB:.2f} planned; "
-        f"step {'not timed' if runner.stand_in else timed}, {plan['seconds_per_step']:.2f} s modelled on {plan['card']}"
-    )
-    check_it_fitted(check)
-    if peak > (budget * GIB if budget else runner.gpus[0].memory):
-        raise CheckError(f"the peak is above the budget: {check.result.note}")
+    return FullSizeRun(plan, max(step.peak for step in steps), [step.seconds for step in steps[WARM_UP_STEPS:]])
 
 
 def full_size(runner: Runner, budget: int | None) -> None:
+    def train_within_budget(check: Check, model: Path) -> None:
+        data = runs.write_data(runner.scratch / "flux-data")
+        flags = runs.flux_controlnet(model, data) | {
+            "device_memory": f"{budget}GiB" if budget else None,
+            "validation_image": data / "0.png",
+            "num_validation_images": 1,
+            "validation_inference_steps": 2,
+        }
+        run = train_full_size(runner, check, flags)
+        timed = (
+            "not timed" if runner.stand_in else f"{run.seconds:.2f} s ({min(run.times):.2f} to {max(run.times):.2f})"
+        )
+        check.result.note = (
+            f"peak {run.peak / GIB:.2f} GiB, {run.plan['peak_device_bytes'] / GIB:.2f} planned; "
+            f"step {timed}, {run.plan['seconds_per_step']:.2f} s modelled on {run.plan['card']}"
+        )
+        check_it_fitted(check)
+        if run.peak > (budget * GIB if budget else runner.gpus[0].memory):
+            raise CheckError(f"the peak is above the budget: {check.result.note}")
+
     name = f"full_size, {f'{budget} GiB' if budget else 'the whole GPU'}"
     if budget and budget * GIB > runner.gpus[0].memory:
         runner.skip(name, f"the GPU has only {runner.gpus[0].memory / GIB:.1f} GiB")
-    elif not (python := machine.python_with(["torch", "numpy"])):
-        runner.skip(name, "needs a Python with torch and numpy")
     else:
-        with runner.check(name) as check:
-            train_full_size(runner, check, write_weights(runner, check, python), budget)
-    if not any(part.startswith("full_size") for part in runner.report.not_run()):
-        shutil.rmtree(weights_folder(runner), ignore_errors=True)
+        with_weights(runner, name, train_within_budget)
+    drop_weights_after("full_size", runner)

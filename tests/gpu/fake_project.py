@@ -20,7 +20,7 @@ int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "%s
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { *bytes = atol(getenv("CARD_GIB")) << 30; return 0; }
 """
 TOOLS = {
-    "nvidia-smi": '[ "$1" = topo ] && echo "GPU0 X PHB" || echo 580.65',
+    "nvidia-smi": 'case "$*" in topo*) echo "GPU0 X PHB" ;; *utilization*) echo 81 ;; *) echo 580.65 ;; esac',
     "cmake": 'echo "-- LibTorch: (CUDA and NCCL: ON)"',
     "mpirun": '[ "$1" = --version ] || { shift 6; OMPI_COMM_WORLD_RANK=1 exec "$@"; }',
     "apt-get": "exit 100",
@@ -37,6 +37,7 @@ PYTHON = f"""
     -c*) ;;
     *distil.py*) {DISTIL.format(device="cuda", loss=1, weight=4)} ;;
     *flux_weights.py*) mkdir "$3" ;;
+    *lora_script.py*) [ -z "$ACCELERATE_USE_DEEPSPEED" ] && printf 'step: %s s\\n' 9 9 "${{FSDP_VERSION:-1}}" ;;
     *) echo "PASSED tests/examples/test_demo.py::test_it[cuda]" ;;
     esac
 """
@@ -49,15 +50,19 @@ def communicate(transport):
 def launcher(card_peak=1100 * MIB, card_loss=0.25, fits="true", transport="NCCL 2.28", **script):
     return f"""
         case "$*" in *distil.py*) {DISTIL.format(**{"device": "cuda", "loss": 1, "weight": 4} | script)} exit ;; esac
+        case "$*" in *lora_script.py*) printf 'step: %s s\\n' 9 9 1.05; exit ;; esac
+        case "$*" in *"--offload_param_device none"*) seconds=0.5 ;; *) seconds=0.75 ;; esac
+        [ -z "$OMPI_COMM_WORLD_RANK" ] || seconds=1
         {communicate(transport)}
         peak={1000 * MIB} loss=0.25
         [ "$3" = sim ] || peak={card_peak} loss={card_loss}
         until [ "$1" = --output_dir ]; do shift; done
         mkdir -p "$2"
         touch "$2/result.safetensors"
-        echo '{{"fits": {fits}, "peak_device_bytes": {GIB}, "seconds_per_step": 2.5, "card": "t4"}}' >"$2/plan.json"
+        echo '{{"fits": {fits}, "peak_device_bytes": {GIB}, "peak_host_bytes": {GIB},' \
+            '"seconds_per_step": 2.5, "card": "t4"}}' >"$2/plan.json"
         printf '{{"loss": %s, "seconds": %s, "peak_device_bytes": %s}}\\n' \
-            1 9 1 1 9 1 $loss 0.75 $peak >"$2/metrics.jsonl"
+            1 9 1 1 9 1 $loss $seconds $peak >"$2/metrics.jsonl"
     """
 
 
@@ -67,7 +72,9 @@ def passes(*tests):
 
 PROGRAMS = {
     "comm_cuda_test": passes("Conformance.Sums/Nccl", "Conformance.Sums/SharedCard"),
-    "runtime_cuda_test": communicate("NCCL 2.28") + passes("Matrix/Parity.Matches/accelerator_stage3"),
+    "runtime_cuda_test": communicate("NCCL 2.28")
+    + passes("Matrix/Parity.Matches/accelerator_stage3", "FusedUpdate.GivesThemAtFullLoad")
+    + "echo 'rate of 8bit: 150 G parameters'",
     "dt_launch": launcher(),
     "models_probe": "",
 }
@@ -86,7 +93,9 @@ class Project:
         self.bench_row("step", "echo 1.13x")
         # With no site-packages, it finds no torch or pytest but those of the test.
         self.script("tools/python3", f'exec "{Path(sys.executable).resolve()}" -S "$@"')
+        (root / "meminfo").write_text(f"MemAvailable: {128 << 20} kB\n")
         self.environment = {
+            "DT_TEST_MEMINFO": str(root / "meminfo"),
             "PATH": f"{root}/tools:{os.defpath}",
             "PYTHONPATH": str(self.torch.parent),
             "CALLS": str(root / "calls"),

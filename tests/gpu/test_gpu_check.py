@@ -27,7 +27,7 @@ def has_ended(pid_file):
 
 def test_a_whole_run_passes_and_installs_nothing(project):
     project.run(status=0, CARDS="3", NCCL_DEBUG="WARN")
-    assert list(project.verdicts.values()) == ["passed"] * 26
+    assert list(project.verdicts.values()) == ["passed"] * 33
     for fact in (
         "2.11.0+cu130",
         "Tesla T4 (81920 MiB)",
@@ -35,6 +35,7 @@ def test_a_whole_run_passes_and_installs_nothing(project):
         "GPU0 X PHB",
         "NCCL_DEBUG=WARN",
         "1.13x",
+        "8bit: 150 G parameters",
         "1100 MiB on the GPU, 1000 sim",
     ):
         assert fact in project.report
@@ -71,7 +72,7 @@ def test_without_a_card_it_fails_at_once(project):
 
 
 def test_parts_add_to_one_report(project):
-    assert "Not run yet: build parity full_size:card" in project.run("demo", status=0)
+    assert "Not run yet: build parity update full_size:card" in project.run("demo", status=0)
     project.program("dt_launch", "exit 1")
     project.run("full_size:12GiB", status=1)
     project.run("runtime:alone", status=0)
@@ -133,6 +134,32 @@ def test_a_full_size_run_that_breaks_its_plan_fails(project, program, complaint)
     assert complaint in project.run("full_size:6GiB", status=1)
 
 
+def test_speed_gives_each_ratio_beside_its_goal_and_its_peers(project):
+    project.program("dt_launch", launcher() + 'case "$2" in *fine-tune) sleep 1 ;; esac')
+    project.run("speed", status=0, CARDS="2")
+    for figure in (
+        "0.75 s in 24 GiB against 0.50 s resident: 1.50 (goal 1.25)",
+        "busy 81% of it (goal 75%)",
+        "1.00 s on 2 GPUs against 0.75 s on one, with the same samples for each: 75% efficiency",
+        "1.05 s in 24 GiB against 1.00 s resident: 1.05 (goal 1.10); FSDP2 offloaded 2.00 s; DeepSpeed did not run",
+    ):
+        assert figure in project.report
+    assert not (project.root / "build-gpu/gpu-check/flux").exists()
+
+
+def test_speed_skips_what_the_machine_has_no_room_for(project):
+    (project.root / "meminfo").write_text(f"MemAvailable: {40 << 20} kB\n")
+    project.run("speed", status=3, CARD_GIB="24")
+    assert list(project.verdicts.values()) == ["skipped", "skipped", "passed", "skipped", "skipped"]
+    for reason in ("needs a GPU of 64 GiB", "needs 96 GiB of host memory, and 40 GiB is available", "needs two GPUs"):
+        assert reason in project.report
+
+
+def test_a_build_without_the_kernel_does_not_pass_its_step(project):
+    project.program("runtime_cuda_test", "echo '[  SKIPPED ] FusedUpdate.GivesThemAtFullLoad'")
+    assert "the GPU went untested" in project.run("update", status=1)
+
+
 @pytest.mark.parametrize(("cards", "host"), [("1", "rank-1"), ("2", "")])
 def test_ranks_pose_as_hosts_only_where_they_share_a_card(project, cards, host):
     project.program("comm_cuda_test", 'echo "$NCCL_HOSTID" >"$CALLS.host"\n' + passes("Conformance.Sums/Nccl"))
@@ -149,10 +176,12 @@ def test_a_fallback_from_nccl_fails(project):
 
 def test_nothing_passes_on_the_stand_in_however_it_was_loaded(project):
     project.program("dt_launch", launcher(card_loss=0, loss=0))
-    project.run("parity", "full_size:card", "nccl", "peaks", "demo", status=3, CARD_NAME=STAND_IN)
+    steps = ["parity", "update", "full_size:card", "nccl", "speed", "peaks", "demo"]
+    project.run(*steps, status=3, CARD_NAME=STAND_IN, CARDS="2")
     assert set(project.verdicts.values()) == {"rehearsed"}
     assert "No real GPU ran" in project.report
-    assert "0.75" not in project.report
+    for figure in ("0.75", "1.05", "150 G"):
+        assert figure not in project.report
 
 
 SUITE_END = "echo '[  FAILED  ] A/B.C/accelerator_1'; echo '[==========] 1 test from 1 test suite ran.'"
@@ -265,7 +294,7 @@ def test_a_libtorch_without_cuda_fails_the_build(project):
 def test_a_check_that_hangs_is_ended_with_its_children(project):
     project.bench_row("step", 'sleep 600 & echo $! >"$CALLS.pid"; wait')
     project.run("bench", "--timeout", "3", status=1)
-    assert list(project.verdicts.values()) == ["FAILED", "passed", "passed", "passed"]
+    assert list(project.verdicts.values()) == ["FAILED", *["passed"] * 4]
     assert "ran out of time" in project.report
     wait_until(lambda: has_ended(project.root / "calls.pid"))
 
