@@ -7,7 +7,7 @@ set_source_files_properties(interpreters.cpp PROPERTIES
 dt_target_without_torch(dt_system)
 
 # This is the part of the public API that needs no engine: configuration and weight files.
-add_library(dt_base STATIC config.cpp json.cpp mappings.cpp rehearsal.cpp safetensors.cpp weights.cpp)
+add_library(dt_base STATIC config.cpp json.cpp mappings.cpp rehearsal.cpp safetensors.cpp team.cpp weights.cpp)
 target_link_libraries(dt_base PUBLIC dt_system dt_torch PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 dt_target(dt_base GLUE)
 dt_merge_sources(dt_base)

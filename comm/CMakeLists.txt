@@ -4,7 +4,7 @@ pkg_check_modules(HWY REQUIRED IMPORTED_TARGET libhwy>=1.0.3)
 add_library(dt_comm STATIC communicator.cpp connect.cpp mpi_communicator.cpp mpi_session.cpp pieces.cpp ring.cpp
                            shared_communicator.cpp sharing.cpp watchdog.cpp world.cpp)
 target_compile_definitions(dt_comm PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
-target_link_libraries(dt_comm PUBLIC dt_torch dt_system PRIVATE dt_simulator PkgConfig::HWY MPI::MPI_C)
+target_link_libraries(dt_comm PUBLIC dt_torch dt_system PRIVATE dt_base dt_simulator PkgConfig::HWY MPI::MPI_C)
 dt_target(dt_comm)
 dt_merge_sources(dt_comm)
 target_sources(dt_comm PRIVATE sum_terms.cpp) # Highway includes it again, which a merged unit would not survive.

@@ -7,6 +7,8 @@
 #include <array>
 #include <vector>
 
+#include "base/team.h"
+
 namespace dt::comm {
 namespace {
 
@@ -177,9 +179,15 @@ void Communicator::reduce_scatter(const at::Tensor& result, Pieces pieces, doubl
 }
 
 void Communicator::sum_pieces(const at::Tensor& result, Pieces pieces, float scale) {
-  std::array<const void*, 1> own{};
-  sum_with(pieces, 0, own, 0, result.scalar_type(), scale,
-           {static_cast<std::byte*>(result.data_ptr()), result.nbytes()});
+  constexpr std::size_t kChunk = std::size_t{1} << 18;
+  const std::span whole(static_cast<std::byte*>(result.data_ptr()), result.nbytes());
+  // A world of one has no thread for collectives, so this is the one that runs the model.
+  for_each_on_team(static_cast<std::int64_t>((whole.size() + kChunk - 1) / kChunk), [&](std::int64_t chunk) {
+    const std::size_t begin = chunk * kChunk;
+    std::array<const void*, 1> own{};
+    sum_with(pieces, begin, own, 0, result.scalar_type(), scale,
+             whole.subspan(begin, std::min(kChunk, whole.size() - begin)));
+  });
 }
 
 void Communicator::all_reduce(const at::Tensor& buffer, const at::Tensor& scratch, double scale) {

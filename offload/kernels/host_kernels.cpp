@@ -4,6 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "base/thread_pool.h"
 #include "offload/kernels/moment_codes.h"
@@ -25,9 +26,10 @@ Range chunk_of(std::int64_t count, std::int64_t chunk) {
   return {chunk * kChunk, std::min((chunk + 1) * kChunk, count)};
 }
 
-double sum_over_chunks(ThreadPool& pool, std::int64_t count, const std::function<double(Range)>& sum_of) {
+double sum_over_chunks(const HostKernels::ForEach& for_each, std::int64_t count,
+                       const std::function<double(Range)>& sum_of) {
   std::vector<double> sums(chunks_in(count));
-  pool.for_each(std::ssize(sums), [&](std::int64_t chunk) { sums[chunk] = sum_of(chunk_of(count, chunk)); });
+  for_each(std::ssize(sums), [&](std::int64_t chunk) { sums[chunk] = sum_of(chunk_of(count, chunk)); });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
@@ -71,11 +73,16 @@ struct HostKernels::State {
 
   const VectorKernels* kernels;
   ThreadPool pool;
+  ForEach for_each = [this](std::int64_t count, const auto& task) { pool.for_each(count, task); };
 };
 
 HostKernels::HostKernels(int threads) : HostKernels(threads, supported_instruction_sets().front()) {}
 
 HostKernels::HostKernels(int threads, InstructionSet set) : state_(std::make_unique<State>(threads, set)) {}
+
+HostKernels::HostKernels(ForEach for_each) : HostKernels(1) {
+  state_->for_each = std::move(for_each);
+}
 
 HostKernels::~HostKernels() = default;
 
@@ -100,7 +107,7 @@ void HostKernels::adamw(std::span<const AdamWRun> runs) {
     }
     starts.push_back(starts.back() + run.master.count);
   }
-  state_->pool.for_each(chunks_in(starts.back()), [&](std::int64_t index) {
+  state_->for_each(chunks_in(starts.back()), [&](std::int64_t index) {
     const Range chunk = chunk_of(starts.back(), index);
     for (auto i = std::ranges::upper_bound(starts, chunk.begin) - starts.begin() - 1; starts[i] < chunk.end; ++i) {
       const Range part{std::max(chunk.begin, starts[i]) - starts[i], std::min(chunk.end, starts[i + 1]) - starts[i]};
@@ -110,7 +117,7 @@ void HostKernels::adamw(std::span<const AdamWRun> runs) {
 }
 
 double HostKernels::sum_of_squares(const void* values, Element element, std::int64_t count) {
-  return sum_over_chunks(state_->pool, count,
+  return sum_over_chunks(state_->for_each, count,
                          [&](Range chunk) { return state_->kernels->sum_of_squares(values, element, chunk); });
 }
 
@@ -120,7 +127,7 @@ double HostKernels::accumulate(void* sum, Element sum_element, const void* adden
     throw std::invalid_argument("a sum must be of its addend's type, or fp32");
   }
   const Accumulation job{sum, sum_element, addend, addend_element, factor, overwrite};
-  return sum_over_chunks(state_->pool, count, [&](Range chunk) { return state_->kernels->accumulate(job, chunk); });
+  return sum_over_chunks(state_->for_each, count, [&](Range chunk) { return state_->kernels->accumulate(job, chunk); });
 }
 
 void store_masters(const MasterWeights& to, const float* masters) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -71,6 +72,9 @@ class HostKernels {
   explicit HostKernels(int threads);
   /// Throws std::invalid_argument unless `set` is supported.
   HostKernels(int threads, InstructionSet set);
+  /// Has no threads of its own. The function calls a task for each index up to a count, like ThreadPool::for_each.
+  using ForEach = std::function<void(std::int64_t, const std::function<void(std::int64_t)>&)>;
+  explicit HostKernels(ForEach for_each);
   ~HostKernels();
   HostKernels(const HostKernels&) = delete;
   HostKernels& operator=(const HostKernels&) = delete;

@@ -317,10 +317,12 @@ DiskState::DiskState(const RankContext& rank, const partition::Placement& placem
     : pipeline_(std::make_shared<Pipeline>(rank, placement)) {}
 
 std::unique_ptr<StateTier> DiskState::tier(const StateOptions& options) const {
-  return stored_tier(pipeline_->rank(), options,
-                     [pipeline = pipeline_](const Bucket& bucket, const std::vector<StateArray>& arrays) {
-                       return pipeline->make_store(bucket, arrays);
-                     });
+  return stored_tier(
+      pipeline_->rank(), options,
+      [pipeline = pipeline_](const Bucket& bucket, const std::vector<StateArray>& arrays) {
+        return pipeline->make_store(bucket, arrays);
+      },
+      /*reads_ahead=*/true);
 }
 
 void DiskState::take_room(std::deque<Bucket>& buckets) const {

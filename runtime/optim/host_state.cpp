@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "base/team.h"
 #include "offload/element.h"
 #include "offload/kernels/host_kernels.h"
 #include "runtime/optim/state_store.h"
@@ -40,8 +41,12 @@ at::Tensor entries(const at::Tensor& array, Range whole, Range part, std::int64_
 
 class HostTier final : public StateTier {
  public:
-  HostTier(const RankContext& owner, const StateOptions& settings, StoreMaker maker)
-      : rank(owner), options(settings), make_store(std::move(maker)), kernels(at::get_num_threads()) {
+  HostTier(const RankContext& owner, const StateOptions& settings, StoreMaker maker, bool joins_team)
+      : rank(owner),
+        options(settings),
+        make_store(std::move(maker)),
+        on_team(joins_team),
+        kernels(on_team ? offload::HostKernels(for_each_on_team) : offload::HostKernels(at::get_num_threads())) {
     if (options.accumulates || !options.keeps_gradients) {
       reserve_landings();
     }
@@ -51,6 +56,14 @@ class HostTier final : public StateTier {
   }
 
   std::unique_ptr<OptimizerState> make_state(Bucket& bucket) override;
+
+  offload::HostWorker::Job post(std::function<void()> work) const {
+    if (!on_team) {
+      return rank.worker.post(std::move(work));
+    }
+    work();
+    return 0;
+  }
 
   void reserve_landings() {
     if (!landings) {
@@ -80,6 +93,8 @@ class HostTier final : public StateTier {
   RankContext rank;
   StateOptions options;
   StoreMaker make_store;
+  /// The training thread does the worker's jobs itself, with LibTorch's threads.
+  bool on_team;
   offload::HostKernels kernels; // The worker calls them, or another thread while the worker is idle.
   /// These hold a piece each, in fp32: the masters, the gradient, and what the rule asks for.
   std::vector<at::Tensor> scratch;
@@ -221,7 +236,7 @@ class HostState final : public OptimizerState {
     if (wanted != 0) {
       store_->expect_visit(wanted);
     }
-    tier_.rank.worker.post([this, pass, update, passes, wanted] {
+    tier_.post([this, pass, update, passes, wanted] {
       const auto look = [&](const StateWindow& window) {
         const auto working = work("measure ", window.range.size() * offload::kHostUpdateBytes);
         tier_.rank.memory.access([&] {
@@ -249,7 +264,7 @@ class HostState final : public OptimizerState {
     }
     tier_.reserve_scratch();
     store_->expect_visit(~0U);
-    tier_.rank.worker.post([this, job = std::move(update)] {
+    tier_.post([this, job = std::move(update)] {
       for (const offload::Fence& reader : job.readers) {
         reader.await();
       }
@@ -293,7 +308,7 @@ class HostState final : public OptimizerState {
       tier_.stream->unpark(downloaded);
     }
 
-    last_addition_ = rank.worker.post([this, downloaded, target, direct = target.is_same(gradient_), first] {
+    last_addition_ = tier_.post([this, downloaded, target, direct = target.is_same(gradient_), first] {
       downloaded.await();
       const auto working = work("gradient ", target.nbytes() + (direct ? 0 : 2 * gradient_.nbytes()));
       tier_.rank.memory.access([&] {
@@ -469,8 +484,14 @@ std::unique_ptr<OptimizerState> HostTier::make_state(Bucket& bucket) {
 
 } // namespace
 
-std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptions& options, StoreMaker make_store) {
-  return std::make_unique<HostTier>(rank, options, std::move(make_store));
+std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptions& options, StoreMaker make_store,
+                                       bool reads_ahead) {
+  // On the CPU the model's threads have all the cores, and each waits at every operator for one that the worker has
+  // displaced. But with several ranks, gradients arrive on another thread, and a rule that uses operators must not
+  // run under a script's autocast.
+  const bool joins_team = rank.device.id().is_cpu() && at::get_num_threads() > 1 && rank.world.size() == 1 &&
+                          options.rule.has_host_kernel() && !reads_ahead;
+  return std::make_unique<HostTier>(rank, options, std::move(make_store), joins_team);
 }
 
 std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {

@@ -55,8 +55,9 @@ class StateStore {
 using StoreMaker = std::function<std::unique_ptr<StateStore>(const Bucket&, const std::vector<StateArray>&)>;
 
 /// A tier that updates on the host, with each bucket's arrays in the store that `make_store` gives it. The tier keeps
-/// that function, and what it captures, for longer than the stores.
+/// that function, and what it captures, for longer than the stores. Stores that read ahead need all updates to be
+/// posted before the first has ended.
 [[nodiscard]] std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptions& options,
-                                                     StoreMaker make_store);
+                                                     StoreMaker make_store, bool reads_ahead = false);
 
 } // namespace dt::runtime

@@ -10,7 +10,7 @@ dt_target(runtime_test_main GLUE)
 dt_test(runtime_test PCH RANKS 1 LIBRARIES runtime_test_main
         SOURCES engine_test.cpp memory_test.cpp parity_test.cpp ranks_test.cpp recovery_test.cpp training_test.cpp)
 dt_merge_sources(runtime_test)
-target_sources(runtime_test PRIVATE fused_update_test.cpp)
+target_sources(runtime_test PRIVATE fused_update_test.cpp team_test.cpp)
 
 # One rank runs the whole matrix of parity_test.cpp, which takes ten times as long on two. So several ranks run a sample
 # of it unless the tests are long: each stage with each offload on two, and with one offload on three.
