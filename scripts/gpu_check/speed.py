@@ -23,7 +23,6 @@ BUDGET_GIB = 24
 #: What the resident runs need, with some room to spare.
 RESIDENT_GIB = 64
 RESIDENT = {"offload_param_device": "none", "offload_optimizer_device": "none"}
-FINE_TUNE = {"optimizer_state": "8bit_sr"}
 NOT_TIMED = "the runs came to their end, and were not timed"
 
 LORA_SCRIPT = training.FITTING / "lora_script.py"
@@ -69,8 +68,8 @@ def step_flags(runner: Runner, recipe: Callable[[Path, Path], runs.Flags], model
     return {name: value for name, value in recipe(model, data).items() if not name.startswith("validation")}
 
 
-def dreambooth(model: Path, data: Path) -> runs.Flags:
-    return runs.dreambooth(model, data, "bf16", 512)
+def dreambooth(resolution: int) -> Callable[[Path, Path], runs.Flags]:
+    return lambda model, data: runs.dreambooth(model, data, "bf16", resolution)
 
 
 def controlnet(runner: Runner) -> None:
@@ -129,7 +128,7 @@ def sampling_utilisation(gpu: machine.Gpu, metrics: Path) -> Iterator[list[int]]
 
 def fine_tune(runner: Runner) -> None:
     def measure(check: Check, model: Path) -> None:
-        flags = step_flags(runner, dreambooth, model) | budget(runner) | FINE_TUNE
+        flags = step_flags(runner, dreambooth(1024), model) | budget(runner) | {"optimizer_state": "8bit_sr"}
         folder = training.output_folder(runner, check)
         shutil.rmtree(folder, ignore_errors=True)  # An earlier run's steps must not start the sampling.
         with sampling_utilisation(runner.gpus[0], folder / "metrics.jsonl") as samples:
@@ -147,7 +146,7 @@ def adafactor(runner: Runner) -> None:
     """The trainer refuses budgets that it cannot keep, so a run that ends has fitted."""
 
     def measure(check: Check, model: Path) -> None:
-        flags = step_flags(runner, dreambooth, model) | {"device_memory": "8GiB", "host_memory": "32GiB"}
+        flags = step_flags(runner, dreambooth(512), model) | {"device_memory": "8GiB", "host_memory": "32GiB"}
         flags |= {
             "optimizer": "Adafactor",
             "optimizer_state": "fp32_sr",
