@@ -494,15 +494,4 @@ std::unique_ptr<StateTier> stored_tier(const RankContext& rank, const StateOptio
   return std::make_unique<HostTier>(rank, options, std::move(make_store), joins_team);
 }
 
-std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {
-  std::vector<StateArray> arrays = options.rule.arrays();
-  if (options.rule.keeps_masters(bucket.dtype)) {
-    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
-  }
-  if (options.stores_weights) {
-    arrays.push_back({"weights", bucket.dtype});
-  }
-  return arrays;
-}
-
 } // namespace dt::runtime

@@ -5,6 +5,7 @@
 #include "dt/errors.h"
 #include "dt/interop.h"
 #include "runtime/optim/optimizer_state.h"
+#include "runtime/optim/state_store.h"
 
 namespace dt::runtime {
 namespace {
@@ -61,6 +62,17 @@ StateOptions state_options(const std::vector<OptimizerOptions>& groups, const pa
   }
   options.streamed = choose_streamed(trained, placement);
   return options;
+}
+
+std::vector<StateArray> stored_arrays(const Bucket& bucket, const StateOptions& options) {
+  std::vector<StateArray> arrays = options.rule.arrays();
+  if (options.rule.keeps_masters(bucket.dtype)) {
+    arrays.push_back({"rest", bucket.dtype == at::kBFloat16 ? at::kShort : at::kFloat});
+  }
+  if (options.stores_weights) {
+    arrays.push_back({"weights", bucket.dtype});
+  }
+  return arrays;
 }
 
 } // namespace dt::runtime
