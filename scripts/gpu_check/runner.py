@@ -26,6 +26,10 @@ class CheckError(Exception):
     """Ends a check, and says why."""
 
 
+class SkipError(Exception):
+    """Ends a check that the machine has no room for, and says why."""
+
+
 class StatusError(CheckError):
     """A command ended by itself, but not well."""
 
@@ -143,6 +147,8 @@ class Runner:
             yield Check(result, log, min(start + self.check_seconds, self.part_deadline), variables)
             check_refusals(calls)
             result.verdict = Verdict.REHEARSED if self.stand_in and result.on_gpu else Verdict.PASSED
+        except SkipError as error:
+            result.verdict, result.note = Verdict.SKIPPED, str(error)
         except (CheckError, OSError) as error:
             result.verdict, result.note = Verdict.FAILED, str(error)
         finally:

@@ -69,7 +69,7 @@ def step_flags(runner: Runner, recipe: Callable[[Path, Path], runs.Flags], model
 
 
 def dreambooth(resolution: int) -> Callable[[Path, Path], runs.Flags]:
-    return lambda model, data: runs.dreambooth(model, data, "bf16", resolution)
+    return lambda model, data: runs.dreambooth(model, data, "bf16", resolution) | {"save_weight_dtype": "bf16"}
 
 
 def controlnet(runner: Runner) -> None:

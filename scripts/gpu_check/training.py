@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import statistics
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 
 import machine
 from report import excerpt
-from runner import Check, CheckError, Command, Runner
+from runner import Check, CheckError, Command, Runner, SkipError, StatusError
 from suites import Layout, alone
 
 FITTING = machine.ROOT / "bench/fitting"
@@ -174,6 +175,10 @@ def train_full_size(runner: Runner, check: Check, flags: runs.Flags, layout: Lay
     try:
         command: Command = [runner.program("dt_launch"), *runs.arguments_of(flags, folder)]
         output = layout.run(check, command, CUDA_STAND_IN_THIN_HOST="1")
+    except StatusError as error:
+        if shortage := re.search(r"has (\S+ \w+) free\. The result takes about (\S+ \w+)", error.output):
+            raise SkipError(f"needs {shortage[2]} of disk for a result, and {shortage[1]} is free") from None
+        raise
     finally:
         for file in folder.rglob("*.safetensors"):  # The result takes gigabytes.
             file.unlink()

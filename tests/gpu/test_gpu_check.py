@@ -155,6 +155,11 @@ def test_speed_skips_what_the_machine_has_no_room_for(project):
         assert reason in project.report
 
 
+def test_a_disk_without_room_for_the_result_skips_the_run(project):
+    project.program("dt_launch", "echo 'error: out has 28.0 GiB free. The result takes about 31.4 GiB, and'; exit 3")
+    assert "needs 31.4 GiB of disk for a result, and 28.0 GiB is free" in project.run("speed:fine_tune", status=3)
+
+
 def test_a_build_without_the_kernel_does_not_pass_its_step(project):
     project.program("runtime_cuda_test", "echo '[  SKIPPED ] FusedUpdate.GivesThemAtFullLoad'")
     assert "the GPU went untested" in project.run("update", status=1)
