@@ -24,6 +24,8 @@ class Fence {
   /// The calling thread waits for this point.
   void await() const;
 
+  bool operator==(const Fence&) const = default;
+
  private:
   std::shared_ptr<c10::Event> event_;
 };

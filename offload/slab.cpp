@@ -38,7 +38,8 @@ Fences Slab::take(int tenant, std::int64_t offset, std::int64_t size) {
   Fences fences;
   std::vector<Guard> remaining;
   for (const Guard& guard : guards_) {
-    if (guard.begin < end && offset < guard.end) {
+    // A tenant that never arrives gives these back, so one that came twice would double each time.
+    if (guard.begin < end && offset < guard.end && std::ranges::count(fences, guard.fence) == 0) {
       fences.push_back(guard.fence);
     }
     if (guard.begin < offset) {

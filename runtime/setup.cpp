@@ -163,6 +163,13 @@ offload::Backend Platform::open_backend(const Config& config, comm::World& world
     say_once(world, fmt::format("--device_memory is more than the GPU has free for a rank, so the budget is {}.",
                                 format_bytes(*backend.budget)));
   }
+  if (config.gradient_queue > 0 &&
+      (config.gradient_accumulation_steps == 1 || config.offload_optimizer_device == Offload::None)) {
+    say_once(world, "--gradient_queue is needed only where the host adds up micro-batches.");
+  }
+  if (!config.nvme_path.empty() && config.device_update_share > 0) {
+    say_once(world, "a plan keeps no state under --nvme_path, since --device_update_share needs it in host memory.");
+  }
   if (!backend.why_fragmenting.empty()) {
     say_once(world, fmt::format("expandable segments are off, since {}. Less fits the GPU without them.",
                                 backend.why_fragmenting));

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 
 import pipelines
-import scripts
 from runs import GIB, flux_controlnet, launch, write_data
 
+import scripts
 from suite.figures import Figure
 from suite.setting import Setting, output_of, program
 

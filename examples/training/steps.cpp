@@ -40,8 +40,7 @@ Tensors Steps::micro_batch(std::int64_t index) const {
 }
 
 // Running out of memory, or meeting a weight file that has changed, does no harm to the state. But only a lone rank can
-// save it then: other ranks would be in the middle of their reductions. And a backward that updates may have got
-// halfway.
+// save it then: other ranks would be in the middle of their reductions.
 at::Tensor Steps::gather_gradients(std::vector<Tensors>& batches, std::int64_t step, Optimizer& optimizer) {
   try {
     look_ahead_.add_to(batches, step);
@@ -49,11 +48,13 @@ at::Tensor Steps::gather_gradients(std::vector<Tensors>& batches, std::int64_t s
   } catch (const std::exception& error) {
     const bool harmless = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
                           dynamic_cast<const InputError*>(&error) != nullptr;
-    if (!harmless || engine_.world_size() > 1 || engine_.config().update_in_backward) {
+    if (!harmless || engine_.world_size() > 1) {
       throw;
     }
     engine_.trim();
-    optimizer.zero_grad();
+    if (failure_of([&] { optimizer.zero_grad(); })) { // A backward that updates has changed weights already.
+      throw;
+    }
     throw SharedFailure(std::current_exception());
   }
 }

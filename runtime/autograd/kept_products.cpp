@@ -8,6 +8,8 @@
 #include <array>
 #include <utility>
 
+#include "runtime/paging/paged_storage.h"
+
 namespace dt::runtime {
 namespace {
 
@@ -100,6 +102,9 @@ std::unique_ptr<KeptProducts> KeptProducts::for_call(const std::vector<at::Tenso
                                         static_cast<std::int64_t>(allowance->multiple_ * static_cast<double>(bytes)));
 }
 
+KeptProducts::KeptProducts(ProductAllowance& allowance, std::int64_t room)
+    : allowance_(&allowance), room_(room), repeats_before_(operators_repeated()) {}
+
 KeptProducts::Run::Run(KeptProducts* products) : outer_(std::exchange(running(), products)) {}
 
 KeptProducts::Run::~Run() {
@@ -108,6 +113,14 @@ KeptProducts::Run::~Run() {
 
 void KeptProducts::call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const Run not_the_functions(nullptr); // A kernel's own products are missing from a run that leaves the kernel out.
+  // An operator that ran out of memory has started again, so the places from here on are not those of the other run.
+  if (operators_repeated() != repeats_before_) {
+    if (allowance_ != nullptr) {
+      products_.clear();
+    }
+    redispatch(op, keys, &stack);
+    return;
+  }
   const auto arguments = torch::jit::last(stack, op.schema().arguments().size());
   Product product{.place = next_place_++,
                   .op = &op.schema(),
@@ -183,6 +196,7 @@ std::vector<at::Tensor> KeptProducts::take() {
 
 void KeptProducts::give_back(std::vector<at::Tensor> tensors) {
   next_place_ = 0;
+  repeats_before_ = operators_repeated();
   auto next = tensors.begin();
   for (Product& product : products_) {
     for (const std::size_t slot : product.slots) {

@@ -49,7 +49,7 @@ class KeptProducts {
  public:
   /// Returns null if there is no allowance.
   [[nodiscard]] static std::unique_ptr<KeptProducts> for_call(const std::vector<at::Tensor>& inputs);
-  KeptProducts(ProductAllowance& allowance, std::int64_t room) : allowance_(&allowance), room_(room) {}
+  KeptProducts(ProductAllowance& allowance, std::int64_t room);
 
   /// While it lives, this thread's products are those of one run. `products` may be null.
   class Run {
@@ -92,6 +92,8 @@ class KeptProducts {
   ProductAllowance* allowance_;
   std::int64_t room_;
   std::int64_t next_place_ = 0;
+  /// This is operators_repeated() at the start of the run.
+  std::int64_t repeats_before_;
   std::list<Product> products_;
 };
 

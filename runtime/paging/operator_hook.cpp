@@ -265,6 +265,7 @@ void run_outermost(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torc
       throw;
     }
   }
+  ++operators_repeated();
   stack->resize(below);
   stack->insert(stack->end(), kept.begin(), kept.end());
   run_paged(op, keys, stack, /*outermost=*/true);
@@ -313,6 +314,11 @@ void route(const TensorUse& use) {
 bool& operator_can_repeat() {
   thread_local bool can = false;
   return can;
+}
+
+std::int64_t& operators_repeated() {
+  thread_local std::int64_t count = 0;
+  return count;
 }
 
 // The hook comes with the first paged tensor, so that merely linking dt changes nothing. It stays, since parameters may

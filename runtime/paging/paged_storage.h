@@ -153,6 +153,8 @@ void route(const TensorUse& use);
 
 /// Whether this thread's operator will be run again if it runs out of memory, once the weight cache is gone.
 [[nodiscard]] bool& operator_can_repeat();
+/// Counts the operators that this thread has run again.
+[[nodiscard]] std::int64_t& operators_repeated();
 
 /// Makes every operator on a paged tensor pass through dt. The first call does so for good.
 void install_operator_hook();

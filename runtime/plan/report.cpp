@@ -135,7 +135,8 @@ std::string describe_setup(const Question& question, const Setup& setup) {
   text += config.offload_activation_device == Offload::Cpu ? " from the host" : "";
   text += setup.kept_products > 0 ? ", with their costliest products kept\n" : "\n";
   if (const double share = config.device_update_share.value_or(0); share > 0) {
-    text += fmt::format("  Update:  {:.0f}% streamed through the device, the rest on the host\n", 100 * share);
+    text += fmt::format(
+        "  Update:  {:.0f}%, to the nearest bucket, streamed through the device, the rest on the host\n", 100 * share);
   }
   return text;
 }
@@ -208,7 +209,9 @@ std::string advise(const Question& question, const Verdict& verdict) {
   if (host_short) {
     wants.push_back("--host_memory " + as_flag(least.host));
     const Holdings& held = verdict.record.phase(kTrainingPhase)->on_host;
-    if (asked.nvme_path.empty() && !hardware.is_script) {
+    if (asked.device_update_share > 0 && !hardware.is_script) {
+      remedies.emplace_back("--nvme_path DIR with --device_update_share 0, to keep state on disk");
+    } else if (asked.nvme_path.empty() && !hardware.is_script) {
       remedies.emplace_back("--nvme_path DIR, to keep state on disk");
     } else if (hardware.is_script && asked.offload_optimizer_device != Offload::Nvme &&
                4 * total(held, {Purpose::OptimizerState}) * hardware.local_ranks > needs.host) {

@@ -6,6 +6,7 @@
 #include <dt/recompute.h>
 #include <gmock/gmock.h>
 
+#include "runtime/paging/paged_storage.h"
 #include "runtime/plan/report.h"
 #include "simulator/timing.h"
 #include "tests/runtime/models.h"
@@ -88,6 +89,51 @@ TEST(KeptProducts, AreTheCostliestThatFitAndAreNotComputedAgain) {
   const double both = backward_seconds(5);
   EXPECT_GT(one - both, 0);
   EXPECT_GT(none - one, 4 * (one - both));
+}
+
+/// Frozen weights fill the cache. In the last step something else takes the rest of the device before one block.
+double norm_when_memory_runs_short(double multiple) {
+  Config config = paging_config();
+  config.device_memory = 96 * kMiB;
+  config.bucket_size = kMiB;
+  config.weight_cache.reset();
+  Engine engine(config);
+  Stack frozen(24, kWidth);
+  Stack head(1, kWidth);
+  engine.manage(frozen);
+  Optimizer optimizer = engine.prepare(head, {.lr = 0});
+  runtime::ProductAllowance allowance;
+  allowance.set(multiple);
+  double norm = 0;
+  for (int step = 0; step < 4; ++step) {
+    at::Tensor x = head.forward(head.input(0, 32));
+    at::Tensor other;
+    for (std::size_t first = 0; first < frozen.layers.size(); first += 3) {
+      if (step == 3 && first == 15) {
+        other =
+            at::empty({*config.device_memory - device_bytes(x.device()) - (32 * kKiB)}, x.options().dtype(at::kByte));
+      }
+      const auto three_alike = [&frozen, first](const Tensors& in) {
+        const auto layer = [&](std::size_t index) { return frozen.layers[first + index](in[0]); };
+        const at::Tensor query = layer(0);
+        const at::Tensor key = layer(1);
+        return Tensors{in[0] + (query * key.sigmoid()) + layer(2).tanh()};
+      };
+      x = recompute(three_alike, {x})[0];
+    }
+    engine.backward(x.square().mean());
+    norm = optimizer.step()->grad_norm;
+  }
+  return norm;
+}
+
+TEST(KeptProducts, AreNotConfusedByAnOperatorThatRunsOutOfMemory) {
+  if (accelerator() != DeviceKind::Sim || ranks() > 1) {
+    GTEST_SKIP() << "it fills one simulated device to the byte";
+  }
+  const std::int64_t repeats = runtime::operators_repeated();
+  EXPECT_EQ(norm_when_memory_runs_short(8), norm_when_memory_runs_short(0));
+  EXPECT_EQ(runtime::operators_repeated(), repeats + 2);
 }
 
 TEST(KeptProducts, AFunctionThatChangesBetweenItsRunsIsRefused) {
