@@ -20,6 +20,11 @@ constexpr std::int64_t kAnyTime = -2;
 /// Buckets that are about to be used have this time, so nothing but a fault displaces them.
 constexpr std::int64_t kRightAway = -1;
 constexpr std::size_t kLongestLookahead = 64;
+/// A large cache holds far more than that, and the link would idle until its end came in sight. So once in a few uses
+/// the pager looks this far for the next buckets that are missing.
+constexpr std::size_t kLongestSearch = 2048;
+constexpr std::int64_t kUsesBetweenSearches = 4;
+constexpr std::size_t kMostFound = 16;
 /// Reading looks further ahead, since only a few of the buckets may be on a disk.
 constexpr std::size_t kLongestReadAhead = 256;
 /// This time lies beyond any forecast. Such buckets leave first, the least recently wanted before the others.
@@ -259,9 +264,18 @@ std::vector<Pager::Expected> Pager::upcoming(int current) {
   std::vector<Expected> result;
   std::int64_t bytes = 0;
   std::int64_t first_return = kNotForeseen;
-  foresee(current, kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
+  std::size_t found = 0;
+  const bool searches = cache_ != nullptr && tick_ % kUsesBetweenSearches == 0 && !forecast_.future().empty();
+  foresee(current, searches ? kLongestSearch : kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
+    if (ahead >= kLongestLookahead && residence.state != State::Absent) {
+      return true;
+    }
     const int id = residence.bucket->id;
     const std::int64_t again = forecast_.distance(id, ahead + 1).value_or(kNotForeseen);
+    if (ahead >= kLongestLookahead) {
+      result.push_back({&residence, again});
+      return ++found < kMostFound;
+    }
     // One that keeps recurring, as a LoRA's does, says nothing about a turn of direction.
     if (std::cmp_equal(forecast_.distance(id).value_or(0), ahead) && std::cmp_greater_equal(again, kLongestLookahead)) {
       first_return = std::min(first_return, again);
