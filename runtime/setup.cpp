@@ -182,7 +182,7 @@ const Config& adopt(const Config& config) {
   if (config.deterministic) {
     make_deterministic();
   }
-  return config;
+  return config; // NOLINT(bugprone-return-const-ref-from-parameter): the engine copies it at once.
 }
 
 Config resolve(Config config, const Platform& platform, const offload::Backend& backend) {

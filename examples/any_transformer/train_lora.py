@@ -46,7 +46,7 @@ dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(accelerator.mixed_pr
 pipe = DiffusionPipeline.from_pretrained(args.model, torch_dtype={"default": dtype, "vae": torch.float32})
 if "FlowMatch" not in type(pipe.scheduler).__name__ and not pipe.scheduler.config.get("use_flow_sigmas"):
     raise SystemExit(f"{args.model} does not use flow matching.")
-pipe.scheduler = scheduler = OneStep()
+pipe.scheduler = scheduler = OneStep()  # type: ignore[no-untyped-call]
 pipe.set_progress_bar_config(disable=True)
 models: dict[str, Any] = {
     name: part.requires_grad_(False) for name, part in pipe.components.items() if isinstance(part, torch.nn.Module)

@@ -21,7 +21,8 @@ constexpr std::int64_t kAnyTime = -2;
 constexpr std::int64_t kRightAway = -1;
 constexpr std::size_t kLongestLookahead = 64;
 /// A large cache holds far more than that, and the link would idle until its end came in sight. So once in a few uses
-/// the pager looks this far for the next buckets that are missing.
+/// the pager looks this far for the next frozen buckets that are missing. Trained ones would take the link from
+/// their own updates.
 constexpr std::size_t kLongestSearch = 2048;
 constexpr std::int64_t kUsesBetweenSearches = 4;
 constexpr std::size_t kMostFound = 16;
@@ -267,7 +268,7 @@ std::vector<Pager::Expected> Pager::upcoming(int current) {
   std::size_t found = 0;
   const bool searches = cache_ != nullptr && tick_ % kUsesBetweenSearches == 0 && !forecast_.future().empty();
   foresee(current, searches ? kLongestSearch : kLongestLookahead, [&](Residence& residence, std::size_t ahead) {
-    if (ahead >= kLongestLookahead && residence.state != State::Absent) {
+    if (ahead >= kLongestLookahead && (residence.state != State::Absent || residence.bucket->trained)) {
       return true;
     }
     const int id = residence.bucket->id;

@@ -39,9 +39,8 @@ Room most_room(const Question& question, const Verdict& verdict, double unused_o
   const double streaming = (record.load.upload * rate) + (cache < weights ? 2 * cache : 0);
   const double link = std::clamp((capacity - streaming) * kIdleLinkShare, 0.0, capacity / kForwardsInAMicroBatch);
   const bool inputs_on_device = verdict.setup.config.offload_activation_device == Offload::None;
-  const auto host =
-      static_cast<double>(((hardware.usable_host_bytes() - needs_of(hardware, record).host) / hardware.local_ranks) -
-                          (inputs_on_device ? record.recomputed_input_bytes : 0));
+  const std::int64_t of_rank = (hardware.usable_host_bytes() - needs_of(hardware, record).host) / hardware.local_ranks;
+  const auto host = static_cast<double>(of_rank - (inputs_on_device ? record.recomputed_input_bytes : 0));
   const double on_device =
       inputs_on_device ? std::min((unused_on_device + std::min(cache, link / 2)) * kFreeMemoryShare, all) : 0;
   const double on_host =

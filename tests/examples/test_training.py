@@ -135,12 +135,11 @@ def test_updating_during_backward_gives_the_same_run(train):
     assert "gradients" not in json.loads((early.output / "plan.json").read_text())["homes"]["device"]
 
 
-def test_modulation_that_is_computed_steps_ahead_reaches_its_own_samples(train, flags):
-    """A rank's 34 samples make a window of two steps, so the third step starts another."""
+def test_modulation_that_is_computed_steps_ahead_reaches_its_own_samples(train):
+    """A rank's 34 samples make a window of two steps, so the third starts another. With 68, each step has its own."""
     changes = NO_VALIDATION | {"max_train_steps": 3, "max_sequence_length": 4}
     run = train(**changes, ranks=2, train_batch_size=17, gradient_accumulation_steps=2)
-    metrics, _ = train_with_diffusers(flags | changes | {"train_batch_size": 68})
-    assert run.metric("loss") == pytest.approx(metrics["loss"], rel=1e-4)
+    assert run.metric("loss") == pytest.approx(train(**changes, train_batch_size=68).metric("loss"), rel=1e-4)
 
 
 def test_no_steps_saves_and_validates_the_starting_point(train, baseline):

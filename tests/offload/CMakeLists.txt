@@ -1,1 +1,1 @@
-dt_test(offload_test SOURCES offload_test.cpp LIBRARIES dt_offload GTest::gtest_main)
+dt_test(offload_test SOURCES offload_test.cpp LIBRARIES dt_offload dt_simulator GTest::gtest_main)

@@ -8,6 +8,7 @@
 #include "offload/host_worker.h"
 #include "offload/memory.h"
 #include "offload/slab.h"
+#include "simulator/simulator.h"
 
 namespace dt::offload {
 namespace {
@@ -65,10 +66,12 @@ TEST(Slab, OffersTheWindowWhoseTenantsAreNeededLatest) {
   EXPECT_EQ(best(50).offset, -1);
 
   // A range that two tenants left is guarded by both, and each part until it is taken again.
-  slab.give_back(0, {Fence()});
-  slab.give_back(20, {Fence(), Fence()});
+  const c10::Stream stream(c10::Stream::DEFAULT, sim::install());
+  const Fence shared(stream); // One that guards both parts is waited for once.
+  slab.give_back(0, {Fence(stream), shared});
+  slab.give_back(20, {Fence(stream), shared});
   EXPECT_EQ(slab.take(5, 10, 20).size(), 3U);
-  EXPECT_EQ(slab.take(6, 0, 10).size(), 1U);
+  EXPECT_EQ(slab.take(6, 0, 10).size(), 2U);
   EXPECT_EQ(slab.take(7, 30, 10).size(), 2U);
 }
 

@@ -152,7 +152,7 @@ struct TransformerModule : Trunk {
     for (const Linear& layer : modulation_layers()) {
       size += layer->options.out_features();
     }
-    const at::Tensor rows = embedded.new_empty({embedded.size(0), size});
+    const at::Tensor rows = at::empty({embedded.size(0), size}, embedded.options().device(at::kCPU));
     for (const auto& [layer, columns] : columns_of(rows)) {
       columns.copy_(layer->forward(embedded));
     }

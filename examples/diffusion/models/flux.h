@@ -63,7 +63,7 @@ class FluxTransformer : public ModelWith<FluxOptions> {
                                    const at::Tensor& modulation = {}) const;
 
   /// Gives the shifts, scales and gates of all blocks, side by side in one row for each sample. It reads only
-  /// `timestep`, `guidance` and `pooled`.
+  /// `timestep`, `guidance` and `pooled`. The rows are on the CPU, since many would take much of a small GPU.
   [[nodiscard]] at::Tensor modulation(const FluxInputs& inputs) const;
   /// Says whether nothing behind the modulation learns or has an adapter.
   [[nodiscard]] bool has_frozen_modulation() const;
