@@ -21,7 +21,8 @@ struct Outcome {
   std::int64_t last_upload = 0;
 };
 
-/// A trained model feeds a frozen one. One step's backward is under a guard, and another is thrown away.
+/// A trained model feeds a frozen one. One step's backward is under a guard, one is thrown away, and one leaves the
+/// frozen model out, whose weights are then still on their way.
 Outcome train(Offload weights, int accumulation) {
   Config config = paging_config();
   config.offload_optimizer_device = Offload::None;
@@ -32,11 +33,12 @@ Outcome train(Offload weights, int accumulation) {
   Stack frozen(kFrozenLayers, kWidth, 2);
   Optimizer optimizer = engine.prepare(trained, {});
   engine.manage(frozen);
-  for (int step = 0; step < 7; ++step) {
+  for (int step = 0; step < 10; ++step) {
     if (accelerator() == DeviceKind::Sim) {
       sim::reset_counters();
     }
-    const at::Tensor loss = frozen.forward(trained.forward(trained.input(step))).square().mean();
+    const at::Tensor features = trained.forward(trained.input(step));
+    const at::Tensor loss = (step == 6 ? features : frozen.forward(features)).square().mean();
     std::list<ResidentGuard> guards;
     for (int back = 1; step == 2 && back <= kTrainedLayers; ++back) {
       guards.emplace_back(frozen.layers[kFrozenLayers - back]->weight);
